@@ -1,0 +1,47 @@
+"""Times PyTorch on the GPU workloads: python gpu.py [PREFIX...]"""
+
+from functools import partial
+
+import torch
+
+from common import GRANITE, LARGE_SHAPES, report, selected
+from gpu_timing import as_graph, median_us
+from torch_layer import layer, random_weights
+
+BF16 = torch.bfloat16
+randn = partial(torch.randn, dtype=BF16, device="cuda")
+
+
+def dense() -> None:
+    if selected("dense/8192"):
+        left, right = randn(2, 8192, 8192)
+        report("dense/8192", "cuBLAS", BF16, median_us(lambda: left @ right.T), 2 * 8192**3)
+
+
+def layers() -> None:
+    shapes = {f"layer/{name}": shape for name, shape in ({"granite": GRANITE} | LARGE_SHAPES).items()}
+    for tokens in (1, 16, 128):
+        shapes[f"decode/qwen3-30b-{tokens}"] = LARGE_SHAPES["qwen3-30b"]._replace(tokens=tokens)
+    for name, shape in shapes.items():
+        if selected(name):
+            torch.compiler.reset()
+            inputs = randn(shape.tokens, shape.hidden), *random_weights(shape, BF16, "cuda"), shape.top_k
+            work = partial(torch.compile(layer, dynamic=False), *inputs)
+            report(name, "torch.compile", BF16, median_us(as_graph(work) if shape.tokens <= 512 else work), shape.flops)
+
+
+def grouped_matmuls() -> None:
+    for name, (tokens, hidden, width, experts, top_k) in LARGE_SHAPES.items():
+        for projection, inputs, outputs in (("up", hidden, 2 * width), ("down", width, hidden)):
+            if selected(workload := f"gmm/{name}-{projection}"):
+                ids = torch.randn(tokens, experts, device="cuda").topk(top_k).indices.flatten()
+                ends = torch.bincount(ids, minlength=experts).cumsum(0).int()
+                work = partial(torch._grouped_mm, randn(len(ids), inputs), randn(experts, outputs, inputs).mT, ends)
+                report(workload, "torch grouped_mm", BF16, median_us(work), 2 * len(ids) * inputs * outputs)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    dense()
+    layers()
+    grouped_matmuls()

@@ -1,0 +1,44 @@
+//! Every workload of `moekit bench` under criterion: `cargo bench -- cpu/layer/granite`.
+//!
+//! Without a filter it runs those that suit each device; with one, any that match.
+
+use std::time::Duration;
+
+use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
+use moe_conformance::bench::workloads;
+use moekit::Backend;
+use moekit::contract::Measure;
+
+fn register<B: Backend + Measure>(criterion: &mut Criterion, name: &str, device: &B) {
+    let filtered = std::env::args().skip(1).any(|argument| !argument.starts_with('-'));
+    let mut group = criterion.benchmark_group(name);
+    group.sampling_mode(SamplingMode::Flat).sample_size(20);
+    for workload in workloads().iter().filter(|workload| filtered || workload.suits(name != "cpu")) {
+        for &dtype in workload.dtypes() {
+            // Criterion calls the closure only if the filter matches, so nothing else is allocated.
+            let mut prepared = None;
+            group.bench_function(format!("{}/{dtype}", workload.name()), |bencher| {
+                let prepared = prepared.get_or_insert_with(|| workload.prepare(device, dtype).unwrap());
+                bencher.iter_custom(|runs| {
+                    (0..runs).map(|_| device.time(&mut || prepared.run()).unwrap()).sum()
+                });
+            });
+        }
+    }
+}
+
+fn all_devices(criterion: &mut Criterion) {
+    register(criterion, "cpu", &moekit::Cpu::new());
+    #[cfg(feature = "cuda")]
+    match moekit::Cuda::new(0) {
+        Ok(cuda) => register(criterion, "cuda", &cuda),
+        Err(error) => eprintln!("no GPU benchmarks: {error}"),
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
+    targets = all_devices
+}
+criterion_main!(benches);

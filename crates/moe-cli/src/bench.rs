@@ -1,0 +1,106 @@
+//! `moekit bench`: the workloads, each beside the device's limit.
+
+use std::io::Write;
+
+use moe_conformance::bench::{Limits, Workload, median_time, workloads};
+use moekit::contract::Measure;
+use moekit::{Backend, DType};
+
+use crate::device::{AnyDevice, with_device};
+use crate::options::BenchOptions;
+use crate::{Result, report};
+
+pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
+    let mut selected = select(&options.names)?;
+    if options.list {
+        return Ok(selected.iter().try_for_each(|workload| writeln!(out, "{}", workload.name()))?);
+    }
+    let (device, _) = AnyDevice::open(options.backend)?;
+    if options.names.is_empty() {
+        selected.retain(|workload| workload.suits(!matches!(device, AnyDevice::Cpu(_))));
+    }
+    let wanted =
+        |dtype: &DType| !dtype.is_float() || options.dtype.is_none_or(|wanted| DType::from(wanted) == *dtype);
+    let runs: Vec<_> = selected
+        .iter()
+        .flat_map(|workload| {
+            workload.dtypes().iter().copied().filter(wanted).map(move |dtype| (workload, dtype))
+        })
+        .collect();
+    if runs.is_empty() {
+        return Err("none of these workloads runs in that --dtype".into());
+    }
+    let backend = device.backend();
+    with_device!(&device, |device| time_all(device, backend, &runs, options.json, out))
+}
+
+/// A whole name means that workload alone, though it may start others.
+fn select(names: &[String]) -> Result<Vec<Workload>> {
+    let all = workloads();
+    let matches = |name: &String, workload: &Workload| {
+        if all.iter().any(|other| other.name() == name) {
+            workload.name() == name
+        } else {
+            workload.name().starts_with(name)
+        }
+    };
+    if let Some(unknown) = names.iter().find(|name| !all.iter().any(|workload| matches(name, workload))) {
+        return Err(format!("no workload starts with `{unknown}`; see `moekit bench --list`").into());
+    }
+    Ok(all
+        .iter()
+        .filter(|workload| names.is_empty() || names.iter().any(|name| matches(name, workload)))
+        .cloned()
+        .collect())
+}
+
+fn time_all<B: Backend + Measure>(
+    device: &B,
+    backend: &str,
+    runs: &[(&Workload, DType)],
+    json: bool,
+    out: &mut impl Write,
+) -> Result {
+    let mut limits = Limits::new(device);
+    let width = runs.iter().map(|(workload, _)| workload.name().len()).fold("workload".len(), usize::max);
+    if !json {
+        writeln!(out, "{backend}: {}", device.description())?;
+        writeln!(
+            out,
+            "{:width$}  dtype {:>10} {:>10}  of limit {:>15}",
+            "workload", "median", "limit", "rate"
+        )?;
+    }
+    for &(workload, dtype) in runs {
+        let name = workload.name();
+        let mut prepared =
+            workload.prepare(device, dtype).map_err(|error| format!("{name} in {dtype}: {error}"))?;
+        let median = median_time(device, || prepared.run())?;
+        let limit = limits.time_of(&prepared, dtype)?;
+        if json {
+            let line = serde_json::json!({
+                "workload": name,
+                "backend": backend,
+                "device": device.description(),
+                "dtype": dtype.to_string(),
+                "median_us": median.as_nanos() as f64 / 1e3,
+                "limit_us": limit.as_nanos() as f64 / 1e3,
+                "flops": prepared.flops,
+                "bytes": prepared.bytes,
+            });
+            writeln!(out, "{line}")?;
+        } else {
+            let moves_bytes =
+                prepared.bytes / limits.bandwidth()? >= 0.999 * limit.as_secs_f64() || prepared.flops == 0.0;
+            let rate = if moves_bytes {
+                report::rate(prepared.bytes, "B", median)
+            } else {
+                report::rate(prepared.flops, "FLOP", median)
+            };
+            let (share, median, limit) =
+                (100.0 * limit.div_duration_f64(median), report::time(median), report::time(limit));
+            writeln!(out, "{name:width$}  {dtype:5} {median:>10} {limit:>10}  {share:7.0}% {rate:>15}")?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,53 @@
+//! The `moekit` program.
+
+#![forbid(unsafe_code)]
+
+mod bench;
+mod device;
+mod hub;
+mod options;
+mod output;
+mod report;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use options::{Command, Options};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> ExitCode {
+    let command = match Options::try_parse() {
+        Ok(options) => options.command.unwrap_or_else(|| Command::Run(Default::default())),
+        Err(error) if error.use_stderr() => return fail(&options::first_paragraphs(&error), 2),
+        Err(help) => help.exit(),
+    };
+    let out = &mut io::stdout().lock();
+    let result = match command {
+        Command::Devices => device::list(out),
+        Command::Run(options) => run::run(&options, out),
+        Command::Bench(options) => bench::bench(&options, out),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, `head` for one, has seen enough.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => fail(&error.to_string(), 1),
+    }
+}
+
+fn fail(message: &str, status: u8) -> ExitCode {
+    let line = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
+    // With no standard error left, the status has to say it all.
+    let _ = writeln!(io::stderr(), "moekit: {line}");
+    ExitCode::from(status)
+}

@@ -1,0 +1,105 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use moekit::DType;
+
+/// Runs and times Mixture-of-Experts layers.
+///
+/// With no command, it runs a built-in layer of Granite's shape on the best device, and checks the result.
+#[derive(Parser)]
+#[command(name = "moekit", version)]
+pub struct Options {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the back ends, and why any is missing
+    Devices,
+    /// Run one MoE layer of a checkpoint
+    Run(RunOptions),
+    /// Time the benchmark workloads
+    Bench(BenchOptions),
+}
+
+#[derive(Args, Default)]
+pub struct RunOptions {
+    /// A checkpoint's folder, or its id on the Hugging Face hub [default: a built-in layer, which is checked]
+    pub model: Option<PathBuf>,
+    /// The layer's number
+    #[arg(long, value_name = "N", default_value_t = 0, requires = "model")]
+    pub layer: usize,
+    /// A safetensors file whose tensor `x` is [..., hidden], in any float dtype [default: random tokens]
+    #[arg(long, value_name = "FILE")]
+    pub input: Option<PathBuf>,
+    /// A safetensors file to write, with `y`, `expert_ids` and `expert_weights`
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Where to run
+    #[arg(long, value_enum, default_value_t)]
+    pub backend: BackendChoice,
+    /// The dtype of the weights and the tokens [default: the checkpoint's]
+    #[arg(long, value_enum)]
+    pub dtype: Option<FloatType>,
+    /// The number of random tokens [default: 512]
+    #[arg(long, value_name = "N", conflicts_with = "input")]
+    pub tokens: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct BenchOptions {
+    /// Workloads, by name or prefix [default: those that suit the device]
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Where to run
+    #[arg(long, value_enum, default_value_t)]
+    pub backend: BackendChoice,
+    /// Skip the other float dtypes
+    #[arg(long, value_enum)]
+    pub dtype: Option<FloatType>,
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+    /// List the workloads instead of running them
+    #[arg(long, conflicts_with = "json")]
+    pub list: bool,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+    Wgpu,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum FloatType {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl From<FloatType> for DType {
+    fn from(choice: FloatType) -> Self {
+        match choice {
+            FloatType::F32 => Self::F32,
+            FloatType::F16 => Self::F16,
+            FloatType::Bf16 => Self::BF16,
+        }
+    }
+}
+
+/// What clap has to say about the mistake, without its usage text.
+pub fn first_paragraphs(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let is_about_the_mistake =
+        |paragraph: &&str| !paragraph.starts_with("Usage:") && !paragraph.starts_with("For more");
+    let paragraphs: Vec<_> =
+        text.trim_start_matches("error: ").split("\n\n").take_while(is_about_the_mistake).collect();
+    format!("{}; see --help", paragraphs.join("; "))
+}

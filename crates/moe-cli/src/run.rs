@@ -1,0 +1,124 @@
+//! `moekit run`: one layer, from router to output.
+
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use moe_conformance::bench::{LayerShape, median_time, random_tensor, verify_layer};
+use moekit::contract::Measure;
+use moekit::models::TensorFile;
+use moekit::{Backend, DType, Layer, Tensor};
+
+use crate::device::{AnyDevice, with_device};
+use crate::options::RunOptions;
+use crate::output::OutputFile;
+use crate::{Result, hub, report};
+
+/// The tokens of the built-in layer that are checked against the reference.
+const CHECKED_TOKENS: usize = 512;
+/// A run longer than this is timed once.
+const LONG_RUN: Duration = Duration::from_millis(200);
+
+pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
+    // What can fail quickly goes before a download.
+    let output = options.output.as_deref().map(OutputFile::new).transpose()?;
+    let input = options.input.as_deref().map(open_input).transpose()?;
+    let (device, passed_over) = AnyDevice::open(options.backend)?;
+    let mut heading = format!("device   {}: {}\n", device.backend(), device.description());
+    if let Some(reason) = passed_over {
+        heading += &format!("skipped  {reason}\n");
+    }
+    with_device!(&device, |device| run_on(device, options, input, output, &heading, out))
+}
+
+fn open_input(path: &Path) -> Result<TensorFile> {
+    let file = TensorFile::open(path)?;
+    if file.contains("x") {
+        Ok(file)
+    } else {
+        Err(format!("--input {} has no tensor `x`", path.display()).into())
+    }
+}
+
+/// The layer, and what to call it.
+fn load_layer<B: Backend>(device: &B, options: &RunOptions) -> Result<(Layer<B>, String)> {
+    let dtype = options.dtype.map(DType::from);
+    let Some(model) = &options.model else {
+        let layer = LayerShape::GRANITE.random_layer(device, dtype.unwrap_or(DType::BF16), 0)?;
+        return Ok((layer, "built-in, of Granite's shape, with seeded weights".into()));
+    };
+    let checkpoint = hub::open_checkpoint(model)?;
+    let name = format!("{} ({}), layer {}", model.display(), checkpoint.model_type(), options.layer);
+    Ok((checkpoint.load(device, options.layer, dtype)?, name))
+}
+
+fn run_on<B: Backend + Measure>(
+    device: &B,
+    options: &RunOptions,
+    input: Option<TensorFile>,
+    output: Option<OutputFile>,
+    heading: &str,
+    out: &mut impl Write,
+) -> Result {
+    let (layer, name) = load_layer(device, options)?;
+    let (experts, dtype) = (layer.experts(), layer.dtype());
+    let hidden = experts.hidden();
+    let x = input.map(|file| file.load(device, "x", dtype)).transpose()?;
+    let tokens = match x.as_ref().map(Tensor::shape) {
+        Some([leading @ .., last]) if *last == hidden => leading.iter().product(),
+        Some(shape) => {
+            return Err(
+                format!("`x` of --input has shape {shape:?}, expected [..., hidden = {hidden}]").into()
+            );
+        }
+        None => options.tokens.unwrap_or(LayerShape::GRANITE.tokens),
+    };
+    let mut workspace =
+        layer.workspace(tokens, dtype).map_err(|error| format!("cannot run {tokens} tokens: {error}"))?;
+    let x = x.map_or_else(|| random_tensor(device, dtype, &[tokens, hidden], 1.0, 0), Ok)?;
+    let mut y = Tensor::empty(device, dtype, x.shape())?;
+
+    // The first call compiles kernels and pages the weights in.
+    let mut forward = || layer.forward_into(&mut y, &x, &mut workspace);
+    forward()?;
+    let once = device.time(&mut forward)?;
+    let time = if once < LONG_RUN { median_time(device, forward)? } else { once };
+    let error = options
+        .model
+        .is_none()
+        .then(|| verify_layer(&layer, x.view(), y.view(), &workspace, CHECKED_TOKENS))
+        .transpose()?;
+    if let Some(output) = output {
+        output.write(
+            device,
+            &[
+                ("y", y.view()),
+                ("expert_ids", workspace.expert_ids()),
+                ("expert_weights", workspace.expert_weights()),
+            ],
+        )?;
+    }
+
+    let shape = LayerShape::new([tokens, hidden, experts.width(), experts.count(), layer.gate().top_k()]);
+    write!(out, "model    {name}\n{heading}")?;
+    writeln!(
+        out,
+        "shape    {tokens} tokens, hidden {hidden}, width {}, {} experts, top {}, {dtype}",
+        shape.width, shape.experts, shape.top_k
+    )?;
+    writeln!(out, "time     {}", report::time(time))?;
+    writeln!(
+        out,
+        "rate     {}, {:.0} tokens/s",
+        report::rate(shape.flops(), "FLOP", time),
+        tokens as f64 / time.as_secs_f64().max(1e-9)
+    )?;
+    if let Some(error) = error {
+        writeln!(
+            out,
+            "check    passed: {} tokens are within {error:.1e} of the reference",
+            tokens.min(CHECKED_TOKENS)
+        )?;
+    }
+    Ok(report::load_chart(out, &workspace.routing().statistics()?.load)?)
+}

@@ -1,0 +1,103 @@
+//! The program, as a user runs it.
+
+mod hub;
+mod run;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use moekit::models::TensorFile;
+use moekit::{Cpu, DType};
+
+/// The fixtures of this checkout, or those beside a bundled test.
+fn fixture(name: &str) -> PathBuf {
+    let bundled = std::env::current_exe().unwrap().with_file_name("fixtures");
+    if bundled.exists() {
+        bundled
+    } else {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+    }
+    .join(name)
+}
+
+fn moekit(arguments: &str) -> Command {
+    let bundled = std::env::current_exe().unwrap().with_file_name("moekit");
+    let mut command =
+        Command::new(if bundled.exists() { &bundled } else { Path::new(env!("CARGO_BIN_EXE_moekit")) });
+    command.args(arguments.split_whitespace());
+    command
+}
+
+fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn fails(command: &mut Command, status: i32, words: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {message}");
+    assert!(message.lines().count() == 1 && message.contains(words), "{command:?}: {message}");
+}
+
+/// The largest error of a row of `y`, relative to the row's norm.
+fn worst_row_error(output: &Path, expected: &Path) -> f32 {
+    let [y, expected] = [output, expected]
+        .map(|path| TensorFile::open(path).unwrap().load(&Cpu::new(), "y", DType::F32).unwrap());
+    assert_eq!(y.shape(), expected.shape());
+    let hidden = *y.shape().last().unwrap();
+    let [y, expected] = [y, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());
+    let errors = y.chunks(hidden).zip(expected.chunks(hidden)).map(|(y, expected)| {
+        let squares = y.iter().zip(expected).map(|(y, expected)| ((y - expected).powi(2), expected.powi(2)));
+        let (error, norm) = squares.fold((0.0, 0.0), |sums, square| (sums.0 + square.0, sums.1 + square.1));
+        (error / norm).sqrt().abs()
+    });
+    errors.max_by(f32::total_cmp).unwrap()
+}
+
+#[test]
+fn no_arguments_run_and_check_the_built_in_layer() {
+    let report = succeeds(&mut moekit(""));
+    for words in [
+        "512 tokens, hidden 1024, width 512, 32 experts, top 8, bf16",
+        "FLOP/s",
+        "check    passed",
+        "     31  █",
+    ] {
+        assert!(report.contains(words), "{report}");
+    }
+}
+
+#[test]
+fn without_cuda_the_reason_is_given_and_the_automatic_choice_moves_on() {
+    let without_nvrtc = |arguments| {
+        let mut command = moekit(arguments);
+        command.env("MOEKIT_NVRTC", fixture("README.md"));
+        command
+    };
+    let list = succeeds(&mut without_nvrtc("devices"));
+    assert!(
+        list.starts_with("cpu ") && list.contains("\ncuda  unavailable: ") && list.contains("\nwgpu "),
+        "{list}"
+    );
+    fails(&mut without_nvrtc("run --backend cuda"), 1, "cuda: ");
+    let report = succeeds(&mut without_nvrtc("run --tokens 1"));
+    assert!(report.contains("device   cpu") && report.contains("skipped  cuda: "), "{report}");
+}
+
+#[test]
+fn bench_prints_one_json_object_a_line() {
+    let lines = succeeds(&mut moekit("bench plan/ --backend cpu --json"));
+    let results: Vec<serde_json::Value> =
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(results[0]["workload"], "plan/20480-e16");
+    for result in results {
+        assert!(result["backend"] == "cpu" && result["dtype"].is_string(), "{result}");
+        assert!(
+            result["median_us"].as_f64() > Some(0.0) && result["limit_us"].as_f64() > Some(0.0),
+            "{result}"
+        );
+    }
+    fails(&mut moekit("bench nothing"), 1, "no workload starts with `nothing`");
+}

@@ -1,0 +1,118 @@
+use std::fs;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::{fails, fixture, moekit, succeeds, worst_row_error};
+
+#[test]
+fn the_output_has_the_result_and_the_routing() {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, output) = (fixture("checkpoints/mixtral"), folder.path().join("out.safetensors"));
+    let io = model.join("io.safetensors");
+    succeeds(moekit("run").arg(&model).arg("--input").arg(&io).arg("--output").arg(&output));
+    assert!(worst_row_error(&output, &io) < 1e-4);
+    let bytes = fs::read(&output).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap();
+    for (name, dtype) in [("expert_ids", Dtype::I32), ("expert_weights", Dtype::F32)] {
+        let tensor = tensors.tensor(name).unwrap();
+        assert_eq!((tensor.dtype(), tensor.shape()), (dtype, &[34, 3][..]));
+    }
+}
+
+#[test]
+fn x_may_have_any_float_dtype_and_rank() {
+    let folder = tempfile::tempdir().unwrap();
+    let (input, output) = (folder.path().join("in"), folder.path().join("out"));
+    let cases: [(Dtype, &[usize], Option<&str>); 7] = [
+        (Dtype::F64, &[16], None),
+        (Dtype::F8_E4M3, &[2, 1, 3, 16], None),
+        (Dtype::BF16, &[0, 16], None),
+        (Dtype::F16, &[3, 0, 16], None),
+        (Dtype::F32, &[16, 2], Some("has shape [16, 2], expected [..., hidden = 16]")),
+        (Dtype::F32, &[], Some("has shape []")),
+        (Dtype::I32, &[1, 16], Some("`x` is I32")),
+    ];
+    for (dtype, shape, refusal) in cases {
+        let zeros = vec![0; shape.iter().product::<usize>() * dtype.bitsize() / 8];
+        let tensors = [
+            ("x", TensorView::new(dtype, shape.into(), &zeros).unwrap()),
+            ("mask", TensorView::new(Dtype::BOOL, vec![1], &[1]).unwrap()),
+        ];
+        fs::write(&input, safetensors::serialize(tensors, None).unwrap()).unwrap();
+        fs::write(&output, "earlier").unwrap();
+        let mut command = moekit("run --dtype bf16");
+        command
+            .arg(fixture("checkpoints/granitemoe"))
+            .arg("--input")
+            .arg(&input)
+            .arg("--output")
+            .arg(&output);
+        if let Some(words) = refusal {
+            fails(&mut command, 1, words);
+            assert_eq!(fs::read(&output).unwrap(), b"earlier");
+        } else {
+            succeeds(&mut command);
+            let bytes = fs::read(&output).unwrap();
+            let y = SafeTensors::deserialize(&bytes).unwrap().tensor("y").unwrap();
+            assert_eq!((y.dtype(), y.shape()), (Dtype::BF16, shape));
+        }
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
+    }
+}
+
+#[test]
+fn a_mistake_gives_one_line_and_no_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let cases = [
+        ("--dtype f8", 2, "possible values: f32, f16, bf16"),
+        ("--tokens many", 2, "--tokens"),
+        ("--layer 3", 2, "<MODEL>"),
+        ("--input a --tokens 3", 2, "cannot be used with"),
+        ("--frobnicate", 2, "--frobnicate"),
+        ("./nowhere", 1, "./nowhere: "),
+        ("mixtral/config.json", 1, "give the folder"),
+        ("mixtral --layer 1", 1, "`layer` is 1"),
+        ("mixtral --tokens 99999999999999", 1, "cannot run 99999999999999 tokens"),
+        ("mixtral --input mixtral/config.json", 1, "not a safetensors file"),
+        ("mixtral --input mixtral/model.safetensors", 1, "has no tensor `x`"),
+    ];
+    for (arguments, status, words) in cases {
+        let mut command = moekit(&format!("run {arguments}"));
+        fails(
+            command.current_dir(fixture("checkpoints")).arg("--output").arg(folder.path().join("out")),
+            status,
+            words,
+        );
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+    }
+    fails(moekit("run --output").arg(folder.path()), 1, "it is a folder");
+    fails(moekit("run --output").arg(folder.path().join("missing/out")), 1, "cannot write --output");
+}
+
+fn real_granite_layer_matches_transformers(backend: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let (io, output) = (fixture("granite-layer12.safetensors"), folder.path().join("out"));
+    // A machine without a network can name a folder with the model instead.
+    let model =
+        std::env::var_os("MOEKIT_GRANITE").unwrap_or("ibm-granite/granite-3.1-1b-a400m-instruct".into());
+    for (dtype, tolerance) in [("f32", 1e-4), ("bf16", 2e-2)] {
+        let mut command = moekit(&format!("run --layer 12 --backend {backend} --dtype {dtype}"));
+        succeeds(command.arg(&model).arg("--input").arg(&io).arg("--output").arg(&output));
+        let error = worst_row_error(&output, &io);
+        println!("{backend} {dtype}: each row is within {error:.1e}");
+        assert!(error < tolerance);
+    }
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB"]
+fn real_granite_layer_on_the_cpu() {
+    real_granite_layer_matches_transformers("cpu");
+}
+
+#[test]
+#[ignore = "downloads 2.7 GB, and needs a GPU"]
+fn real_granite_layer_on_cuda() {
+    real_granite_layer_matches_transformers("cuda");
+}

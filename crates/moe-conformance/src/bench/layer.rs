@@ -1,0 +1,129 @@
+//! The whole layer: router, sort, experts and combine.
+
+use moe_core::{Activation, Backend, DType, Gate, Layer, Result, Tensor, convert_into};
+
+use super::{Prepared, random_tensor, verify_layer};
+
+/// Decoding takes layers in turn until their weights pass this, so that none is found in a cache.
+const ROTATED_BYTES: usize = 600 << 20;
+/// The check reads about this many weights, and at least one token's.
+const CHECKED_WEIGHTS: usize = 200 << 20;
+
+/// The sizes of a layer and of its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LayerShape {
+    /// `T`.
+    pub tokens: usize,
+    /// `H`.
+    pub hidden: usize,
+    /// `I`.
+    pub width: usize,
+    /// `E`.
+    pub experts: usize,
+    /// `K`.
+    pub top_k: usize,
+}
+
+impl LayerShape {
+    /// Granite 3.1 1B, with 512 tokens.
+    pub const GRANITE: Self = Self::new([512, 1024, 512, 32, 8]);
+
+    /// From `[T, H, I, E, K]`.
+    pub const fn new([tokens, hidden, width, experts, top_k]: [usize; 5]) -> Self {
+        Self { tokens, hidden, width, experts, top_k }
+    }
+
+    /// The arithmetic of the experts' forward pass: `6 * T * K * H * I`.
+    pub fn flops(&self) -> f64 {
+        [self.tokens, self.top_k, self.hidden, self.width]
+            .iter()
+            .fold(6.0, |flops, &size| flops * size as f64)
+    }
+
+    /// A layer with seeded normal weights of standard deviation 0.02, and a renormalised softmax router.
+    pub fn random_layer<B: Backend>(&self, device: &B, dtype: DType, seed: u64) -> Result<Layer<B>> {
+        self.with_router(
+            random_tensor(device, dtype, &[self.experts, self.hidden], 0.02, 3 * seed + 1)?,
+            seed,
+        )
+    }
+
+    fn with_router<B: Backend>(&self, router: Tensor<B>, seed: u64) -> Result<Layer<B>> {
+        let Self { hidden, width, experts, top_k, .. } = *self;
+        let weights =
+            |shape: [usize; 3], seed| random_tensor(router.device(), router.dtype(), &shape, 0.02, seed);
+        let gate_up = weights([experts, 2 * width, hidden], 3 * seed + 2)?;
+        let down = weights([experts, hidden, width], 3 * seed + 3)?;
+        Layer::new(router, Gate::softmax(top_k).renormalize(), gate_up, down, Activation::SwiGlu)
+    }
+
+    fn expert_weights(&self) -> usize {
+        3 * self.hidden * self.width
+    }
+
+    fn random_input<B: Backend>(&self, device: &B, dtype: DType) -> Result<Tensor<B>> {
+        random_tensor(device, dtype, &[self.tokens, self.hidden], 1.0, 0)
+    }
+}
+
+pub(super) fn forward<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
+    prepare(shape, vec![shape.random_layer(device, dtype, 0)?], shape.random_input(device, dtype)?)
+}
+
+pub(super) fn decode<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
+    let touched = shape.experts.min(shape.tokens * shape.top_k) * shape.expert_weights() * dtype.size();
+    let count = ROTATED_BYTES
+        .div_ceil(touched)
+        .min((2 << 30) / (shape.experts * shape.expert_weights() * dtype.size()))
+        .max(1);
+    let layers =
+        (0..count as u64).map(|seed| shape.random_layer(device, dtype, seed)).collect::<Result<_>>()?;
+    prepare(shape, layers, shape.random_input(device, dtype)?)
+}
+
+/// The layer with recorded `choices`, `[T, K]`. Its router reads them off the first columns of the input.
+pub(super) fn replayed<B: Backend>(
+    device: &B,
+    shape: LayerShape,
+    choices: &[u8],
+    dtype: DType,
+) -> Result<Prepared> {
+    let LayerShape { tokens, hidden, experts, top_k, .. } = shape;
+    let (mut logits, mut identity) = (vec![0f32; tokens * experts], vec![0f32; experts * hidden]);
+    for (pair, &expert) in choices.iter().enumerate() {
+        logits[pair / top_k * experts + usize::from(expert)] = 2.0 - (pair % top_k) as f32 / 8.0;
+    }
+    identity.iter_mut().step_by(hidden + 1).for_each(|one| *one = 1.0);
+    let mut x = shape.random_input(device, dtype)?;
+    convert_into(
+        device,
+        x.view_mut().narrow(1, 0, experts)?,
+        &Tensor::from_slice(device, &logits, &[tokens, experts])?,
+    )?;
+    let router =
+        moe_core::convert(device, &Tensor::from_slice(device, &identity, &[experts, hidden])?, dtype)?;
+    prepare(shape, vec![shape.with_router(router, 0)?], x)
+}
+
+fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -> Result<Prepared> {
+    let mut workspace = layers[0].workspace(shape.tokens, x.dtype())?;
+    let mut y = Tensor::empty(x.device(), x.dtype(), x.shape())?;
+    let mut touched = 0;
+    for layer in layers.iter().rev() {
+        layer.forward_into(&mut y, &x, &mut workspace)?;
+        touched += workspace.routing().statistics()?.load.iter().filter(|&&load| load > 0).count();
+    }
+    let checked = (CHECKED_WEIGHTS / (shape.top_k * shape.expert_weights())).max(1);
+    verify_layer(&layers[0], x.view(), y.view(), &workspace, checked)?;
+
+    let weights = (touched * shape.expert_weights()) as f64 / layers.len() as f64;
+    let bytes =
+        (weights + ((shape.experts + 2 * shape.tokens) * shape.hidden) as f64) * x.dtype().size() as f64;
+    let mut turn = 0;
+    let run = move || {
+        turn = (turn + 1) % layers.len();
+        layers[turn].forward_into(&mut y, &x, &mut workspace)
+    };
+    Ok(Prepared { run: Box::new(run), flops: shape.flops(), bytes })
+}

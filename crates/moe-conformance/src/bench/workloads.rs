@@ -1,0 +1,152 @@
+//! The table of workloads.
+
+use moe_core::DType::{self, BF16, F16, F32, I32};
+use moe_core::{Backend, Result, RoutingSpec};
+
+use super::permute::{Permutation, Step};
+use super::{LayerShape, Prepared, layer, matmul};
+
+const GRANITE: LayerShape = LayerShape::GRANITE;
+const QWEN3: LayerShape = LayerShape::new([16384, 2048, 768, 128, 8]);
+const LARGE_SHAPES: [(&str, LayerShape); 4] = [
+    ("fine-7b", LayerShape::new([24576, 1536, 256, 128, 8])),
+    ("olmoe", LayerShape::new([16384, 2048, 1024, 64, 8])),
+    ("qwen3-30b", QWEN3),
+    ("mixtral", LayerShape::new([8192, 4096, 14336, 8, 2])),
+];
+const RECORDED_CHOICES: [(&str, &[u8]); 2] = [
+    ("prose", include_bytes!("../../data/granite-layer12-prose.u8")),
+    ("code", include_bytes!("../../data/granite-layer12-code.u8")),
+];
+
+#[derive(Clone, Copy, Debug)]
+enum Work {
+    Layer(LayerShape),
+    Replayed(LayerShape, &'static [u8]),
+    Decode(LayerShape),
+    /// With the inputs and outputs of one projection.
+    Matmul(LayerShape, [usize; 2]),
+    Permute(Permutation, Step),
+}
+
+/// Where a workload runs when none is named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Suits {
+    Cpu,
+    Gpu,
+    Both,
+    Neither,
+}
+
+/// Something to time.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    name: String,
+    dtypes: &'static [DType],
+    suits: Suits,
+    work: Work,
+}
+
+impl Workload {
+    /// Such as `layer/granite`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The dtypes that it is timed in.
+    pub fn dtypes(&self) -> &[DType] {
+        self.dtypes
+    }
+
+    /// Whether it runs by default on a GPU, or else on a CPU.
+    pub fn suits(&self, gpu: bool) -> bool {
+        self.suits == Suits::Both || self.suits == if gpu { Suits::Gpu } else { Suits::Cpu }
+    }
+
+    /// Puts the data on the device, runs once, and checks the result.
+    pub fn prepare<B: Backend>(&self, device: &B, dtype: DType) -> Result<Prepared> {
+        match self.work {
+            Work::Layer(shape) => layer::forward(device, shape, dtype),
+            Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
+            Work::Decode(shape) => layer::decode(device, shape, dtype),
+            Work::Matmul(shape, sizes) => matmul::forward(device, shape, sizes, dtype),
+            Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
+        }
+    }
+}
+
+/// Every workload.
+pub fn workloads() -> Vec<Workload> {
+    let mut all = Vec::new();
+    let mut add = |name: String, dtypes, suits, work| all.push(Workload { name, dtypes, suits, work });
+
+    add("layer/granite".into(), &[BF16, F16, F32], Suits::Both, Work::Layer(GRANITE));
+    for (text, choices) in RECORDED_CHOICES {
+        add(format!("layer/granite-{text}"), &[BF16], Suits::Both, Work::Replayed(GRANITE, choices));
+    }
+    for (name, shape) in LARGE_SHAPES {
+        add(format!("layer/{name}"), &[BF16, F16, F32], Suits::Gpu, Work::Layer(shape));
+    }
+    for (name, shape, suits, batches) in
+        [("granite", GRANITE, Suits::Cpu, &[1, 16][..]), ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128])]
+    {
+        for &tokens in batches {
+            add(
+                format!("decode/{name}-{tokens}"),
+                &[BF16],
+                suits,
+                Work::Decode(LayerShape { tokens, ..shape }),
+            );
+        }
+    }
+    for (name, shape) in [("granite", GRANITE)].into_iter().chain(LARGE_SHAPES) {
+        let suits = if shape == GRANITE { Suits::Cpu } else { Suits::Gpu };
+        add(format!("gmm/{name}-up"), &[BF16], suits, Work::Matmul(shape, [shape.hidden, 2 * shape.width]));
+        add(format!("gmm/{name}-down"), &[BF16], suits, Work::Matmul(shape, [shape.width, shape.hidden]));
+    }
+
+    // The grid of MegaBlocks' benchmark: one choice a token, and a capacity factor of one.
+    for tokens in [16384, 131_072] {
+        for experts in [2, 4, 8, 16, 32, 64, 128] {
+            let suits = if (tokens, experts) == (131_072, 128) { Suits::Both } else { Suits::Neither };
+            let packed = RoutingSpec::new(experts);
+            let (binned, padded) = (packed.capacity(tokens / experts), packed.pad_to(128));
+            let steps = [
+                ("copy", packed, Step::Copy),
+                ("binned-gather", binned, Step::Gather),
+                ("binned-scatter", binned, Step::Scatter),
+                ("padded-gather", padded, Step::Gather),
+                ("padded-scatter", padded, Step::Scatter),
+            ];
+            for (name, spec, step) in steps {
+                let permutation = Permutation { tokens, hidden: 768, experts, top_k: 1, spec };
+                add(
+                    format!("permute/{tokens}x768-e{experts}/{name}"),
+                    &[F16],
+                    suits,
+                    Work::Permute(permutation, step),
+                );
+            }
+        }
+    }
+    for (tokens, hidden, experts, top_k, suits) in
+        [(4096, 4096, 16, 5, Suits::Both), (16384, 2048, 128, 8, Suits::Gpu)]
+    {
+        let permutation = Permutation { tokens, hidden, experts, top_k, spec: RoutingSpec::new(experts) };
+        for (name, step) in [("permute", Step::Gather), ("unpermute", Step::Combine)] {
+            add(
+                format!("permute/{tokens}x{hidden}-e{experts}-k{top_k}/{name}"),
+                &[BF16],
+                suits,
+                Work::Permute(permutation, step),
+            );
+        }
+        add(
+            format!("plan/{}-e{experts}", tokens * top_k),
+            &[I32],
+            Suits::Both,
+            Work::Permute(permutation, Step::Plan),
+        );
+    }
+    all
+}

@@ -1,0 +1,23 @@
+//! One test suite and one set of benchmark workloads for any moekit back end, yours included.
+//!
+//! In the `main` of a test target with `harness = false`:
+//!
+//! ```no_run
+//! moe_conformance::run([moe_conformance::Suite::new("cpu", Ok(moe_cpu::Cpu::new()))]);
+//! ```
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `MOEKIT_REQUIRE` | back ends, such as `cuda,wgpu`, whose absence is a failure rather than an ignored test |
+//! | `MOEKIT_CASES` | random cases for each op, instead of 64 |
+//! | `MOEKIT_SEED` | another seed for them |
+
+#![deny(unsafe_code)]
+
+pub mod bench;
+mod random;
+#[cfg(feature = "suite")]
+mod suite;
+
+#[cfg(feature = "suite")]
+pub use suite::{Suite, run};

@@ -1,0 +1,218 @@
+//! Bad input gives an error that names the argument, and leaves the output untouched.
+
+use moe_core::DType::{BF16, F32, I32};
+use moe_core::*;
+
+use super::placed::{Placed, Placement};
+use super::{Outcome, Scenario};
+
+pub fn all<B: Backend>() -> Vec<Scenario<B>> {
+    vec![
+        ("top_k", bad_top_k),
+        ("routing", bad_routing),
+        ("permute", bad_permute),
+        ("matmul", bad_matmul),
+        ("experts", bad_experts),
+        ("layer", bad_layer),
+        ("memory", bad_memory),
+    ]
+}
+
+pub fn expect_refusal<T>(result: Result<T>, words: &str) -> Outcome {
+    match result {
+        Err(error) if error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(words) => {
+            Ok(())
+        }
+        Err(error) => {
+            Err(format!("expected a refusal with \"{words}\", got {:?}: {error}", error.kind()).into())
+        }
+        Ok(_) => Err(format!("expected a refusal with \"{words}\", but the call succeeded").into()),
+    }
+}
+
+/// Gives `op` an f32 output of this shape, which it must refuse to touch.
+pub fn refuses<B: Backend>(
+    device: &B,
+    shape: &[usize],
+    words: &str,
+    op: impl FnOnce(ViewMut<'_, B>) -> Result<()>,
+) -> Outcome {
+    let mut out = Placed::output(device, F32, shape, Placement::Packed)?;
+    expect_refusal(op(out.view_mut()), words)?;
+    if out.is_untouched()? {
+        Ok(())
+    } else {
+        Err(format!("the call refused with \"{words}\" wrote its output").into())
+    }
+}
+
+/// 8 tokens with 2 choices each, all of the first of 4 experts.
+pub fn small_routing<B: Backend>(device: &B) -> Result<Routing<B>> {
+    Routing::new(device, &Tensor::zeros(device, I32, &[8, 2])?, RoutingSpec::new(4))
+}
+
+fn bad_top_k<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let logits = zeros(F32, &[3, 6])?;
+    let gates = [
+        (Gate::softmax(0), "chooses 0 of 6"),
+        (Gate::softmax(usize::MAX), "of 6 experts"),
+        (Gate::softmax(2).scale(f32::NAN), "scale NaN"),
+        (Gate::softmax(2).groups(0, 1, GroupScore::Best), "0 groups"),
+        (Gate::softmax(2).groups(4, 1, GroupScore::Best), "do not divide"),
+        (Gate::softmax(3).groups(3, 1, GroupScore::Best), "keeps 1 of 3"),
+        (Gate::softmax(2).groups(3, usize::MAX, GroupScore::Best), "of 3 groups"),
+        (Gate::softmax(2).groups(6, 2, GroupScore::BestTwo), "each group has one"),
+    ];
+    gates.into_iter().try_for_each(|(gate, words)| expect_refusal(top_k(device, &logits, gate), words))?;
+    let gate = Gate::softmax(2);
+    expect_refusal(top_k(device, &zeros(I32, &[3, 6])?, gate), "`logits` is i32")?;
+    expect_refusal(top_k(device, &zeros(F32, &[6])?, gate), "`logits` has shape [6]")?;
+    expect_refusal(top_k(device, &logits, gate.with_bias(&zeros(F32, &[5])?)), "`bias` has shape [5]")?;
+    refuses(device, &[3, 2], "`experts` is f32", |out| {
+        top_k_into(device, &mut zeros(F32, &[3, 2])?, out, &logits, gate)
+    })
+}
+
+fn bad_routing<B: Backend>(device: &B) -> Outcome {
+    let (ids, spec) = (Tensor::zeros(device, I32, &[8, 2])?, RoutingSpec::new(4));
+    let specs = [
+        (RoutingSpec::new(0), "no experts"),
+        (RoutingSpec::new(usize::MAX), "above the limit"),
+        (spec.pad_to(0), "multiple of 0"),
+        (spec.pad_to(1 << 30), "above the limit"),
+        (spec.capacity(usize::MAX), "above the limit"),
+        (spec.capacity(2).pad_to(2), "cannot be combined"),
+    ];
+    specs
+        .into_iter()
+        .try_for_each(|(spec, words)| expect_refusal(Routing::new(device, &ids, spec), words))?;
+    expect_refusal(Routing::new(device, &Tensor::zeros(device, F32, &[8, 2])?, spec), "`ids` is f32")?;
+    let huge = ids.view().narrow(0, 0, 1)?.broadcast(&[1 << 30, 2])?;
+    expect_refusal(Routing::new(device, huge, spec), "the number of pairs")?;
+    expect_refusal(small_routing(device)?.replan(&Tensor::zeros(device, I32, &[9, 2])?), "made for 16")?;
+    expect_refusal(Groups::from_sizes(device, &[3, 3], 4), "`sizes` add up to 6")?;
+    expect_refusal(Groups::from_sizes(device, &[usize::MAX, 2], 4), "`sizes` add up to")
+}
+
+fn bad_permute<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let (routing, x, rows, weights) =
+        (small_routing(device)?, zeros(F32, &[8, 4])?, zeros(F32, &[16, 4])?, zeros(F32, &[8, 3])?);
+    let message = "combine: `weights` has shape [8, 3], expected [tokens = 8, top_k = 2]";
+    refuses(device, &[8, 4], message, |out| {
+        combine_into(device, out, &rows, Some(weights.view()), &routing)
+    })?;
+    refuses(device, &[8, 4], "`rows` has shape [8, 4]", |out| combine_into(device, out, &x, None, &routing))?;
+    refuses(device, &[8, 5], "`out` has shape [8, 5]", |out| {
+        combine_into(device, out, &rows, None, &routing)
+    })?;
+    refuses(device, &[16, 4], "`x` has shape [16, 4]", |out| {
+        gather_into(device, out, &rows, None, &routing)
+    })?;
+    refuses(device, &[15, 4], "`out` has shape [15, 4]", |out| gather_into(device, out, &x, None, &routing))?;
+    refuses(device, &[16, 4], "`x` is i32", |out| {
+        gather_into(device, out, &zeros(I32, &[8, 4])?, None, &routing)
+    })?;
+    refuses(device, &[8, 4], "`x.scales` has shape [8, 3]", |out| {
+        convert_into(device, out, x.view().scaled_by(&weights))
+    })?;
+    refuses(device, &[4, 8], "`out` has shape [4, 8]", |out| convert_into(device, out, &x))?;
+    expect_refusal(convert(device, &x, I32), "`out` is i32")
+}
+
+fn bad_matmul<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let groups = Groups::from_sizes(device, &[1, 2], 3)?;
+    type Shape = &'static [usize];
+    let cases: [(Shape, Shape, Shape, &str); 5] = [
+        (&[3, 5], &[4, 4], &[2, 5, 4], "`x` has shape [4, 4]"),
+        (&[3, 5], &[3, 4], &[3, 5, 4], "`weights` has shape [3, 5, 4]"),
+        (&[3, 5], &[3, 4], &[2, 4, 5], "inputs = 4"),
+        (&[3, 5], &[3, 4], &[5, 4], "`weights` has shape [5, 4]"),
+        (&[3, 4], &[3, 4], &[2, 5, 4], "`out` has shape [3, 4]"),
+    ];
+    for (out, x, weights, words) in cases {
+        refuses(device, out, words, |out| {
+            grouped_matmul_into(device, out, &zeros(F32, x)?, &zeros(F32, weights)?, &groups)
+        })?;
+    }
+    let x = zeros(F32, &[3, 5])?;
+    expect_refusal(grouped_matmul(device, &x, &zeros(I32, &[2, 1, 5])?, &groups), "`weights` is i32")?;
+    refuses(device, &[3, 2], "`weight` has shape [2, 4]", |out| {
+        linear_into(device, out, &x, &zeros(F32, &[2, 4])?)
+    })?;
+    refuses(device, &[3, 2], "5 columns", |out| activate_into(device, out, &x, Activation::SwiGlu))
+}
+
+fn bad_experts<B: Backend>(device: &B) -> Outcome {
+    let zeros = |shape: &[usize]| Tensor::zeros(device, F32, shape);
+    let (gate_up, down, x, weights) =
+        (zeros(&[4, 6, 5])?, zeros(&[4, 5, 3])?, zeros(&[8, 5])?, zeros(&[8, 2])?);
+    expect_refusal(
+        Experts::new(gate_up.view().transpose(1, 2)?, &down, Activation::SwiGlu),
+        "`gate_up` has shape [4, 5, 6]",
+    )?;
+    let four = Experts::new(&gate_up, &down, Activation::SwiGlu)?;
+    let three =
+        Experts::new(gate_up.view().narrow(0, 0, 3)?, down.view().narrow(0, 0, 3)?, Activation::SwiGlu)?;
+    let routing = small_routing(device)?;
+    let cases = [
+        (&three, &x, 16, "`routing` is for 4 experts"),
+        (&four, &weights, 16, "`x` has shape [8, 2]"),
+        (&four, &x, 1, "`scratch`"),
+    ];
+    for (experts, x, rows, words) in cases {
+        let mut scratch = Scratch::for_experts(device, experts, rows, F32)?;
+        refuses(device, &[8, 5], words, |out| {
+            experts_into(device, out, x, experts, &weights, &routing, &mut scratch)
+        })?;
+    }
+    Ok(())
+}
+
+fn bad_layer<B: Backend>(device: &B) -> Outcome {
+    let zeros = |shape: &[usize]| Tensor::zeros(device, F32, shape);
+    let layer = |router: &[usize], top_k| {
+        Layer::new(
+            zeros(router)?,
+            Gate::softmax(top_k),
+            zeros(&[4, 6, 5])?,
+            zeros(&[4, 5, 3])?,
+            Activation::SwiGlu,
+        )
+    };
+    expect_refusal(layer(&[5, 4], 2), "`router` has shape [5, 4]")?;
+    expect_refusal(layer(&[4, 5], 5), "chooses 5 of 4")?;
+    let (layer, other, x) = (layer(&[4, 5], 2)?, layer(&[4, 5], 1)?, zeros(&[2, 4, 5])?);
+    expect_refusal(layer.forward(&zeros(&[8, 4])?), "expected [..., hidden = 5]")?;
+    expect_refusal(layer.forward(x.view().narrow(1, 0, 3)?), "not evenly spaced")?;
+    expect_refusal(layer.workspace(usize::MAX, F32), "above the limit")?;
+    let workspaces = [
+        (layer.workspace(7, F32)?, "is for 7"),
+        (layer.workspace(8, BF16)?, "of bf16"),
+        (other.workspace(8, F32)?, "(1, 4)"),
+    ];
+    for (mut workspace, words) in workspaces {
+        refuses(device, x.shape(), words, |out| layer.forward_into(out, &x, &mut workspace))?;
+    }
+    refuses(device, &[8, 5], "`out` has shape [8, 5]", |out| {
+        layer.forward_into(out, &x, &mut layer.workspace(8, F32)?)
+    })
+}
+
+fn bad_memory<B: Backend>(device: &B) -> Outcome {
+    let mut tensor = Tensor::zeros(device, F32, &[4])?;
+    let layout = |shape: &[usize], strides: &[usize], offset| Layout::strided(F32, shape, strides, offset);
+    expect_refusal(View::<B>::new(tensor.view().memory(), layout(&[5], &[1], 0)?), "needs 20 bytes")?;
+    expect_refusal(View::<B>::new(tensor.view().memory(), layout(&[2], &[1], 2)?), "not aligned")?;
+    expect_refusal(ViewMut::<B>::new(tensor.view_mut().into_memory(), layout(&[2], &[0], 0)?), "overlaps")?;
+    expect_refusal(device.write(tensor.view_mut().into_memory(), 9, &[0; 8]), "pass the end")?;
+    expect_refusal(device.read(tensor.view().memory(), usize::MAX, &mut [0; 8]), "pass the end")?;
+    expect_refusal(tensor.to_vec::<i32>(), "f32, not i32")?;
+    expect_refusal(Tensor::from_slice(device, &[0f32; 3], &[2, 2]), "12 bytes")?;
+    match Tensor::empty(device, F32, &[1 << 50]) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(device.synchronize()?),
+        other => Err(format!("expected four petabytes to be out of memory, got {other:?}").into()),
+    }
+}

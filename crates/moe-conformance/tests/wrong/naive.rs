@@ -1,0 +1,259 @@
+//! A back end in host memory with only the required methods, and a switch for faults.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use moe_core::contract::*;
+use moe_core::*;
+use moe_cpu::{Cpu, CpuBuffer, array, reference};
+use ndarray::{Array2, Axis, s};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    None,
+    HigherIdWinsTies,
+    IdsCutTo32Bits,
+    UnstablePlan,
+    UnusedRowsUnwritten,
+    DroppedPairsTimesZero,
+    SumsInBf16,
+    ScalesIgnored,
+    StridesIgnored,
+    WritesPastTheEnd,
+    OperandsInTf32,
+    LastInputSkipped,
+    Irreproducible,
+    NoF16,
+}
+
+#[derive(Clone, Copy)]
+pub struct Naive(pub Fault);
+
+fn on_cpu(view: View<'_, Naive>) -> View<'_, Cpu> {
+    View::new(view.memory(), *view.layout()).unwrap()
+}
+
+fn on_cpu_mut(view: ViewMut<'_, Naive>) -> ViewMut<'_, Cpu> {
+    let layout = *view.layout();
+    ViewMut::new(view.into_memory(), layout).unwrap()
+}
+
+fn floats(view: View<'_, Naive>) -> Array2<f32> {
+    let values = convert(&Cpu::new(), on_cpu(view), DType::F32).unwrap().to_vec().unwrap();
+    Array2::from_shape_vec((view.shape()[0], view.shape()[1]), values).unwrap()
+}
+
+fn integers(view: View<'_, Naive>) -> Vec<i64> {
+    match view.dtype() {
+        DType::U8 => array::as_array::<u8>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect(),
+        DType::I16 => {
+            array::as_array::<i16>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect()
+        }
+        DType::I32 => {
+            array::as_array::<i32>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect()
+        }
+        _ => array::as_array::<i64>(on_cpu(view)).unwrap().iter().copied().collect(),
+    }
+}
+
+fn store_integers(out: ViewMut<'_, Naive>, values: impl IntoIterator<Item = i64>) {
+    let mut out = array::as_array_mut::<i32>(on_cpu_mut(out)).unwrap();
+    out.iter_mut().zip(values).for_each(|(slot, value)| *slot = value as i32);
+}
+
+fn store(out: ViewMut<'_, Naive>, values: &Array2<f32>) -> Result<()> {
+    convert_into(&Cpu::new(), on_cpu_mut(out), array::view(values)?)
+}
+
+fn store_scaled(out: ScaledMut<'_, Naive>, mut values: Array2<f32>) -> Result<()> {
+    if let Some(scales) = out.scales.map(floats) {
+        values
+            .indexed_iter_mut()
+            .for_each(|((row, column), value)| *value /= scales[[row, column / SCALE_BLOCK]]);
+    }
+    store(out.values, &values)
+}
+
+impl Naive {
+    fn real_values(&self, x: Scaled<'_, Naive>) -> Array2<f32> {
+        let mut values = floats(x.values);
+        if let Some(scales) = x.scales.map(floats).filter(|_| self.0 != Fault::ScalesIgnored) {
+            values
+                .indexed_iter_mut()
+                .for_each(|((row, column), value)| *value *= scales[[row, column / SCALE_BLOCK]]);
+        }
+        values
+    }
+}
+
+impl Device for Naive {
+    type Memory = [u8];
+    type Buffer = CpuBuffer;
+
+    fn description(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
+    fn allocate_zeroed(&self, bytes: usize) -> Result<CpuBuffer> {
+        Cpu::new().allocate_zeroed(bytes)
+    }
+
+    fn write(&self, memory: &mut [u8], offset: usize, bytes: &[u8]) -> Result<()> {
+        Cpu::new().write(memory, offset, bytes)
+    }
+
+    fn read(&self, memory: &[u8], offset: usize, bytes: &mut [u8]) -> Result<()> {
+        Cpu::new().read(memory, offset, bytes)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl RoutingOps for Naive {
+    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
+        let mut logits = floats(request.logits).mapv(f64::from);
+        if self.0 == Fault::HigherIdWinsTies {
+            logits.indexed_iter_mut().for_each(|((_, expert), logit)| *logit += 1e-12 * expert as f64);
+        }
+        let bias =
+            request.bias.map(|bias| floats(bias.broadcast(&[1, logits.ncols()]).unwrap()).mapv(f64::from));
+        let (ids, weights) =
+            reference::top_k(logits.view(), request.rule.into(), bias.as_ref().map(|bias| bias.row(0)))?;
+        store_integers(request.experts, ids);
+        store(request.weights, &weights.mapv(|weight| weight as f32))
+    }
+
+    fn plan_scratch_length(&self, _pairs: usize, _experts: usize) -> usize {
+        0
+    }
+
+    fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()> {
+        let (Choices::Ids(choices) | Choices::Mask(choices)) = request.choices else {
+            panic!("unknown choices")
+        };
+        let mut ids =
+            Array2::from_shape_vec((choices.shape()[0], choices.shape()[1]), integers(choices)).unwrap();
+        if let Choices::Mask(_) = request.choices {
+            ids.indexed_iter_mut()
+                .for_each(|((_, expert), id)| *id = if *id == 0 { -1 } else { expert as i64 });
+        }
+        if self.0 == Fault::IdsCutTo32Bits {
+            ids.mapv_inplace(|id| (id as i32).into());
+        }
+        let plan = reference::plan(ids.view(), request.rule.into())?;
+        let mut pair_of_row = plan.pair_of_row().to_vec();
+        if self.0 == Fault::UnstablePlan {
+            plan.groups().iter().for_each(|rows| pair_of_row[rows.clone()].reverse());
+        }
+        let index = |index: &Option<usize>| index.map_or(-1, |index| index as i64);
+        store_integers(request.row_of_pair, plan.row_of_pair().iter().map(index));
+        store_integers(request.pair_of_row, pair_of_row.iter().map(index));
+        store_integers(request.starts, plan.groups().iter().map(|rows| rows.start as i64));
+        store_integers(request.lengths, plan.groups().iter().map(|rows| rows.len() as i64));
+        store_integers(request.counts, plan.counts().iter().map(|&count| count as i64));
+        Ok(())
+    }
+}
+
+impl PermuteOps for Naive {
+    fn convert(&self, mut request: ConvertRequest<'_, Self>) -> Result<()> {
+        let x = request.x.values;
+        if self.0 == Fault::StridesIgnored {
+            request.x.values = View::new(
+                x.memory(),
+                Layout::strided(x.dtype(), x.shape(), &[x.shape()[1], 1], x.layout().byte_offset())?,
+            )?;
+        }
+        if !x.dtype().is_float() {
+            return convert_into(&Cpu::new(), on_cpu_mut(request.out.values), on_cpu(x));
+        }
+        store_scaled(request.out, self.real_values(request.x))
+    }
+
+    fn gather(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
+        let PermuteRequest { mut out, x, weights, routing, .. } = request;
+        let (pairs, top_k) = (integers(routing.pair_of_row()), routing.top_k());
+        let used =
+            pairs.iter().enumerate().filter_map(|(row, &pair)| Some((row, usize::try_from(pair).ok()?)));
+        if !x.values.dtype().is_float() {
+            let zeros = Tensor::zeros(self, x.values.dtype(), out.values.shape())?;
+            convert_into(self, &mut out.values, &zeros)?;
+            return used.into_iter().try_for_each(|(row, pair)| {
+                convert_into(self, out.values.view_mut().select(row)?, x.values.select(pair / top_k)?)
+            });
+        }
+        let (x, weights) = (self.real_values(x), weights.map(floats));
+        let mut rows = if self.0 == Fault::UnusedRowsUnwritten {
+            floats(out.values.view())
+        } else {
+            Array2::zeros((pairs.len(), x.ncols()))
+        };
+        for (row, pair) in used {
+            let weight = weights.as_ref().map_or(1.0, |weights| weights[[pair / top_k, pair % top_k]]);
+            rows.row_mut(row).assign(&(&x.row(pair / top_k) * weight));
+        }
+        store_scaled(out, rows)
+    }
+
+    fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
+        let PermuteRequest { out, x, weights, routing, .. } = request;
+        let (rows, weights, top_k) = (self.real_values(x), weights.map(floats), routing.top_k());
+        let mut sums = Array2::zeros((routing.tokens(), rows.ncols()));
+        for (pair, row) in integers(routing.row_of_pair()).into_iter().enumerate() {
+            let mut sum = sums.row_mut(pair / top_k);
+            if row >= 0 {
+                let weight = weights.as_ref().map_or(1.0, |weights| weights[[pair / top_k, pair % top_k]]);
+                sum.scaled_add(weight, &rows.row(row as usize));
+            } else if self.0 == Fault::DroppedPairsTimesZero && rows.nrows() > 0 {
+                sum.scaled_add(0.0, &rows.row(rows.nrows() - 1));
+            }
+            if self.0 == Fault::SumsInBf16 {
+                sum.mapv_inplace(|value| bf16::from_f32(value).to_f32());
+            }
+        }
+        store_scaled(out, sums)
+    }
+}
+
+impl MatmulOps for Naive {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        static ODD_CALL: AtomicBool = AtomicBool::new(false);
+        let Weights::Dense(weights) = request.weights else { panic!("unknown weights") };
+        if self.0 == Fault::NoF16 && request.x.dtype() == DType::F16 {
+            return Err(Error::new(ErrorKind::Unsupported, "grouped_matmul", "no f16"));
+        }
+        let mut x = floats(request.x);
+        match self.0 {
+            Fault::OperandsInTf32 => {
+                x.mapv_inplace(|value| f32::from_bits((value.to_bits() + 0x1000) & !0x1fff))
+            }
+            Fault::LastInputSkipped => {
+                x.axis_iter_mut(Axis(1)).last().into_iter().for_each(|mut column| column.fill(0.0))
+            }
+            Fault::Irreproducible if ODD_CALL.fetch_xor(true, Ordering::Relaxed) => {
+                x.mapv_inplace(f32::next_up)
+            }
+            _ => {}
+        }
+        let (starts, lengths) = request.groups.map_or((vec![0], vec![x.nrows() as i64]), |groups| {
+            (integers(groups.starts()), integers(groups.lengths()))
+        });
+        let mut out = Array2::zeros((x.nrows(), weights.shape()[1]));
+        for (group, (start, length)) in starts.into_iter().zip(lengths).enumerate() {
+            let rows = s![start as usize..(start + length) as usize, ..];
+            out.slice_mut(rows).assign(&x.slice(rows).dot(&floats(weights.select(group)?).t()));
+        }
+        store(request.out, &out)
+    }
+
+    fn activate(&self, mut request: ActivateRequest<'_, Self>) -> Result<()> {
+        store(request.out.view_mut(), &reference::activate(floats(request.x).view(), request.activation)?)?;
+        if self.0 == Fault::WritesPastTheEnd {
+            request.out.into_memory().last_mut().into_iter().for_each(|byte| *byte = 0);
+        }
+        Ok(())
+    }
+}
+
+impl ExpertsOps for Naive {}

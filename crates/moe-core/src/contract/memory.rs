@@ -1,0 +1,65 @@
+//! The memory contract.
+
+use std::ops::DerefMut;
+
+use crate::Result;
+
+/// A run of bytes on some device.
+pub trait Memory: Send + Sync {
+    /// Its length.
+    fn byte_count(&self) -> usize;
+
+    /// The address of its first byte, to judge alignment.
+    fn address(&self) -> usize;
+}
+
+impl Memory for [u8] {
+    fn byte_count(&self) -> usize {
+        self.len()
+    }
+
+    fn address(&self) -> usize {
+        self.as_ptr().addr()
+    }
+}
+
+/// Bytes owned on the host, such as a `Vec<u8>` or a private mapping of a file.
+pub trait HostBytes: DerefMut<Target = [u8]> + Send + Sync + 'static {}
+
+impl<T: DerefMut<Target = [u8]> + Send + Sync + 'static> HostBytes for T {}
+
+/// A handle to a device and its queue of work. Clones share both.
+pub trait Device: Clone + Send + Sync + 'static {
+    /// What views borrow.
+    type Memory: Memory + ?Sized;
+
+    /// What tensors own, aligned for every dtype.
+    type Buffer: DerefMut<Target = Self::Memory> + Send + Sync;
+
+    /// The hardware and the kernels chosen for it, in words.
+    fn description(&self) -> String;
+
+    /// `bytes` zeros.
+    fn allocate_zeroed(&self, bytes: usize) -> Result<Self::Buffer>;
+
+    /// `bytes` bytes with arbitrary contents.
+    fn allocate(&self, bytes: usize) -> Result<Self::Buffer> {
+        self.allocate_zeroed(bytes)
+    }
+
+    /// A buffer with these contents. A back end in host memory keeps them and copies nothing.
+    fn adopt(&self, bytes: Box<dyn HostBytes>) -> Result<Self::Buffer> {
+        let mut buffer = self.allocate(bytes.len())?;
+        self.write(&mut buffer, 0, &bytes)?;
+        Ok(buffer)
+    }
+
+    /// Copies `bytes` to `offset` in `memory`, after the work queued so far. Fails if they do not fit.
+    fn write(&self, memory: &mut Self::Memory, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for the queued work, and fills `bytes` from `offset` in `memory`. Fails if that passes its end.
+    fn read(&self, memory: &Self::Memory, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Waits for the queued work, and reports its failure if any.
+    fn synchronize(&self) -> Result<()>;
+}

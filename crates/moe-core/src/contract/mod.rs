@@ -1,0 +1,35 @@
+//! What a back end implements.
+//!
+//! The ops of this crate check shapes, dtypes and strides, and then hand the back end a request that
+//! no other crate can build. A back end checks only what it alone knows, such as which device owns the
+//! memory. Views in a request may have any strides and may be empty, unless their field says otherwise.
+//!
+//! Every back end keeps these rules:
+//! - Sums run in f32 and are rounded once. The same input gives the same bits on the same device.
+//! - Every element of an output is written, and nothing around it.
+//! - No method but those of [`Device`] and [`Measure`] allocates on the device, reads back or waits.
+
+mod experts;
+mod matmul;
+mod measure;
+mod memory;
+mod permute;
+mod routing;
+
+pub use experts::{ExpertsOps, ExpertsRequest, ExpertsShape};
+pub use matmul::{ActivateRequest, MatmulOps, MatmulRequest};
+pub use measure::Measure;
+pub use memory::{Device, HostBytes, Memory};
+pub use permute::{ConvertRequest, PermuteOps, PermuteRequest};
+pub use routing::{Choices, ExpertGroups, GateRule, PlanRequest, PlanRule, RoutingOps, Score, TopKRequest};
+
+/// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.
+pub const MAX_EXTENT: usize = (1 << 31) - (1 << 20);
+
+/// The values of a row that share one FP8 scale.
+pub const SCALE_BLOCK: usize = 128;
+
+/// A type that implements every contract, and so can run every op.
+pub trait Backend: RoutingOps + PermuteOps + MatmulOps + ExpertsOps {}
+
+impl<B: RoutingOps + PermuteOps + MatmulOps + ExpertsOps> Backend for B {}

@@ -1,0 +1,121 @@
+//! The routing contract: choosing experts, and sorting pairs by them.
+
+use super::Device;
+use crate::{GroupScore, Result, View, ViewMut};
+
+/// The router and the planner.
+pub trait RoutingOps: Device {
+    /// See [`top_k`](crate::top_k).
+    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()>;
+
+    /// The i32 elements of scratch that [`plan`](Self::plan) needs for up to `pairs` pairs.
+    fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize;
+
+    /// A stable counting sort of pairs by expert. See [`Routing`](crate::Routing).
+    fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()>;
+}
+
+/// How a logit becomes a score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Score {
+    /// The softmax over all experts. Logits equal to the maximum share it evenly, and -inf gives zero.
+    Softmax,
+    /// The sigmoid.
+    Sigmoid,
+}
+
+/// Consecutive groups of experts, of which only the best compete. The lower group wins a tie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExpertGroups {
+    /// The number of groups, which divides `E`.
+    pub count: usize,
+    /// How many are kept. They hold at least `K` experts.
+    pub keep: usize,
+    /// How they are ranked.
+    pub score: GroupScore,
+}
+
+/// The settings of a [`Gate`](crate::Gate).
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct GateRule {
+    /// How a logit becomes a score.
+    pub score: Score,
+    /// `K`, from 1 to `E`.
+    pub top_k: usize,
+    /// A softmax then runs over the chosen logits alone; sigmoids are divided by their sum plus 1e-20.
+    pub renormalize: bool,
+    /// The last factor of the weights.
+    pub scale: f32,
+    /// The groups, if the choice is limited to some.
+    pub groups: Option<ExpertGroups>,
+}
+
+/// The arguments of [`RoutingOps::top_k`].
+#[non_exhaustive]
+pub struct TopKRequest<'a, B: Device> {
+    /// Output: i32 `[T, K]`.
+    pub experts: ViewMut<'a, B>,
+    /// Output: f32 `[T, K]`.
+    pub weights: ViewMut<'a, B>,
+    /// f32, f16 or bf16 `[T, E]`.
+    pub logits: View<'a, B>,
+    /// f32 `[E]`, added to the scores for the choice alone.
+    pub bias: Option<View<'a, B>>,
+    /// How to choose and weigh.
+    pub rule: GateRule,
+}
+
+impl<B: Device> TopKRequest<'_, B> {
+    /// Whether experts are ranked by logit. That is the order of their scores, but free of rounding;
+    /// it holds unless something is added to a score.
+    pub fn ranks_by_logit(&self) -> bool {
+        self.bias.is_none() && self.rule.groups.is_none_or(|groups| groups.score == GroupScore::Best)
+    }
+}
+
+/// Where a plan finds each pair's expert.
+#[non_exhaustive]
+pub enum Choices<'a, B: Device> {
+    /// i32 or i64 `[T, K]`.
+    Ids(View<'a, B>),
+    /// u8 `[T, E]`, so `K = E`: pair `(t, e)` chooses expert `e` if its entry is not zero.
+    Mask(View<'a, B>),
+}
+
+/// The settings of a [`RoutingSpec`](crate::RoutingSpec).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PlanRule {
+    /// `E`.
+    pub experts: usize,
+    /// Only this many of the sorted pairs are kept.
+    pub max_pairs: Option<usize>,
+    /// Each expert starts at the first multiple of this after the one before.
+    pub multiple: usize,
+    /// If set, expert `e` starts at `e * capacity` and keeps that many, and the two above have no effect.
+    pub capacity: Option<usize>,
+}
+
+/// The arguments of [`RoutingOps::plan`]. All outputs are contiguous i32 vectors.
+#[non_exhaustive]
+pub struct PlanRequest<'a, B: Device> {
+    /// Output: `[T * K]`, -1 for a dropped pair.
+    pub row_of_pair: ViewMut<'a, B>,
+    /// Output: `[rows]`, -1 for an unused row.
+    pub pair_of_row: ViewMut<'a, B>,
+    /// Output: `[E]`, each expert's first row.
+    pub starts: ViewMut<'a, B>,
+    /// Output: `[E]`, the pairs that each expert keeps.
+    pub lengths: ViewMut<'a, B>,
+    /// Output: `[E]`, the pairs that chose each expert.
+    pub counts: ViewMut<'a, B>,
+    /// At least [`RoutingOps::plan_scratch_length`] elements, with arbitrary contents.
+    pub scratch: ViewMut<'a, B>,
+    /// Each pair's expert.
+    pub choices: Choices<'a, B>,
+    /// The layout of the rows.
+    pub rule: PlanRule,
+}

@@ -1,0 +1,56 @@
+//! The part of moekit that every back end shares: tensors and views, routing metadata, the ops
+//! with their validation, and the layer.
+//!
+//! Shapes are written with `T` tokens, hidden size `H`, expert width `I`, `E` experts and `K`
+//! choices a token. A *pair* `p = t * K + k` is token `t`'s `k`-th choice.
+//!
+//! Each op has an `_into` form, which takes its destination first and never allocates on the
+//! device, reads back or waits, and a form that allocates its result. A refused call leaves its
+//! outputs untouched. To write a back end, see [`contract`].
+
+#![forbid(unsafe_code)]
+
+pub mod contract;
+
+mod activation;
+mod check;
+mod convert;
+mod dtype;
+mod error;
+mod experts;
+mod gate;
+mod groups;
+mod layer;
+mod layout;
+mod matmul;
+mod permute;
+mod routing;
+mod routing_spec;
+mod scaled;
+mod scratch;
+mod tensor;
+mod top_k;
+mod view;
+
+pub use float8::{F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+
+pub use activation::{Activation, activate, activate_into};
+pub use contract::Backend;
+pub use convert::{convert, convert_into};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use experts::{Experts, experts, experts_into};
+pub use gate::{BiasedGate, Gate, GroupScore};
+pub use groups::Groups;
+pub use layer::{Layer, Workspace};
+pub use layout::Layout;
+pub use matmul::{Weights, grouped_matmul, grouped_matmul_into, linear_into};
+pub use permute::{combine, combine_into, gather, gather_into, scatter};
+pub use routing::{Routing, RoutingStatistics};
+pub use routing_spec::RoutingSpec;
+pub use scaled::{Scaled, ScaledMut};
+pub use scratch::Scratch;
+pub use tensor::Tensor;
+pub use top_k::{TopK, top_k, top_k_into};
+pub use view::{View, ViewMut};

@@ -1,0 +1,151 @@
+//! The plan that sorts pairs by expert.
+
+use crate::check::{Check, INDICES, any};
+use crate::contract::{Choices, Device, PlanRequest};
+use crate::{Backend, DType, Groups, Layout, Result, RoutingSpec, Tensor, View};
+
+const CHECK: Check = Check("routing");
+
+/// Which row each pair has, and which rows each expert has. It stays on the device.
+///
+/// Rows are ordered by expert, and within an expert by pair. A pair is dropped if its id is outside
+/// `0..E`, or if the [`RoutingSpec`] leaves it no room.
+#[derive(Debug)]
+pub struct Routing<B: Device> {
+    spec: RoutingSpec,
+    tokens: usize,
+    top_k: usize,
+    from_mask: bool,
+    // The two maps may be longer than the current plan needs.
+    row_of_pair: Tensor<B>,
+    pair_of_row: Tensor<B>,
+    counts: Tensor<B>,
+    groups: Groups<B>,
+    scratch: Tensor<B>,
+}
+
+/// What a plan did with its pairs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoutingStatistics {
+    /// The pairs that chose each expert, before any was dropped.
+    pub load: Vec<usize>,
+    /// Pairs that chose an expert but found no room.
+    pub dropped: usize,
+    /// Pairs whose id is outside `0..E`.
+    pub invalid: usize,
+}
+
+impl<B: Backend> Routing<B> {
+    /// Plans from `ids`, i32 or i64 `[T, K]`. Duplicates are legal.
+    pub fn new<'a>(device: &B, ids: impl Into<View<'a, B>>, spec: RoutingSpec) -> Result<Self> {
+        let ids = ids.into();
+        let mut routing = Self::with_room(device, check_ids(ids)?, spec)?;
+        routing.replan(ids)?;
+        Ok(routing)
+    }
+
+    /// Plans new `ids` into this routing's own buffers. They may have fewer pairs than it was made for.
+    pub fn replan<'a>(&mut self, ids: impl Into<View<'a, B>>) -> Result<()> {
+        let ids = ids.into();
+        self.plan(Choices::Ids(ids), check_ids(ids)?)
+    }
+
+    /// A plan of no tokens, with buffers for `tokens` of them.
+    pub(crate) fn with_room(device: &B, [tokens, top_k]: [usize; 2], spec: RoutingSpec) -> Result<Self> {
+        let pairs = count_pairs([tokens, top_k])?;
+        let indices = |length| Tensor::empty(device, DType::I32, &[length]);
+        Ok(Self {
+            spec,
+            tokens: 0,
+            top_k,
+            from_mask: false,
+            pair_of_row: indices(spec.rows(CHECK, pairs)?)?,
+            row_of_pair: indices(pairs)?,
+            counts: Tensor::zeros(device, DType::I32, &[spec.0.experts])?,
+            groups: Groups::empty(device, spec.0.experts)?,
+            scratch: indices(device.plan_scratch_length(pairs, spec.0.experts))?,
+        })
+    }
+
+    fn plan(&mut self, choices: Choices<'_, B>, [tokens, top_k]: [usize; 2]) -> Result<()> {
+        let (pairs, room) = (count_pairs([tokens, top_k])?, self.row_of_pair.shape()[0]);
+        CHECK.that(pairs <= room, || {
+            format!("there are {pairs} pairs, but this routing was made for {room}")
+        })?;
+        let rows = self.spec.rows(CHECK, pairs)?;
+        let from_mask = matches!(choices, Choices::Mask(_));
+        self.counts.device().clone().plan(PlanRequest {
+            row_of_pair: self.row_of_pair.view_mut().narrow(0, 0, pairs)?,
+            pair_of_row: self.pair_of_row.view_mut().narrow(0, 0, rows)?,
+            starts: self.groups.starts.view_mut(),
+            lengths: self.groups.lengths.view_mut(),
+            counts: self.counts.view_mut(),
+            scratch: self.scratch.view_mut(),
+            choices,
+            rule: self.spec.0,
+        })?;
+        (self.tokens, self.top_k, self.groups.rows, self.from_mask) = (tokens, top_k, rows, from_mask);
+        Ok(())
+    }
+}
+
+impl<B: Device> Routing<B> {
+    /// `T`.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// `K`.
+    pub fn top_k(&self) -> usize {
+        self.top_k
+    }
+
+    /// The number of rows, used or not.
+    pub fn rows(&self) -> usize {
+        self.groups.rows
+    }
+
+    /// The rows of each expert.
+    pub fn groups(&self) -> &Groups<B> {
+        &self.groups
+    }
+
+    /// Contiguous i32 `[T, K]`: each pair's row, or -1 if it was dropped.
+    pub fn row_of_pair(&self) -> View<'_, B> {
+        prefix(&self.row_of_pair, &[self.tokens, self.top_k])
+    }
+
+    /// Contiguous i32 `[rows]`: each row's pair, or -1 if it is unused.
+    pub fn pair_of_row(&self) -> View<'_, B> {
+        prefix(&self.pair_of_row, &[self.rows()])
+    }
+
+    /// Contiguous i32 `[E]`: the pairs that chose each expert, before any was dropped.
+    pub fn counts(&self) -> View<'_, B> {
+        self.counts.view()
+    }
+
+    /// Waits for the device, and reads the load and the losses.
+    pub fn statistics(&self) -> Result<RoutingStatistics> {
+        let load: Vec<usize> = self.counts.to_vec::<i32>()?.into_iter().map(|count| count as usize).collect();
+        let kept: usize =
+            self.groups.lengths.to_vec::<i32>()?.into_iter().map(|length| length as usize).sum();
+        let valid: usize = load.iter().sum();
+        let invalid = if self.from_mask { 0 } else { (self.tokens * self.top_k).saturating_sub(valid) };
+        Ok(RoutingStatistics { load, dropped: valid.saturating_sub(kept), invalid })
+    }
+}
+
+fn prefix<'a, B: Device>(indices: &'a Tensor<B>, shape: &[usize]) -> View<'a, B> {
+    let layout = Layout::contiguous(DType::I32, shape).expect("planning checked the shape");
+    View::trusted(indices.view().memory(), layout)
+}
+
+fn check_ids<B: Device>(ids: View<'_, B>) -> Result<[usize; 2]> {
+    CHECK.tensor("ids", ids.layout(), INDICES, [any("tokens"), any("top_k")])
+}
+
+fn count_pairs([tokens, top_k]: [usize; 2]) -> Result<usize> {
+    CHECK.extent("the number of pairs", tokens.saturating_mul(top_k))
+}

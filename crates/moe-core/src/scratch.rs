@@ -1,0 +1,47 @@
+//! Memory for an op's intermediate results.
+
+use crate::contract::{Device, ExpertsShape};
+use crate::{Backend, DType, Error, Experts, Layout, Result, Tensor, ViewMut};
+
+/// Buffers that an op overwrites and the caller keeps between calls. They never grow or move.
+#[derive(Debug)]
+pub struct Scratch<B: Device> {
+    buffers: Vec<Tensor<B>>,
+}
+
+impl<B: Backend> Scratch<B> {
+    /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
+    pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
+        let shape = ExpertsShape { rows, hidden: experts.hidden(), width: experts.width(), dtype };
+        let allocate = |layout: Layout| Tensor::empty(device, DType::U8, &[layout.byte_end()]);
+        Ok(Self { buffers: device.experts_scratch(shape)?.into_iter().map(allocate).collect::<Result<_>>()? })
+    }
+}
+
+impl<B: Device> Scratch<B> {
+    /// The bytes held on the device.
+    pub fn byte_count(&self) -> usize {
+        self.buffers.iter().map(|buffer| buffer.shape()[0]).sum()
+    }
+
+    /// Each buffer as bytes. The conformance suite fills them with NaN.
+    pub fn buffers_mut(&mut self) -> impl Iterator<Item = ViewMut<'_, B>> {
+        self.buffers.iter_mut().map(Tensor::view_mut)
+    }
+
+    /// One view a buffer, or an error if any is too small.
+    pub(crate) fn views(&mut self, op: &'static str, layouts: Vec<Layout>) -> Result<Vec<ViewMut<'_, B>>> {
+        let fits = |(buffer, layout): (&Tensor<B>, &Layout)| layout.byte_end() <= buffer.shape()[0];
+        if self.buffers.len() != layouts.len() || !self.buffers.iter().zip(&layouts).all(fits) {
+            let present: Vec<_> = self.buffers.iter().map(|buffer| buffer.shape()[0]).collect();
+            let needed: Vec<_> = layouts.iter().map(Layout::byte_end).collect();
+            let message =
+                format!("`scratch` has buffers of {present:?} bytes, but this call needs {needed:?}");
+            return Err(Error::invalid(op, message));
+        }
+        self.buffers_mut()
+            .zip(layouts)
+            .map(|(bytes, layout)| ViewMut::new(bytes.into_memory(), layout))
+            .collect()
+    }
+}

@@ -1,0 +1,64 @@
+//! The router's choice.
+
+use crate::check::{Check, WIDE_FLOATS, any, is};
+use crate::contract::{Device, TopKRequest};
+use crate::{Backend, BiasedGate, DType, Result, Tensor, View, ViewMut};
+
+const CHECK: Check = Check("top_k");
+
+/// Each token's experts, best first, and their weights.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct TopK<B: Device> {
+    /// i32 `[T, K]`, distinct within a token.
+    pub experts: Tensor<B>,
+    /// f32 `[T, K]`.
+    pub weights: Tensor<B>,
+}
+
+impl<B: Device> TopK<B> {
+    pub(crate) fn empty(device: &B, tokens: usize, top_k: usize) -> Result<Self> {
+        let allocate = |dtype| Tensor::empty(device, dtype, &[tokens, top_k]);
+        Ok(Self { experts: allocate(DType::I32)?, weights: allocate(DType::F32)? })
+    }
+}
+
+/// Chooses experts from `logits`, `[T, E]`, by the rule of `gate`.
+pub fn top_k<'l, 'g, B: Backend>(
+    device: &B,
+    logits: impl Into<View<'l, B>>,
+    gate: impl Into<BiasedGate<'g, B>>,
+) -> Result<TopK<B>> {
+    let (logits, gate) = (logits.into(), gate.into());
+    let tokens = check_inputs(logits, &gate)?;
+    let mut top = TopK::empty(device, tokens, gate.gate.top_k())?;
+    top_k_into(device, &mut top.experts, &mut top.weights, logits, gate)?;
+    Ok(top)
+}
+
+/// [`top_k`] into `experts`, i32 `[T, K]`, and `weights`, f32 `[T, K]`.
+pub fn top_k_into<'e, 'w, 'l, 'g, B: Backend>(
+    device: &B,
+    experts: impl Into<ViewMut<'e, B>>,
+    weights: impl Into<ViewMut<'w, B>>,
+    logits: impl Into<View<'l, B>>,
+    gate: impl Into<BiasedGate<'g, B>>,
+) -> Result<()> {
+    let (experts, weights, logits, biased) = (experts.into(), weights.into(), logits.into(), gate.into());
+    let tokens = check_inputs(logits, &biased)?;
+    let BiasedGate { gate, bias } = biased;
+    let shape = [is("tokens", tokens), is("top_k", gate.top_k())];
+    CHECK.tensor("experts", experts.layout(), &[DType::I32], shape)?;
+    CHECK.tensor("weights", weights.layout(), &[DType::F32], shape)?;
+    device.top_k(TopKRequest { experts, weights, logits, bias, rule: gate.0 })
+}
+
+fn check_inputs<B: Device>(logits: View<'_, B>, gate: &BiasedGate<'_, B>) -> Result<usize> {
+    let [tokens, experts] =
+        CHECK.tensor("logits", logits.layout(), WIDE_FLOATS, [any("tokens"), any("experts")])?;
+    gate.gate.validate(CHECK, experts)?;
+    if let Some(bias) = gate.bias {
+        CHECK.tensor("bias", bias.layout(), &[DType::F32], [is("experts", experts)])?;
+    }
+    Ok(tokens)
+}

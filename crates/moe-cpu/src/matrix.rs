@@ -1,0 +1,272 @@
+//! Strided matrices of any dtype, read and written a run of a row at a time.
+
+use std::marker::PhantomData;
+use std::ptr::copy_nonoverlapping;
+
+use moe_core::{DType, Element, Layout, View, ViewMut, f16};
+
+use crate::Cpu;
+use crate::floats::{E4M3, E5M2, decode_bf16, encode_bf16};
+use crate::simd::{MAX_LANES, Simd};
+
+/// A view of two axes, or of one as a single row. Its methods check their indices.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a> {
+    data: *const u8,
+    pub dtype: DType,
+    pub rows: usize,
+    pub columns: usize,
+    /// In elements.
+    row_stride: usize,
+    column_stride: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+/// A matrix that many threads write, each its own elements.
+#[derive(Clone, Copy)]
+pub(crate) struct MatrixMut<'a>(Matrix<'a>);
+
+// SAFETY: a matrix is a borrow of plain bytes. Writes are `unsafe`, and leave races to their callers.
+unsafe impl Send for Matrix<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Matrix<'_> {}
+
+impl<'a> Matrix<'a> {
+    pub fn new(view: View<'a, Cpu>) -> Self {
+        Self::over(view.memory().as_ptr(), view.layout())
+    }
+
+    fn over(memory: *const u8, layout: &Layout) -> Self {
+        let ([rows, columns], [row_stride, column_stride]) = match (layout.shape(), layout.strides()) {
+            (&[columns], &[stride]) => ([1, columns], [0, stride]),
+            (&[rows, columns], &[row_stride, column_stride]) => {
+                ([rows, columns], [row_stride, column_stride])
+            }
+            _ => unreachable!("the core checks ranks"),
+        };
+        let (data, dtype) = (memory.wrapping_add(layout.byte_offset()), layout.dtype());
+        let column_stride = if columns > 1 { column_stride } else { 1 };
+        Self { data, dtype, rows, columns, row_stride, column_stride, memory: PhantomData }
+    }
+
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.column_stride == 1
+    }
+
+    /// The address of a run of `length` elements. A view's elements are in bounds and aligned, so these are.
+    #[inline(always)]
+    pub fn run(&self, row: usize, column: usize, length: usize) -> *const u8 {
+        assert!(row < self.rows && column + length <= self.columns);
+        self.data.wrapping_add((row * self.row_stride + column * self.column_stride) * self.dtype.size())
+    }
+
+    /// `values[i] = merge(values[i], element (row, column + i))`, for elements stored as `T`.
+    #[inline(always)]
+    fn merge_raw<T: Copy, V: Copy>(
+        &self,
+        row: usize,
+        column: usize,
+        values: &mut [V],
+        merge: impl Fn(V, T) -> V,
+    ) {
+        assert_eq!(size_of::<T>(), self.dtype.size());
+        let from = self.run(row, column, values.len()).cast::<T>();
+        if self.has_contiguous_rows() {
+            for (index, value) in values.iter_mut().enumerate() {
+                // SAFETY: `run` checked the range. The separate loop lets this one vectorise.
+                *value = merge(*value, unsafe { from.add(index).read() });
+            }
+        } else {
+            for (index, value) in values.iter_mut().enumerate() {
+                // SAFETY: `run` checked the range.
+                *value = merge(*value, unsafe { from.add(index * self.column_stride).read() });
+            }
+        }
+    }
+
+    /// `values[i] = merge(values[i], element (row, column + i))`, for a float dtype.
+    #[inline(always)]
+    pub fn merge<S: Simd>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        values: &mut [f32],
+        merge: impl Fn(f32, f32) -> f32,
+    ) {
+        match self.dtype {
+            DType::F32 => self.merge_raw(row, column, values, merge),
+            DType::BF16 => self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits))),
+            DType::F8E4M3 => self.merge_raw(row, column, values, |old, bits| merge(old, E4M3.decode(bits))),
+            DType::F8E5M2 => self.merge_raw(row, column, values, |old, bits| merge(old, E5M2.decode(bits))),
+            _ => {
+                assert_eq!(self.dtype, DType::F16);
+                // The compiler does not vectorise f16 conversions by itself.
+                let whole = if self.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
+                let from = self.run(row, column, whole).cast::<u16>();
+                for (index, chunk) in values[..whole].chunks_exact_mut(S::LANES).enumerate() {
+                    let mut wide = [0.0; MAX_LANES];
+                    // SAFETY: `run` checked the range, and `wide` holds a vector.
+                    unsafe { simd.store(wide.as_mut_ptr(), simd.load_f16(from.add(index * S::LANES))) };
+                    chunk.iter_mut().zip(wide).for_each(|(value, wide)| *value = merge(*value, wide));
+                }
+                self.merge_raw(row, column + whole, &mut values[whole..], |old, half: f16| {
+                    merge(old, half.to_f32())
+                });
+            }
+        }
+    }
+
+    /// Fills `values` from `(row, column)` on, for a float dtype.
+    #[inline(always)]
+    pub fn read(&self, simd: impl Simd, row: usize, column: usize, values: &mut [f32]) {
+        self.merge(simd, row, column, values, |_, value| value);
+    }
+
+    /// One element of a float dtype.
+    #[inline]
+    pub fn float(&self, row: usize, column: usize) -> f32 {
+        let mut value = [0.0];
+        self.read(crate::simd::Portable, row, column, &mut value);
+        value[0]
+    }
+
+    /// Fills `values` from `(row, column)` on, for an integer dtype.
+    #[inline(always)]
+    pub fn read_integers(&self, row: usize, column: usize, values: &mut [i64]) {
+        match self.dtype {
+            DType::U8 => self.merge_raw(row, column, values, |_, value: u8| value.into()),
+            DType::I16 => self.merge_raw(row, column, values, |_, value: i16| value.into()),
+            DType::I32 => self.merge_raw(row, column, values, |_, value: i32| value.into()),
+            _ => self.merge_raw(row, column, values, |_, value: i64| value),
+        }
+    }
+}
+
+/// The methods that write share one safety rule: no other thread may use the elements that they write.
+impl<'a> MatrixMut<'a> {
+    pub fn new(view: ViewMut<'a, Cpu>) -> Self {
+        let layout = *view.layout();
+        Self(Matrix::over(view.into_memory().as_mut_ptr(), &layout))
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    pub fn rows(&self) -> usize {
+        self.0.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.0.columns
+    }
+
+    /// Stores `encode(values[i])` at `(row, column + i)`.
+    #[inline(always)]
+    pub unsafe fn write_raw<T: Element, V: Copy>(
+        &self,
+        row: usize,
+        column: usize,
+        values: &[V],
+        encode: impl Fn(V) -> T,
+    ) {
+        assert_eq!(size_of::<T>(), self.0.dtype.size());
+        let to = self.0.run(row, column, values.len()).cast::<T>().cast_mut();
+        if self.0.has_contiguous_rows() {
+            for (index, &value) in values.iter().enumerate() {
+                // SAFETY: `run` checked the range, the pointer came from a unique borrow, and the caller excludes races.
+                unsafe { to.add(index).write(encode(value)) };
+            }
+        } else {
+            for (index, &value) in values.iter().enumerate() {
+                // SAFETY: as above.
+                unsafe { to.add(index * self.0.column_stride).write(encode(value)) };
+            }
+        }
+    }
+
+    /// Rounds `values` to a float dtype, and stores them from `(row, column)` on.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
+        // SAFETY: the caller excludes races, and `run` checks the range of the vector stores.
+        unsafe {
+            match self.0.dtype {
+                DType::F32 => self.write_raw(row, column, values, |value| value),
+                DType::BF16 => self.write_raw(row, column, values, |value| encode_bf16(value) as i16),
+                DType::F8E4M3 => self.write_raw(row, column, values, |value| E4M3.encode(value)),
+                DType::F8E5M2 => self.write_raw(row, column, values, |value| E5M2.encode(value)),
+                _ => {
+                    assert_eq!(self.0.dtype, DType::F16);
+                    let whole =
+                        if self.0.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
+                    let to = self.0.run(row, column, whole).cast::<u16>().cast_mut();
+                    for start in (0..whole).step_by(S::LANES) {
+                        simd.store_f16(to.add(start), simd.load(values.as_ptr().add(start)));
+                    }
+                    self.write_raw(row, column + whole, &values[whole..], f16::from_f32);
+                }
+            }
+        }
+    }
+
+    /// Copies the bits of a row of `source`, which has this dtype and width.
+    #[inline]
+    pub unsafe fn copy_row(&self, row: usize, source: &Matrix<'_>, source_row: usize) {
+        let Matrix { dtype, columns, column_stride, .. } = self.0;
+        assert_eq!(dtype, source.dtype);
+        let (to, from, size) =
+            (self.0.run(row, 0, columns).cast_mut(), source.run(source_row, 0, columns), dtype.size());
+        // SAFETY: `run` checked both rows, a shared and a unique borrow cannot overlap, and the caller excludes races.
+        unsafe {
+            if self.0.has_contiguous_rows() && source.has_contiguous_rows() {
+                return copy_nonoverlapping(from, to, columns * size);
+            }
+            let strides = [column_stride, source.column_stride];
+            match size {
+                1 => copy_strided::<u8>(to, from, strides, columns),
+                2 => copy_strided::<u16>(to, from, strides, columns),
+                4 => copy_strided::<u32>(to, from, strides, columns),
+                _ => copy_strided::<u64>(to, from, strides, columns),
+            }
+        }
+    }
+
+    /// Sets a row to zero.
+    #[inline]
+    pub unsafe fn clear_row(&self, row: usize) {
+        let Matrix { dtype, columns, column_stride, .. } = self.0;
+        let (to, size) = (self.0.run(row, 0, columns).cast_mut(), dtype.size());
+        // SAFETY: `run` checked the row, and the caller excludes races.
+        unsafe {
+            if self.0.has_contiguous_rows() {
+                return to.write_bytes(0, columns * size);
+            }
+            (0..columns).for_each(|column| to.add(column * column_stride * size).write_bytes(0, size));
+        }
+    }
+}
+
+/// # Safety
+/// Both runs must be valid for `count` elements of `T` at their strides.
+unsafe fn copy_strided<T>(to: *mut u8, from: *const u8, [to_stride, from_stride]: [usize; 2], count: usize) {
+    for index in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe {
+            to.cast::<T>().add(index * to_stride).write(from.cast::<T>().add(index * from_stride).read())
+        };
+    }
+}
+
+/// The elements of one of the core's contiguous i32 tensors.
+pub(crate) fn indices(view: View<'_, Cpu>) -> &[i32] {
+    let bytes = &view.memory()[view.layout().byte_offset()..][..4 * view.layout().element_count()];
+    if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
+}
+
+/// See [`indices`].
+pub(crate) fn indices_mut(view: ViewMut<'_, Cpu>) -> &mut [i32] {
+    let layout = *view.layout();
+    let bytes = &mut view.into_memory()[layout.byte_offset()..][..4 * layout.element_count()];
+    if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}

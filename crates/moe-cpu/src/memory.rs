@@ -1,0 +1,108 @@
+//! Host memory: our own allocations, and bytes adopted from the caller.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+
+use moe_core::contract::{Device, HostBytes};
+use moe_core::{Error, ErrorKind, Result};
+
+use crate::Cpu;
+
+const CACHE_LINE: usize = 64;
+
+/// The bytes that a tensor on the CPU owns.
+pub struct CpuBuffer {
+    // Borrowed from `owner` once, so that a caller's `Deref` cannot answer differently later.
+    bytes: NonNull<[u8]>,
+    owner: NonNull<dyn HostBytes>,
+}
+
+// SAFETY: the buffer is the only way to its owner, which is `Send`.
+unsafe impl Send for CpuBuffer {}
+// SAFETY: a shared buffer gives out only `&[u8]`.
+unsafe impl Sync for CpuBuffer {}
+
+impl CpuBuffer {
+    fn new(owner: Box<dyn HostBytes>, select: impl FnOnce(&mut [u8]) -> &mut [u8]) -> Self {
+        let mut owner = NonNull::from(Box::leak(owner));
+        // SAFETY: the owner was just leaked, and is not touched again until `drop`.
+        Self { bytes: NonNull::from(select(unsafe { owner.as_mut() })), owner }
+    }
+}
+
+impl Deref for CpuBuffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the owner lives, unmoved and untouched, for as long as `self`.
+        unsafe { self.bytes.as_ref() }
+    }
+}
+
+impl DerefMut for CpuBuffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `self` is borrowed uniquely.
+        unsafe { self.bytes.as_mut() }
+    }
+}
+
+impl Drop for CpuBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak`, and no borrow of the bytes is left.
+        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
+    }
+}
+
+/// `length` zeros, or an error where `vec!` would abort.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(length: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(length).map_err(|()| {
+        let bytes = length.saturating_mul(size_of::<T>());
+        Error::new(ErrorKind::OutOfMemory, "cpu", format!("allocating {bytes} bytes failed"))
+    })
+}
+
+fn checked_range(op: &'static str, memory: &[u8], offset: usize, bytes: usize) -> Result<Range<usize>> {
+    offset.checked_add(bytes).filter(|&end| end <= memory.len()).map(|end| offset..end).ok_or_else(|| {
+        let message =
+            format!("{bytes} bytes at `offset` {offset} pass the end of `memory`, {}", memory.len());
+        Error::new(ErrorKind::InvalidArgument, op, message)
+    })
+}
+
+impl Device for Cpu {
+    type Memory = [u8];
+    type Buffer = CpuBuffer;
+
+    fn description(&self) -> String {
+        let threads = rayon::current_num_threads();
+        format!("{threads} thread{}, {} kernels", if threads == 1 { "" } else { "s" }, self.instructions)
+    }
+
+    fn allocate_zeroed(&self, bytes: usize) -> Result<CpuBuffer> {
+        // Aligning by hand keeps the system's lazily zeroed pages, which an aligned allocation would touch.
+        let padded = zeroed::<u8>(bytes.saturating_add(CACHE_LINE))?;
+        Ok(CpuBuffer::new(Box::new(padded), |all| {
+            let start = all.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+            &mut all[start..start + bytes]
+        }))
+    }
+
+    fn adopt(&self, bytes: Box<dyn HostBytes>) -> Result<CpuBuffer> {
+        Ok(CpuBuffer::new(bytes, |all| all))
+    }
+
+    fn write(&self, memory: &mut [u8], offset: usize, bytes: &[u8]) -> Result<()> {
+        let range = checked_range("write", memory, offset, bytes.len())?;
+        memory[range].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, memory: &[u8], offset: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(&memory[checked_range("read", memory, offset, bytes.len())?]);
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! Matrix products, and the experts built from them.
+
+use std::ops::Range;
+
+use moe_core::{Activation, Error, ErrorKind, Result};
+use ndarray::{Array2, ArrayView2, ArrayView3, s};
+use num_traits::Float;
+
+use super::routing::sigmoid;
+use super::{Plan, combine, expect_shape, gather};
+use crate::unsupported;
+
+/// `out[r] = weight * x[r]`, with `weight` of `[outputs, inputs]`.
+pub fn linear<F: Float + 'static>(x: ArrayView2<'_, F>, weight: ArrayView2<'_, F>) -> Result<Array2<F>> {
+    expect_shape("linear", "weight", weight.shape(), &[weight.nrows(), x.ncols()])?;
+    Ok(Array2::from_shape_fn((x.nrows(), weight.nrows()), |(row, output)| {
+        x.row(row).dot(&weight.row(output))
+    }))
+}
+
+/// `out[r] = weights[g] * x[r]` for each row of each group, and zero elsewhere. See [`moe_core::grouped_matmul`].
+pub fn grouped_matmul<F: Float + 'static>(
+    x: ArrayView2<'_, F>,
+    weights: ArrayView3<'_, F>,
+    groups: &[Range<usize>],
+) -> Result<Array2<F>> {
+    let outputs = weights.dim().1;
+    expect_shape("grouped_matmul", "weights", weights.shape(), &[groups.len(), outputs, x.ncols()])?;
+    let mut out = Array2::zeros((x.nrows(), outputs));
+    for (rows, weight) in groups.iter().zip(weights.outer_iter()) {
+        if rows.start > rows.end || rows.end > x.nrows() {
+            let message = format!("`groups` has the rows {rows:?}, but `x` has {}", x.nrows());
+            return Err(Error::new(ErrorKind::InvalidArgument, "grouped_matmul", message));
+        }
+        out.slice_mut(s![rows.clone(), ..]).assign(&linear(x.slice(s![rows.clone(), ..]), weight)?);
+    }
+    Ok(out)
+}
+
+/// `activation` of each row. See [`moe_core::activate`].
+pub fn activate<F: Float>(x: ArrayView2<'_, F>, activation: Activation) -> Result<Array2<F>> {
+    let Activation::SwiGlu = activation else { return Err(unsupported("activate", "this activation")) };
+    let width = x.ncols() / 2;
+    expect_shape("activate", "x", x.shape(), &[x.nrows(), 2 * width])?;
+    Ok(Array2::from_shape_fn((x.nrows(), width), |(row, column)| {
+        let (gate, up) = (x[[row, column]], x[[row, width + column]]);
+        gate * sigmoid(gate) * up
+    }))
+}
+
+/// One expert on every row of `x`, with `gate_up` of `[2I, H]` and `down` of `[H, I]`.
+pub fn mlp<F: Float + 'static>(
+    x: ArrayView2<'_, F>,
+    gate_up: ArrayView2<'_, F>,
+    down: ArrayView2<'_, F>,
+    activation: Activation,
+) -> Result<Array2<F>> {
+    linear(activate(linear(x, gate_up)?.view(), activation)?.view(), down)
+}
+
+/// Each token's weighted sum of its experts' outputs. See [`moe_core::experts`].
+pub fn experts<F: Float + 'static>(
+    x: ArrayView2<'_, F>,
+    gate_up: ArrayView3<'_, F>,
+    down: ArrayView3<'_, F>,
+    activation: Activation,
+    weights: ArrayView2<'_, F>,
+    plan: &Plan,
+) -> Result<Array2<F>> {
+    let projected = grouped_matmul(gather(x, None, plan)?.view(), gate_up, plan.groups())?;
+    let results = grouped_matmul(activate(projected.view(), activation)?.view(), down, plan.groups())?;
+    combine(results.view(), Some(weights), plan)
+}

@@ -1,0 +1,160 @@
+//! The router and the planner.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use moe_core::contract::Score;
+use moe_core::{Gate, GroupScore, Result, RoutingSpec};
+use ndarray::{Array2, ArrayView1, ArrayView2};
+use num_traits::Float;
+
+use super::expect_shape;
+
+/// Each token's experts and weights, both `[T, K]`. See [`moe_core::top_k`].
+pub fn top_k<F: Float>(
+    logits: ArrayView2<'_, F>,
+    gate: Gate,
+    bias: Option<ArrayView1<'_, F>>,
+) -> Result<(Array2<i64>, Array2<F>)> {
+    let (tokens, experts) = logits.dim();
+    let rule = gate.rule(experts)?;
+    expect_shape("top_k", "bias", bias.as_ref().map_or(&[experts], |bias| bias.shape()), &[experts])?;
+    let constant = |value: f32| F::from(value).unwrap_or_else(F::nan);
+    let (mut ids, mut weights) = (Array2::zeros((tokens, rule.top_k)), Array2::zeros((tokens, rule.top_k)));
+
+    for (token, logits) in logits.rows().into_iter().enumerate() {
+        let logits = logits.to_vec();
+        let scores = if rule.score == Score::Softmax {
+            softmax(&logits)
+        } else {
+            logits.iter().map(|&z| sigmoid(z)).collect()
+        };
+        let adds_scores = rule.groups.is_some_and(|groups| groups.score == GroupScore::BestTwo);
+        // Scores rise with logits, but can round to a tie; so logits decide unless scores are added to.
+        let keys: Vec<F> = match bias {
+            Some(bias) => scores.iter().zip(bias).map(|(&score, &bias)| score + bias).collect(),
+            None if adds_scores => scores.clone(),
+            None => logits.clone(),
+        };
+
+        let mut chosen = best_first(&keys);
+        if let Some(groups) = rule.groups {
+            let size = experts / groups.count;
+            let group_key = |members: &[F]| {
+                let order = best_first(members);
+                if adds_scores { members[order[0]] + members[order[1]] } else { members[order[0]] }
+            };
+            let kept = &best_first(&keys.chunks(size).map(group_key).collect::<Vec<_>>())[..groups.keep];
+            chosen.retain(|expert| kept.contains(&(expert / size)));
+        }
+        chosen.truncate(rule.top_k);
+
+        let pick = |values: &[F]| chosen.iter().map(|&expert| values[expert]).collect::<Vec<_>>();
+        let mut picked = pick(&scores);
+        if rule.renormalize && rule.score == Score::Softmax {
+            picked = softmax(&pick(&logits));
+        } else if rule.renormalize {
+            let total = sum(&picked) + constant(1e-20);
+            picked.iter_mut().for_each(|weight| *weight = *weight / total);
+        }
+        for (choice, (&expert, weight)) in chosen.iter().zip(picked).enumerate() {
+            ids[[token, choice]] = expert as i64;
+            weights[[token, choice]] = weight * constant(rule.scale);
+        }
+    }
+    Ok((ids, weights))
+}
+
+/// The sort is stable, so the lower index wins a tie.
+fn best_first<F: Float>(values: &[F]) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..values.len()).collect();
+    let nan_last =
+        |a: F, b: F| -> Ordering { b.partial_cmp(&a).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan())) };
+    order.sort_by(|&a, &b| nan_last(values[a], values[b]));
+    order
+}
+
+fn sum<F: Float>(values: &[F]) -> F {
+    values.iter().fold(F::zero(), |total, &value| total + value)
+}
+
+pub(super) fn sigmoid<F: Float>(z: F) -> F {
+    (F::one() + (-z).exp()).recip()
+}
+
+fn softmax<F: Float>(logits: &[F]) -> Vec<F> {
+    let largest = logits.iter().fold(F::neg_infinity(), |largest, &z| largest.max(z));
+    let power = |&z: &F| match z {
+        z if z == F::neg_infinity() => F::zero(),
+        z if z == largest => F::one(),
+        z => (z - largest).exp(),
+    };
+    let powers: Vec<F> = logits.iter().map(power).collect();
+    let total = sum(&powers);
+    powers.into_iter().map(|power| if total.is_zero() { power } else { power / total }).collect()
+}
+
+/// A [`Routing`](moe_core::Routing) on the host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub(super) row_of_pair: Array2<Option<usize>>,
+    pub(super) pair_of_row: Vec<Option<usize>>,
+    groups: Vec<Range<usize>>,
+    counts: Vec<usize>,
+}
+
+impl Plan {
+    /// `[T, K]`: each pair's row, unless it was dropped.
+    pub fn row_of_pair(&self) -> ArrayView2<'_, Option<usize>> {
+        self.row_of_pair.view()
+    }
+
+    /// Each row's pair, unless it is unused.
+    pub fn pair_of_row(&self) -> &[Option<usize>] {
+        &self.pair_of_row
+    }
+
+    /// Each expert's rows.
+    pub fn groups(&self) -> &[Range<usize>] {
+        &self.groups
+    }
+
+    /// The pairs that chose each expert, before any was dropped.
+    pub fn counts(&self) -> &[usize] {
+        &self.counts
+    }
+}
+
+/// Sorts the pairs of `ids`, `[T, K]`, by expert. See [`moe_core::Routing`].
+pub fn plan(ids: ArrayView2<'_, i64>, spec: RoutingSpec) -> Result<Plan> {
+    let rule = spec.rule(ids.len())?;
+    let mut queues = vec![Vec::new(); rule.experts];
+    for (pair, &id) in ids.iter().enumerate() {
+        if let Some(queue) = usize::try_from(id).ok().and_then(|expert| queues.get_mut(expert)) {
+            queue.push(pair);
+        }
+    }
+
+    let limit = ids.len().min(rule.max_pairs.unwrap_or(usize::MAX));
+    let (mut pair_of_row, mut groups, mut kept) = (Vec::new(), Vec::new(), 0);
+    for queue in &queues {
+        let (start, length) =
+            (pair_of_row.len(), queue.len().min(rule.capacity.unwrap_or(limit - kept.min(limit))));
+        pair_of_row.extend(queue[..length].iter().copied().map(Some));
+        pair_of_row.resize(start + rule.capacity.unwrap_or(length.next_multiple_of(rule.multiple)), None);
+        groups.push(start..start + length);
+        kept += length;
+    }
+    if rule.capacity.is_none() {
+        let worst_padding = rule.experts.min(limit) * (rule.multiple - 1);
+        pair_of_row.resize((limit + worst_padding) / rule.multiple * rule.multiple, None);
+    }
+
+    let mut row_of_pair = Array2::from_elem(ids.dim(), None);
+    for (row, pair) in pair_of_row.iter().enumerate() {
+        if let Some(pair) = pair {
+            row_of_pair[[pair / ids.ncols(), pair % ids.ncols()]] = Some(row);
+        }
+    }
+    Ok(Plan { row_of_pair, pair_of_row, groups, counts: queues.iter().map(Vec::len).collect() })
+}

@@ -1,0 +1,94 @@
+//! AVX2: 16 registers of 8 lanes.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx2(());
+
+pub(super) fn is_available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+impl Avx2 {
+    /// # Safety
+    /// [`is_available`] must hold.
+    pub unsafe fn assume() -> Self {
+        Self(())
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    const LANES: usize = 8;
+    const STRIP: usize = 4;
+
+    #[inline(always)]
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(body) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m256 {
+        // SAFETY: `self` proves the features, and the caller the memory.
+        unsafe { _mm256_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: __m256) {
+        // SAFETY: as in `load`.
+        unsafe { _mm256_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_f16(self, to: *mut u16, vector: __m256) {
+        // SAFETY: as in `load`.
+        unsafe { _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector)) }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_fmadd_ps(a, b, sum) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [__m256; MAX_LANES]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Transpose the 4 x 4 squares within each 128 bits, and then swap the squares.
+            let mut inner = *square;
+            for base in [0, 4] {
+                let [a, b, c, d] = [square[base], square[base + 1], square[base + 2], square[base + 3]];
+                let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                let (next_low, next_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                inner[base] = _mm256_shuffle_ps::<0x44>(low, next_low);
+                inner[base + 1] = _mm256_shuffle_ps::<0xee>(low, next_low);
+                inner[base + 2] = _mm256_shuffle_ps::<0x44>(high, next_high);
+                inner[base + 3] = _mm256_shuffle_ps::<0xee>(high, next_high);
+            }
+            for line in 0..4 {
+                square[line] = _mm256_permute2f128_ps::<0x20>(inner[line], inner[line + 4]);
+                square[line + 4] = _mm256_permute2f128_ps::<0x31>(inner[line], inner[line + 4]);
+            }
+        }
+    }
+}

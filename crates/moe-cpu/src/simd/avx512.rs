@@ -1,0 +1,106 @@
+//! AVX-512: 32 registers of 16 lanes, with or without the BF16 dot product.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{MAX_LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512<const BF16: bool>(());
+
+pub(super) fn is_available() -> bool {
+    super::avx2::is_available()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+}
+
+impl<const BF16: bool> Avx512<BF16> {
+    /// # Safety
+    /// [`is_available`] must hold, and with `BF16` the processor must have that extension too.
+    pub unsafe fn assume() -> Self {
+        Self(())
+    }
+}
+
+impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Vector = __m512;
+    const LANES: usize = 16;
+    const STRIP: usize = 8;
+    const HAS_PAIRS: bool = BF16;
+
+    #[inline(always)]
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn enabled_with_bf16<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { if BF16 { enabled_with_bf16(body) } else { enabled(body) } }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> __m512 {
+        // SAFETY: `self` proves the features, and the caller the memory.
+        unsafe { _mm512_loadu_ps(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: __m512) {
+        // SAFETY: as in `load`.
+        unsafe { _mm512_storeu_ps(to, vector) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_f16(self, to: *mut u16, vector: __m512) {
+        // SAFETY: as in `load`.
+        unsafe { _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector)) }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_fmadd_ps(a, b, sum) }
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        assert!(BF16);
+        // SAFETY: `self` proves the features, and both vector types are 64 plain bytes.
+        unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [__m512; MAX_LANES]) {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Four perfect shuffles rotate the bits of a position until row and column have changed places.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..4 {
+                let before = *square;
+                for line in 0..8 {
+                    square[2 * line] = _mm512_permutex2var_ps(before[line], low, before[line + 8]);
+                    square[2 * line + 1] = _mm512_permutex2var_ps(before[line], high, before[line + 8]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! The few vector operations that kernels need, on each instruction set.
+//!
+//! Kernels are written once, generic over [`Simd`] and marked `inline(always)`. [`with_simd`] compiles
+//! each inside a function that enables the set's features, where the compiler also vectorises plain loops.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use std::fmt;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+/// The most lanes of any set.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// A family of CPU kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InstructionSet {
+    /// Plain Rust, for any processor.
+    Portable,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// AVX-512 with the BF16 dot product, which doubles the rate of bf16 matmuls.
+    Avx512Bf16,
+}
+
+impl InstructionSet {
+    pub(crate) fn best() -> Self {
+        [Self::Avx512Bf16, Self::Avx512, Self::Avx2]
+            .into_iter()
+            .find(|set| set.is_available())
+            .unwrap_or(Self::Portable)
+    }
+
+    pub(crate) fn is_available(self) -> bool {
+        match self {
+            Self::Portable => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => avx2::is_available(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => avx512::is_available(),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => avx512::is_available() && is_x86_feature_detected!("avx512bf16"),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Portable => "portable",
+            Self::Avx2 => "AVX2",
+            Self::Avx512 => "AVX-512",
+            Self::Avx512Bf16 => "AVX-512 BF16",
+        })
+    }
+}
+
+/// An instruction set. Holding a value proves that the processor has it.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// 32-bit lanes: f32 values, or pairs of bf16.
+    type Vector: Copy;
+    const LANES: usize;
+    /// The weight rows of a micro-kernel: with three vectors of tokens, as many as the registers hold.
+    const STRIP: usize;
+    /// Whether [`dot_pairs`](Self::dot_pairs) exists.
+    const HAS_PAIRS: bool = false;
+
+    /// Calls `body` in a function with this set's features.
+    fn run<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+
+    /// # Safety
+    /// `LANES` values must be readable, at any alignment.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+
+    /// # Safety
+    /// `LANES` values must be writable.
+    unsafe fn store(self, to: *mut f32, vector: Self::Vector);
+
+    /// Loads and widens. Safety as for [`load`](Self::load).
+    unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
+
+    /// Rounds and stores. Safety as for [`store`](Self::store).
+    unsafe fn store_f16(self, to: *mut u16, vector: Self::Vector);
+
+    /// `a * b + sum` in each lane.
+    fn multiply_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    /// The same for one value, fused if the hardware can.
+    #[inline(always)]
+    fn multiply_add_one(self, a: f32, b: f32, sum: f32) -> f32 {
+        a.mul_add(b, sum)
+    }
+
+    /// `sum` plus, in each lane, the dot product of two pairs of bf16.
+    fn dot_pairs(self, _a: Self::Vector, _b: Self::Vector, _sum: Self::Vector) -> Self::Vector {
+        unreachable!("callers check `HAS_PAIRS`")
+    }
+
+    /// Transposes the square of the first `LANES` vectors.
+    fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
+}
+
+/// Evaluates `$body` with `$simd` bound to the instruction set of `$cpu`.
+macro_rules! with_simd {
+    ($cpu:expr, |$simd:ident| $body:expr) => {
+        match $cpu.instructions {
+            // SAFETY: a `Cpu` holds only a set that the processor has.
+            #[cfg(target_arch = "x86_64")]
+            $crate::InstructionSet::Avx512Bf16 => with_simd!(@run unsafe { $crate::simd::Avx512::<true>::assume() }, $simd, $body),
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            $crate::InstructionSet::Avx512 => with_simd!(@run unsafe { $crate::simd::Avx512::<false>::assume() }, $simd, $body),
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            $crate::InstructionSet::Avx2 => with_simd!(@run unsafe { $crate::simd::Avx2::assume() }, $simd, $body),
+            _ => with_simd!(@run $crate::simd::Portable, $simd, $body),
+        }
+    };
+    (@run $token:expr, $simd:ident, $body:expr) => {{
+        let $simd = $token;
+        $crate::simd::Simd::run($simd, #[inline(always)] || $body)
+    }};
+}
+pub(crate) use with_simd;
+
+/// Asks for the cache line at `address`, which need not be valid, to be brought to L2.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,71 @@
+//! Vectors as arrays, which the compiler maps to SSE2 or NEON.
+
+use std::array::from_fn;
+
+use moe_core::f16;
+
+use super::{MAX_LANES, Simd};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Portable;
+
+impl Simd for Portable {
+    type Vector = [f32; 4];
+    const LANES: usize = 4;
+    const STRIP: usize = 4;
+
+    #[inline(never)]
+    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> [f32; 4] {
+        [value; 4]
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[f32; 4]>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, vector: [f32; 4]) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<[f32; 4]>().write_unaligned(vector) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[f16; 4]>().read_unaligned() }.map(f16::to_f32)
+    }
+
+    #[inline(always)]
+    unsafe fn store_f16(self, to: *mut u16, vector: [f32; 4]) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<[f16; 4]>().write_unaligned(vector.map(f16::from_f32)) }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, a: [f32; 4], b: [f32; 4], sum: [f32; 4]) -> [f32; 4] {
+        from_fn(|lane| self.multiply_add_one(a[lane], b[lane], sum[lane]))
+    }
+
+    #[inline(always)]
+    fn multiply_add_one(self, a: f32, b: f32, sum: f32) -> f32 {
+        // Without the instruction, `mul_add` is a slow library call.
+        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
+            a.mul_add(b, sum)
+        } else {
+            a * b + sum
+        }
+    }
+
+    #[inline(always)]
+    fn transpose(self, square: &mut [[f32; 4]; MAX_LANES]) {
+        let columns: [[f32; 4]; 4] = from_fn(|column| from_fn(|row| square[row][column]));
+        square[..4].copy_from_slice(&columns);
+    }
+}

@@ -1,0 +1,258 @@
+// The 16-bit matmul for Hopper: persistent, with TMA loads and wgmma.
+//
+// A block has one warpgroup that loads and two that multiply, each a slab of 64 rows by TILE_WEIGHTS weight rows.
+// They meet in a ring of stages of 64 inputs. In a cluster of two, the blocks take different rows and share the
+// weights, each loading half of them for both.
+//
+// The host defines ELEMENT (the dtype of both operands), TILE_WEIGHTS (64, 128 or 256), CLUSTER (1 or 2), STAGES, and
+// STAGED, set when the output is ELEMENT with aligned rows, so that it can leave through shared memory and TMA.
+#include "hopper.cuh"
+#include "matmul.cuh"
+
+constexpr int SLAB = 64, STEP = 64;
+// A cluster's tile. Its slabs are dealt to the blocks in turn, so a short tile keeps both blocks equally busy.
+constexpr int TILE_ROWS = 2 * SLAB * CLUSTER;
+// When fused, the first half of a tile's weights are gate rows and the second half the matching up rows.
+constexpr int HALF_WEIGHTS = TILE_WEIGHTS / 2, TILE_OUTPUTS = FUSED ? HALF_WEIGHTS : TILE_WEIGHTS;
+constexpr int SLAB_BYTES = SLAB * 128, HALF_BYTES = HALF_WEIGHTS * 128, STAGE_BYTES = 2 * (SLAB_BYTES + HALF_BYTES);
+// Each multiplying warp sends its results out through two strips of 16 rows by 64 columns.
+constexpr int STRIP_COLUMNS = 64, STRIP_BYTES = 16 * 128, MULTIPLYING_WARPS = 8;
+
+struct Ring {
+    uint32 base;
+    int stage = 0, parity = 0;
+
+    uint32 slab(int index) const { return base + stage * STAGE_BYTES + index * SLAB_BYTES; }
+    uint32 weights(int half) const { return slab(2) + half * HALF_BYTES; }
+    uint32 strips(int warp) const { return base + STAGES * STAGE_BYTES + warp * 2 * STRIP_BYTES; }
+    Barrier filled() const { return {strips(MULTIPLYING_WARPS) + stage * 16}; }
+    Barrier emptied() const { return {filled().address + 8}; }
+    void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+inline int block_rank() { return CLUSTER == 1 ? 0 : rank_in_cluster(); }
+inline int slab_row(const Tile& tile, int slab) { return tile.row + (slab * CLUSTER + block_rank()) * SLAB; }
+
+// Calls `body(tile)` for this cluster's share of the tiles.
+//
+// A group's last rows may fill only half a tile, which takes half the time. Two such tiles, side by side, make one
+// unit of work, so that all units cost the same and can be dealt out in turn with no counter in memory.
+template <class Body> void for_each_cluster_tile(const Matmul& problem, Body body) {
+    const int across = divide_up(problem.outputs, TILE_OUTPUTS);
+    auto units_of = [&](int length) {
+        const int halves = divide_up(length, TILE_ROWS / 2);
+        return halves == 1 ? across : halves / 2 * across + halves % 2 * divide_up(across, 2);
+    };
+    GroupCursor cursor;
+    Place place;
+    for (int unit = blockIdx.x / CLUSTER; cursor.seek(problem.groups, unit, units_of, place); unit += gridDim.x / CLUSTER) {
+        const int halves = divide_up(place.length, TILE_ROWS / 2), blocks = halves / 2;
+        int block = 0, column = place.unit, count = 1;
+        if (blocks > 0) {
+            // Within a band, units go by pairs of columns: the half tiles if any, and then each column's whole tiles.
+            const int top = min(place.unit / (BAND * across), (blocks - 1) / BAND) * BAND;
+            const int height = min(BAND, blocks - top), extra = top + height == blocks ? halves % 2 : 0;
+            const int within = place.unit - top * across, position = within % (2 * height + extra) - extra;
+            column = within / (2 * height + extra) * 2;
+            if (position < 0) block = blocks, count = min(2, across - column);
+            else block = top + position % height, column += position / height;
+        }
+        for (; count > 0; --count, ++column) {
+            body(Tile{place.group, place.start + block * TILE_ROWS, place.start + place.length, column * TILE_OUTPUTS});
+        }
+    }
+}
+
+inline void load_weights(const Matmul& problem, const TensorMap& map, const Ring& ring, const Tile& tile, int input) {
+    auto row = [&](int half) { return tile.column + half * (FUSED ? problem.outputs : HALF_WEIGHTS); };
+    if constexpr (CLUSTER == 2) {
+        load_box_to_both(ring.weights(block_rank()), map, input, row(block_rank()), tile.group, ring.filled());
+    } else {
+        for (int half = 0; half < 2; ++half) load_box(ring.weights(half), map, input, row(half), tile.group, ring.filled());
+    }
+}
+
+// This thread's part of gathering a tile's rows: 8 threads cover a row, so the warpgroup takes 16 rows a pass.
+struct Gather {
+    const char* sources[8];
+    int passes = 0;
+
+    Gather(const Matmul& problem, const Tile& tile) {
+        int pairs[8];
+#pragma unroll
+        for (int pass = 0; pass < 8; ++pass) {
+            const int row = slab_row(tile, pass / 4) + pass % 4 * 16 + threadIdx.x / 8;
+            pairs[pass] = problem.pair_of_row[min(row, tile.end - 1)];
+            passes += row < tile.end;
+        }
+#pragma unroll
+        for (int pass = 0; pass < 8; ++pass) {
+            sources[pass] = problem.x.at((uint32)pairs[pass] / problem.top_k, 0) + threadIdx.x % 8 * 16;
+            // Keeps the address in registers; the compiler would rather compute it again at every step.
+            asm volatile("" : "+l"(sources[pass]));
+        }
+    }
+
+    void copy(const Matmul& problem, const Ring& ring, int input) const {
+        const uint32 to = ring.slab(0) + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+        const bool inside = input + threadIdx.x % 8 * 8 < problem.inputs;
+        const uint32 offset = inside ? input * 2u : 0;
+#pragma unroll
+        for (int pass = 0; pass < 8; ++pass) {
+            if (pass < passes) copy_or_clear_async(to + pass * 16 * 128, sources[pass] + offset, inside);
+        }
+        ring.filled().arrive_after_copies();
+    }
+};
+
+inline void load(const Matmul& problem, const TensorMap& x_map, const TensorMap& weights_map, Ring ring) {
+    if (!FUSED && threadIdx.x >= 32) return;
+
+    for_each_cluster_tile(problem, [&](const Tile& tile) {
+#if FUSED
+        const Gather gather(problem, tile);
+#endif
+        const int slabs = FUSED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end);
+        for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+            ring.emptied().wait(ring.parity ^ 1);
+            if (threadIdx.x == 0) {
+                ring.filled().arrive_expecting(2 * HALF_BYTES + slabs * SLAB_BYTES);
+                load_weights(problem, weights_map, ring, tile, input);
+                // Rows past the group's end come along, and their results are never stored.
+                for (int slab = 0; slab < slabs; ++slab) load_box(ring.slab(slab), x_map, input, slab_row(tile, slab), 0, ring.filled());
+            }
+#if FUSED
+            gather.copy(problem, ring, input);
+#endif
+            __syncwarp();
+        }
+    });
+    // Stay until every stage is consumed: our copies, and the other block's arrivals, still need this block.
+    for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.emptied().wait(ring.parity ^ 1);
+}
+
+using Sums = float[TILE_WEIGHTS / 2];
+
+inline float result(const Sums& sums, int index) {
+    if constexpr (FUSED) return sums[index] * fast_sigmoid(sums[index]) * sums[index + HALF_WEIGHTS / 2];
+    else return sums[index];
+}
+
+// Sends out a warp's 16 rows, from `row` on. `turn` says which of its two strips is next.
+inline void store_staged(const Matmul& problem, const TensorMap& map, const Sums& sums, const Tile& tile, int row, uint32 strips, int& turn) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int part = 0; part < TILE_OUTPUTS / STRIP_COLUMNS; ++part, turn ^= 1) {
+        const int column = tile.column + part * STRIP_COLUMNS;
+        const uint32 strip = strips + turn * STRIP_BYTES;
+        uint32 fragments[4][4];
+#pragma unroll
+        for (int index = 0; index < 16; ++index) {
+            const int first = part * 32 + 2 * index;
+            fragments[index / 4][index % 4] = encode_pair<ELEMENT>(result(sums, first), result(sums, first + 1));
+        }
+        if (lane == 0) wait_for_store_sources<1>();
+        __syncwarp();
+#pragma unroll
+        for (int square = 0; square < 4; ++square) store_fragments(strip + swizzled(lane % 16, 2 * square + lane / 16), fragments[square]);
+        fence_for_async_units();
+        __syncwarp();
+
+        if (row + 16 <= tile.end) {
+            if (lane == 0 && column < problem.outputs) store_box(map, column, row, 0, strip);
+        } else {
+            // TMA would overwrite the next group's rows.
+            for (int line = lane / 8; row + line < tile.end && column + lane % 8 * 8 < problem.outputs; line += 4) {
+                const void* from = __cvta_shared_to_generic(strip + swizzled(line, lane % 8));
+                *(uint4*)problem.out.at(row + line, column + lane % 8 * 8) = *(const uint4*)from;
+            }
+        }
+        if (lane == 0) commit_stores();
+    }
+}
+
+inline void store_directly(const Matmul& problem, const Sums& sums, const Tile& tile, int row) {
+#pragma unroll
+    for (int index = 0; index < TILE_OUTPUTS / 2; index += 2) {
+        const int target = row + index % 4 * 4 + lane_index() / 4, column = tile.column + index / 4 * 8 + lane_index() % 4 * 2;
+        if (target < tile.end) store_pair(problem, target, column, result(sums, index), result(sums, index + 1));
+    }
+}
+
+inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring, int warp) {
+    const int slab = warp / 4, lane = lane_index();
+    auto release = [&](Barrier emptied) {
+        if constexpr (CLUSTER == 1) {
+            if (lane == 0) emptied.arrive();
+        } else if (lane < CLUSTER) emptied.arrive_at(lane);
+    };
+    int turn = 0;
+
+    for_each_cluster_tile(problem, [&](const Tile& tile) {
+        if (slab_row(tile, slab) >= tile.end) {
+            for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+                ring.filled().wait(ring.parity);
+                __syncwarp();
+                release(ring.emptied());
+            }
+            return;
+        }
+        Sums sums;
+        Barrier previous;
+        for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+            ring.filled().wait(ring.parity);
+            // Gathered rows arrive as ordinary writes.
+            if (FUSED) fence_for_async_units();
+            const uint64 left = describe_operand(ring.slab(slab)), right = describe_operand(ring.weights(0));
+            begin_wgmmas();
+#pragma unroll
+            for (int slice = 0; slice < STEP / 16; ++slice) wgmma<ELEMENT>(sums, left + 2 * slice, right + 2 * slice, input + slice > 0);
+            commit_wgmmas();
+            // One step stays in flight, so the tensor cores never wait for this loop.
+            wait_for_wgmmas<1>();
+            if (input > 0) release(previous);
+            previous = ring.emptied();
+        }
+        wait_for_wgmmas<0>();
+        pin_registers(sums);
+        release(previous);
+
+        const int row = slab_row(tile, slab) + warp % 4 * 16;
+        if constexpr (STAGED) store_staged(problem, out_map, sums, tile, row, ring.strips(warp), turn);
+        else store_directly(problem, sums, tile, row);
+    });
+    if (STAGED && lane == 0) wait_for_store_sources<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1)
+matmul_hopper(const Matmul problem, const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap x_map,
+              const __grid_constant__ TensorMap weights_map) {
+    extern __shared__ char shared[];
+    // The swizzle repeats every 1024 bytes, and tiles must start where it does.
+    const Ring ring{(shared_address(shared) + 1023) & ~1023u};
+    // Through a shuffle, the compiler knows that a whole warp has the same value.
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+
+    if (threadIdx.x == 0) {
+        prefetch_map(weights_map);
+        if (!FUSED) prefetch_map(x_map);
+        for (Ring each = ring; each.parity == 0; each.advance()) {
+            each.filled().initialize(FUSED ? 1 + 128 : 1);
+            each.emptied().initialize(MULTIPLYING_WARPS * CLUSTER);
+        }
+        Barrier::publish_initialization();
+    }
+    __syncthreads();
+    if (CLUSTER > 1) synchronize_cluster();
+    wait_for_earlier_kernels();
+
+    if (warp < 4) {
+        release_registers<56>();
+        load(problem, x_map, weights_map, ring);
+    } else {
+        claim_registers<224>();
+        multiply(problem, out_map, ring, warp - 4);
+    }
+}

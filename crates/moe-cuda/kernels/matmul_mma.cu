@@ -1,0 +1,95 @@
+// The 16-bit matmul for sm_80 and later, at any strides. ELEMENT is the dtype of both operands.
+//
+// A block computes 128 x 128 products, 64 inputs a step, and each of its 8 warps 64 x 32 of them.
+#include "ampere.cuh"
+#include "matmul.cuh"
+
+constexpr int THREADS = 256, TILE = 128, STEP = 64, STAGES = 3;
+constexpr int OPERAND_BYTES = TILE * STEP * 2, STAGE_BYTES = 2 * OPERAND_BYTES;
+// When fused, a tile's weight rows alternate between 8 of the gate and the matching 8 of up.
+constexpr int TILE_OUTPUTS = FUSED ? TILE / 2 : TILE;
+
+// Brings 8 inputs of a row to shared memory. A negative row, and inputs past the end, are zero.
+inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int input, int inputs) {
+    const int count = row < 0 ? 0 : min(max(inputs - input, 0), 8);
+    const char* from = count ? base + row * matrix.row_stride + input * matrix.column_stride : base;
+    if (matrix.aligned) return copy_async(to, from, 2 * count);
+    auto element = [&](int index) -> uint32 { return index < count ? *(const uint16*)(from + index * matrix.column_stride) : 0; };
+    auto word = [&](int index) { return element(2 * index) | element(2 * index + 1) << 16; };
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul problem) {
+    extern __shared__ __align__(128) char shared[];
+    const uint32 stages = shared_address(shared);
+    const int lane = lane_index(), warp_row = threadIdx.x / 128 * 64, warp_column = threadIdx.x / 32 % 4 * 32;
+    const int load_row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    wait_for_earlier_kernels();
+
+    for_each_tile<TILE, TILE_OUTPUTS>(problem, [&](const Tile& tile) {
+        int x_rows[4];
+#pragma unroll
+        for (int pass = 0; pass < 4; ++pass) {
+            const int row = tile.row + pass * 32 + load_row;
+            x_rows[pass] = row < tile.end ? problem.source_row(row) : -1;
+        }
+        const char* weights = problem.weight_row(tile.group, 0);
+        const int steps = divide_up(problem.inputs, STEP);
+        auto load_step = [&](int step) {
+            const uint32 stage = stages + step % STAGES * STAGE_BYTES;
+#pragma unroll
+            for (int pass = 0; pass < 4 && step < steps; ++pass) {
+                const int line = pass * 32 + load_row, input = step * STEP + chunk * 8;
+                const int output = tile.column + (FUSED ? line / 16 * 8 + line % 8 : line);
+                const int weight_row = output < problem.outputs ? output + FUSED * (line / 8 % 2) * problem.outputs : -1;
+                load_chunk(stage + swizzled(line, chunk), problem.x, problem.x.data, x_rows[pass], input, problem.inputs);
+                load_chunk(stage + OPERAND_BYTES + swizzled(line, chunk), problem.weights, weights, weight_row, input, problem.inputs);
+            }
+            commit_copies();
+        };
+
+        float sums[4][4][4] = {};
+        const bool has_rows = tile.row + warp_row < tile.end;
+        // The steps before 0 only fill the ring.
+        for (int step = 1 - STAGES; step < steps; ++step) {
+            wait_for_copies<STAGES - 2>();
+            __syncthreads();
+            load_step(step + STAGES - 1);
+            if (step < 0 || !has_rows) continue;
+            const uint32 stage = stages + step % STAGES * STAGE_BYTES;
+#pragma unroll
+            for (int slice = 0; slice < STEP / 16; ++slice) {
+                uint32 right[2][4];
+#pragma unroll
+                for (int half = 0; half < 2; ++half) {
+                    const int line = warp_column + half * 16 + lane / 16 * 8 + lane % 8;
+                    load_fragments(right[half], stage + OPERAND_BYTES + swizzled(line, 2 * slice + lane / 8 % 2));
+                }
+#pragma unroll
+                for (int down = 0; down < 4; ++down) {
+                    uint32 left[4];
+                    load_fragments(left, stage + swizzled(warp_row + down * 16 + lane % 16, 2 * slice + lane / 16));
+#pragma unroll
+                    for (int across = 0; across < 4; ++across) {
+                        mma<ELEMENT>(sums[down][across], left, right[across / 2][across % 2 * 2], right[across / 2][across % 2 * 2 + 1]);
+                    }
+                }
+            }
+        }
+
+#pragma unroll
+        for (int line = 0; line < 8; ++line) {
+            const int row = tile.row + warp_row + line * 8 + lane / 4;
+            if (row >= tile.end) continue;
+#pragma unroll
+            for (int across = 0; across < 4; across += FUSED ? 2 : 1) {
+                auto result = [&](int index) {
+                    const float value = sums[line / 2][across][line % 2 * 2 + index];
+                    return FUSED ? value * fast_sigmoid(value) * sums[line / 2][across | 1][line % 2 * 2 + index] : value;
+                };
+                const int column = (warp_column + across * 8) / (FUSED ? 2 : 1) + lane % 4 * 2;
+                store_pair(problem, row, tile.column + column, result(0), result(1));
+            }
+        }
+    });
+}

@@ -1,0 +1,141 @@
+// The whole router, a warp for each token: scores, the group mask, the choice and the weights.
+// The host defines LOGITS, their dtype, and GROUPED.
+#include "prelude.cuh"
+
+constexpr int WARPS = 8;
+// Groups need the keys of other lanes. Those past these counts are computed again whenever they are needed.
+constexpr int CACHED_EXPERTS = 512, CACHED_GROUPS = 64;
+
+struct Gate {
+    int experts, top_k;
+    int is_sigmoid, renormalize, ranks_by_logit;
+    int group_count, kept_groups, best_two;
+    float scale;
+};
+
+// Integers in the order of their floats, with -0 equal to +0 and NaN below everything but "absent", which is 0.
+inline uint32 key_of(float value) {
+    uint32 bits = __float_as_uint(value + 0.0f);
+    return value != value ? 1 : bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+inline float value_of(uint32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// A key with its index, so that no two are equal and the lower index wins a tie.
+inline uint64 rank_of(uint32 key, int index) { return (uint64)key << 32 | (uint32)~index; }
+
+// Calls `visit(place, index)` for the best `wanted` of `count` keys, best first. Returns the last one's rank.
+template <class Key, class Visit> uint64 select(int count, int wanted, Key key, Visit visit) {
+    // Each lane queues the best few of its keys, and scans them again only when those have all won.
+    constexpr int QUEUED = 4;
+    uint64 queue[QUEUED] = {}, last = ~0ull;
+    bool has_more = true;
+    for (int place = 0; place < wanted; ++place) {
+        if (has_more && queue[0] == 0) {
+#pragma unroll 1
+            for (int index = lane_index(); index < count; index += 32) {
+                uint64 rank = rank_of(key(index), index);
+                if (rank >= last) continue;
+#pragma unroll
+                for (uint64& queued : queue) {
+                    const uint64 lower = min(queued, rank);
+                    queued = max(queued, rank), rank = lower;
+                }
+            }
+            has_more = count > 32 * QUEUED && queue[QUEUED - 1] != 0;
+        }
+        const uint32 high = warp_max(queue[0] >> 32), low = warp_max(queue[0] >> 32 == high ? (uint32)queue[0] : 0);
+        last = (uint64)high << 32 | low;
+        if (queue[0] == last) {
+#pragma unroll
+            for (int slot = 0; slot < QUEUED; ++slot) queue[slot] = slot + 1 < QUEUED ? queue[slot + 1] : 0;
+        }
+        visit(place, (int)~low);
+    }
+    return last;
+}
+
+struct Softmax {
+    float largest = 0, sum = 0;
+
+    template <class Logit> void measure(int count, Logit logit) {
+        uint32 key = key_of(-infinity());
+        for (int index = lane_index(); index < count; index += 32) key = max(key, key_of(logit(index)));
+        largest = value_of(warp_max(key));
+        float partial = 0;
+        for (int index = lane_index(); index < count; index += 32) partial += power(logit(index));
+        sum = warp_sum(partial);
+    }
+
+    // Written so that infinite logits give no NaN.
+    float power(float logit) const { return logit == -infinity() ? 0 : logit == largest ? 1 : expf(logit - largest); }
+    float operator()(float logit) const { return sum == 0 ? 0 : power(logit) / sum; }
+};
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
+top_k(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix bias, const Gate gate, const int tokens) {
+    __shared__ uint32 caches[WARPS][CACHED_EXPERTS + CACHED_GROUPS];
+    uint32* const expert_keys = caches[threadIdx.x / 32];
+    uint32* const group_keys = expert_keys + CACHED_EXPERTS;
+    const int lane = lane_index();
+    wait_for_earlier_kernels();
+
+    for (int64 token = warp_in_grid(); token < tokens; token += warps_in_grid()) {
+        auto logit = [&](int expert) { return load_float(logits.at(token, expert), LOGITS); };
+        Softmax softmax;
+        if (!gate.is_sigmoid && !(gate.renormalize && gate.ranks_by_logit)) softmax.measure(gate.experts, logit);
+        auto score = [&](float value) { return gate.is_sigmoid ? sigmoid(value) : softmax(value); };
+
+        auto compute_key = [&](int expert) {
+            if (gate.ranks_by_logit) return key_of(logit(expert));
+            return key_of(__fadd_rn(score(logit(expert)), bias.data ? *(const float*)bias.at(0, expert) : 0.0f));
+        };
+        // A lane keeps its first choice in a register, and any later ones in the output.
+        int first_choice = 0;
+        auto record = [&](int place, int expert) {
+            if (place == lane) first_choice = expert;
+            if (place >= 32 && place % 32 == lane) *(int*)ids.at(token, place) = expert;
+        };
+        if (GROUPED) {
+            __syncwarp();
+            for (int expert = lane; expert < min(gate.experts, CACHED_EXPERTS); expert += 32) expert_keys[expert] = compute_key(expert);
+            __syncwarp();
+            auto expert_key = [&](int expert) { return expert < CACHED_EXPERTS ? expert_keys[expert] : compute_key(expert); };
+            const int size = gate.experts / gate.group_count;
+            auto compute_group_key = [&](int group) {
+                uint32 first = 0, second = 0;
+                for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+                    uint32 key = expert_key(expert);
+                    second = max(second, min(first, key));
+                    first = max(first, key);
+                }
+                return gate.best_two ? key_of(value_of(first) + value_of(second)) : first;
+            };
+            for (int group = lane; group < min(gate.group_count, CACHED_GROUPS); group += 32) group_keys[group] = compute_group_key(group);
+            __syncwarp();
+            auto group_key = [&](int group) { return group < CACHED_GROUPS ? group_keys[group] : compute_group_key(group); };
+            const uint64 cut = select(gate.group_count, gate.kept_groups, group_key, [](int, int) {});
+            auto masked_key = [&](int expert) {
+                return rank_of(group_key(expert / size), expert / size) >= cut ? expert_key(expert) : 0;
+            };
+            select(gate.experts, gate.top_k, masked_key, record);
+        } else {
+            select(gate.experts, gate.top_k, compute_key, record);
+        }
+        if (lane < gate.top_k) *(int*)ids.at(token, lane) = first_choice;
+
+        const float first_logit = logit(first_choice);
+        auto chosen_logit = [&](int place) { return place < 32 ? first_logit : logit(*(const int*)ids.at(token, place)); };
+        float divisor = 1;
+        if (gate.renormalize && gate.is_sigmoid) {
+            float partial = 0;
+            for (int place = lane; place < gate.top_k; place += 32) partial += sigmoid(chosen_logit(place));
+            divisor = warp_sum(partial) + 1e-20f;
+        } else if (gate.renormalize) {
+            softmax.measure(gate.top_k, chosen_logit);
+        }
+        for (int place = lane; place < gate.top_k; place += 32) {
+            *(float*)weights.at(token, place) = score(chosen_logit(place)) / divisor * gate.scale;
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The driver's objects for one GPU: its context, a stream and a memory pool.
+
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{PoisonError, RwLock};
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use moe_core::{Error, ErrorKind, Result};
+
+use crate::kernel::Kernel;
+use crate::launch::Loaded;
+use crate::nvrtc::{Nvrtc, Target};
+
+const OLDEST_ARCHITECTURE: u32 = 75;
+const OLDEST_DRIVER: i32 = 12_000;
+/// The pool keeps freed memory for reuse, up to one part in this many of the card's.
+const POOL_SHARE: usize = 8;
+
+pub(crate) struct Context {
+    /// Unique in the process. Memory carries it, so that a foreign tensor is refused.
+    pub id: u64,
+    pub description: String,
+    pub multiprocessors: usize,
+    pub target: Target,
+    pub nvrtc: Nvrtc,
+    pub stream: sys::CUstream,
+    /// Null on a card without stream-ordered allocation.
+    pub pool: sys::CUmemoryPool,
+    pub kernels: RwLock<HashMap<Kernel, Loaded>>,
+    device: sys::CUdevice,
+    handle: sys::CUcontext,
+}
+
+// SAFETY: the driver's API is thread-safe, and its handles are tied to no thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// Turns a driver status into an error that names the step.
+pub(crate) fn check(status: CUresult, step: &str) -> Result<()> {
+    let kind = match status {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        _ => ErrorKind::Device,
+    };
+    let error = DriverError(status);
+    let words = error.error_string().map(CStr::to_string_lossy).unwrap_or_default();
+    Err(Error::new(kind, "cuda", format!("{step} failed: {words} ({status:?})")))
+}
+
+pub(crate) fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, "cuda", message)
+}
+
+impl Context {
+    pub fn new(ordinal: usize, max_architecture: Option<u32>) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let driver_version = start_driver()?;
+        let device = find_device(ordinal)?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: `device` exists, and `value` is writable.
+            let status = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
+            check(status, "reading an attribute")?;
+            Ok::<_, Error>(value as u32)
+        };
+        let name = device_name(device)?;
+        let card = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+            + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let allowed = card.min(max_architecture.unwrap_or(card));
+        if allowed < OLDEST_ARCHITECTURE {
+            return Err(unavailable(format!(
+                "the kernels need sm_75 or later, but {name} is used as sm_{allowed}"
+            )));
+        }
+        let nvrtc = Nvrtc::find(Some(driver_version / 1000))?;
+        let target = nvrtc.target(card, allowed)?;
+        let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        let mut context = Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            description: format!("{name}, sm_{} kernels, NVRTC {}", target.features, nvrtc.version()),
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            target,
+            nvrtc,
+            stream: null_mut(),
+            pool: null_mut(),
+            kernels: RwLock::default(),
+            device,
+            handle: null_mut(),
+        };
+        // SAFETY: `device` exists, and the handles are writable. `drop` releases whichever are set.
+        unsafe {
+            check(sys::cuDevicePrimaryCtxRetain(&mut context.handle, device), "opening the GPU")?;
+            let _current = context.enter()?;
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            check(sys::cuStreamCreate(&mut context.stream, flags), "creating a stream")?;
+            if has_pools {
+                context.create_pool()?;
+            }
+        }
+        Ok(context)
+    }
+
+    /// A pool of our own, because the default one belongs to the application and returns all memory at each wait.
+    fn create_pool(&mut self) -> Result<()> {
+        // SAFETY: `location` is two ints in every version of the bindings, whatever they call the second;
+        // all other fields are plain data for which zero is the default. The other pointers are to locals.
+        unsafe {
+            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+            let fields = properties.as_mut_ptr();
+            (&raw mut (*fields).allocType).write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            let on_device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+            (&raw mut (*fields).location).cast::<[i32; 2]>().write([on_device, self.device]);
+            check(sys::cuMemPoolCreate(&mut self.pool, fields), "creating a memory pool")?;
+            let mut total = 0;
+            check(sys::cuDeviceTotalMem_v2(&mut total, self.device), "reading the memory size")?;
+            let mut kept = (total / POOL_SHARE) as u64;
+            let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            check(
+                sys::cuMemPoolSetAttribute(self.pool, threshold, (&raw mut kept).cast()),
+                "setting up the pool",
+            )
+        }
+    }
+
+    /// Makes this GPU current on this thread until the guard drops, and then restores the caller's.
+    pub fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        check(unsafe { sys::cuCtxPushCurrent_v2(self.handle) }, "selecting the GPU")?;
+        Ok(Current(PhantomData))
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: the stream lives as long as `self`.
+        check(unsafe { sys::cuStreamSynchronize(self.stream) }, "the queued work")
+    }
+}
+
+/// See [`Context::enter`]. It stays on its thread.
+pub(crate) struct Current(PhantomData<*const ()>);
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the push that made the guard, on the same thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.handle.is_null() {
+            return;
+        }
+        // SAFETY: every buffer holds the context, so none is left, and the wait ends the last kernel.
+        // Failures are ignored: there is no one to tell, and a lost device has freed everything anyway.
+        unsafe {
+            if let Ok(_current) = self.enter() {
+                if !self.stream.is_null() {
+                    sys::cuStreamSynchronize(self.stream);
+                    sys::cuStreamDestroy_v2(self.stream);
+                }
+                self.kernels.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
+                if !self.pool.is_null() {
+                    sys::cuMemPoolDestroy(self.pool);
+                }
+            }
+            sys::cuDevicePrimaryCtxRelease_v2(self.device);
+        }
+    }
+}
+
+/// Returns the driver's CUDA version. cudarc panics on a missing library or symbol, so this comes first.
+fn start_driver() -> Result<i32> {
+    let advice = "install NVIDIA's driver, version 525 or later";
+    let mut version = 0;
+    // SAFETY: loading the driver runs only its initialisers. The two functions exist in every version.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(unavailable(format!("no NVIDIA driver was found; {advice}")));
+        }
+        let status = sys::cuInit(0);
+        if status != CUresult::CUDA_SUCCESS {
+            return Err(unavailable(format!(
+                "the driver found no usable GPU ({status:?}); check it with nvidia-smi"
+            )));
+        }
+        check(sys::cuDriverGetVersion(&mut version), "reading the driver's version")?;
+    }
+    if version < OLDEST_DRIVER {
+        return Err(unavailable(format!("the driver supports only CUDA {}; {advice}", version / 1000)));
+    }
+    Ok(version)
+}
+
+fn find_device(ordinal: usize) -> Result<sys::CUdevice> {
+    let (mut count, mut device) = (0, 0);
+    // SAFETY: the driver is started, and `count` is writable.
+    check(unsafe { sys::cuDeviceGetCount(&mut count) }, "counting the GPUs")?;
+    if ordinal >= count as usize {
+        return Err(unavailable(format!("`ordinal` is {ordinal}, but there are {count} GPUs")));
+    }
+    // SAFETY: as above.
+    check(unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }, "finding the GPU")?;
+    Ok(device)
+}
+
+fn device_name(device: sys::CUdevice) -> Result<String> {
+    let mut name = [0u8; 256];
+    // SAFETY: the driver writes at most the 255 bytes that it is told of.
+    check(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) }, "reading the GPU's name")?;
+    Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}

@@ -1,0 +1,31 @@
+//! The expert MLP in three launches: gather + matmul + activation, matmul, combine.
+
+use moe_core::contract::{ExpertsOps, ExpertsRequest, ExpertsShape};
+use moe_core::{Layout, Result};
+
+use crate::Cuda;
+use crate::matmul::{Product, Rows};
+
+impl ExpertsOps for Cuda {
+    fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        // Rows start on 16 bytes whatever their width, so that the fast kernels can take them.
+        let padded = |columns: usize| {
+            Layout::strided(shape.dtype, &[shape.rows, columns], &[columns.next_multiple_of(8), 1], 0)
+        };
+        Ok(vec![padded(shape.width)?, padded(shape.hidden)?])
+    }
+
+    fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
+        let ExpertsRequest { out, x, experts, weights, routing, mut scratch, .. } = request;
+        let arguments = self.arguments("experts");
+        let [activated, results] = scratch.as_mut_slice() else {
+            return Err(arguments.unsupported("this scratch"));
+        };
+        arguments.address("scratch", activated.view())?;
+        let (fused, plain) =
+            (Rows::Fused(routing, experts.activation()), Rows::Plain(Some(routing.groups())));
+        Product::new(arguments, activated, x, ("gate_up", experts.gate_up()), fused)?.launch(self)?;
+        Product::new(arguments, results, activated.view(), ("down", experts.down()), plain)?.launch(self)?;
+        self.sum_rows(arguments, out.into(), results.view().into(), Some(weights), routing)
+    }
+}

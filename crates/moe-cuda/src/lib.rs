@@ -1,0 +1,74 @@
+//! The CUDA back end of moekit.
+//!
+//! It builds with no toolkit. At run time it needs an NVIDIA driver for CUDA 12 or later, a card of
+//! compute capability 7.5 or later, and the NVRTC library. Each kernel is compiled at its first use
+//! and cached on disk.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `MOEKIT_NVRTC` | the NVRTC library or its folder, instead of a search |
+//! | `MOEKIT_CACHE_DIR` | where compiled kernels are kept, instead of `moekit` in the user's cache folder |
+
+mod arguments;
+mod cache;
+mod context;
+mod experts;
+mod hopper;
+mod kernel;
+mod launch;
+mod matmul;
+mod measure;
+mod memory;
+mod nvrtc;
+mod permute;
+mod routing;
+
+use std::fmt;
+use std::sync::Arc;
+
+use moe_core::Result;
+
+use context::Context;
+pub use memory::{CudaBuffer, CudaMemory};
+
+/// One GPU and one stream on it. Clones share both, and may be used from any thread.
+///
+/// Ops are queued and return at once. Tensors work only with the `Cuda` that made them, or its clones.
+#[derive(Clone)]
+pub struct Cuda {
+    context: Arc<Context>,
+}
+
+/// Settings for [`Cuda::with_options`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CudaOptions {
+    max_architecture: Option<u32>,
+}
+
+impl CudaOptions {
+    /// Uses only the instructions of this architecture, 80 for sm_80, on a newer card too.
+    ///
+    /// That is how one GPU tests and times the kernels of older ones.
+    #[must_use]
+    pub fn max_architecture(self, architecture: u32) -> Self {
+        Self { max_architecture: Some(architecture) }
+    }
+}
+
+impl Cuda {
+    /// Opens GPU number `ordinal`. If the driver or NVRTC is missing, the error says what to install.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::with_options(ordinal, CudaOptions::default())
+    }
+
+    /// [`new`](Self::new) with other settings than the defaults.
+    pub fn with_options(ordinal: usize, options: CudaOptions) -> Result<Self> {
+        Ok(Self { context: Arc::new(Context::new(ordinal, options.max_architecture)?) })
+    }
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Cuda({})", self.context.description)
+    }
+}

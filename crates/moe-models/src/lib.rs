@@ -1,0 +1,33 @@
+//! Loads one MoE layer of a Hugging Face checkpoint: `config.json` and safetensors files, sharded or not.
+//!
+//! Files are mapped, and only that layer's bytes are touched. On the CPU, weights that are stored
+//! stacked and in the wanted dtype are used where they lie, so their file must not be changed or cut
+//! while the layer lives. Writing to such weights never changes the file.
+
+mod checkpoint;
+mod config;
+mod family;
+mod json;
+mod shards;
+mod tensor_file;
+
+use std::fmt::Display;
+use std::path::Path;
+
+use moe_core::{Backend, Error, ErrorKind, Layer, Result};
+
+pub use checkpoint::Checkpoint;
+pub use tensor_file::TensorFile;
+
+/// The MoE block of layer number `layer` of the checkpoint in `folder`, in the checkpoint's dtype.
+pub fn load<B: Backend>(device: &B, folder: impl AsRef<Path>, layer: usize) -> Result<Layer<B>> {
+    Checkpoint::open(folder)?.load(device, layer, None)
+}
+
+fn file_error(path: &Path, cause: impl Display) -> Error {
+    Error::new(ErrorKind::File, "load", format!("{}: {cause}", path.display()))
+}
+
+fn unsupported(path: &Path, cause: impl Display) -> Error {
+    Error::new(ErrorKind::Unsupported, "load", format!("{}: {cause}", path.display()))
+}

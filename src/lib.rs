@@ -1,0 +1,46 @@
+//! Fast Mixture-of-Experts kernels for CPUs and GPUs.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | `cpu` (default) | `Cpu`, and the module `cpu` with the reference and `ndarray` views |
+//! | `cuda` | `Cuda`, for NVIDIA GPUs; it builds with no toolkit |
+//! | `models` | the module `models`, which loads a layer of a checkpoint |
+//!
+//! Shapes are written with `T` tokens, hidden size `H`, expert width `I`, `E` experts and `K` choices a
+//! token. A *pair* `p = t * K + k` is token `t`'s `k`-th choice. Each op has an `_into` form that never
+//! allocates on the device, reads back or waits, and that leaves its output untouched if it refuses.
+//!
+//! ```
+//! # #[cfg(feature = "cpu")] {
+//! use moekit::{Cpu, Gate, Routing, RoutingSpec, Tensor};
+//!
+//! let device = Cpu::new(); // or `Cuda::new(0)?`: nothing else changes
+//! let x = Tensor::from_slice(&device, &[1.0f32, 2.0], &[2, 1])?;
+//! let logits = Tensor::from_slice(&device, &[0.0f32, 9.0, 9.0, 0.0], &[2, 2])?;
+//! let weights = Tensor::from_slice(&device, &[10.0f32, 100.0], &[2, 1, 1])?;
+//!
+//! let top = moekit::top_k(&device, &logits, Gate::softmax(1).renormalize())?;
+//! let routing = Routing::new(&device, &top.experts, RoutingSpec::new(2))?;
+//! let rows = moekit::gather(&device, &x, &routing)?;
+//! let rows = moekit::grouped_matmul(&device, &rows, &weights, routing.groups())?;
+//! let y = moekit::combine(&device, &rows, &top.weights, &routing)?;
+//! assert_eq!(y.to_vec::<f32>()?, [100.0, 20.0]);
+//! # }
+//! # Ok::<(), moekit::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+pub use moe_core::*;
+#[cfg(feature = "cpu")]
+pub use moe_cpu::Cpu;
+#[cfg(feature = "cuda")]
+pub use moe_cuda::{Cuda, CudaOptions};
+#[cfg(feature = "models")]
+pub use moe_models as models;
+
+/// What only the CPU back end has.
+#[cfg(feature = "cpu")]
+pub mod cpu {
+    pub use moe_cpu::{InstructionSet, array, reference};
+}
