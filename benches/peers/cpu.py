@@ -25,10 +25,49 @@ def layers() -> None:
     if not selected("layer/granite"):
         return
     for dtype in (torch.bfloat16, torch.float32):
-        x, weights = torch.randn(GRANITE.tokens, GRANITE.hidden, dtype=dtype), random_weights(GRANITE, dtype, "cpu")
-        report("layer/granite", "torch", dtype, median_us(partial(layer, x, *weights, GRANITE.top_k)), GRANITE.flops)
+        x = torch.randn(GRANITE.tokens, GRANITE.hidden, dtype=dtype)
+        router, gate_up, down = random_weights(GRANITE, dtype, "cpu")
+        work = partial(layer, x, router, gate_up, down, GRANITE.top_k)
+        report("layer/granite", "torch", dtype, median_us(work), GRANITE.flops)
+
+
+def permutations() -> None:
+    """Each step as PyTorch's users write it, into an output that already exists where PyTorch allows that."""
+    x, order = torch.randn(131072, 768).half(), torch.randperm(131072)
+    out = torch.empty_like(x)
+    select, place = partial(torch.index_select, x, 0, order, out=out), partial(out.index_copy_, 0, order, x)
+    steps: dict[str, Callable[[], object]] = {"copy": partial(out.copy_, x)}
+    for layout in ("binned", "padded"):
+        steps |= {f"{layout}-gather": select, f"{layout}-scatter": place}
+    time_all("permute/131072x768-e128", x.dtype, steps)
+
+    tokens, top_k = 4096, 5
+    x, weights = torch.randn(tokens, 4096).bfloat16(), torch.rand(tokens, top_k, 1).bfloat16()
+    ids = torch.randn(tokens, 16).topk(top_k).indices.flatten().int()
+    order = ids.argsort(stable=True)
+    rows, row_of_pair = x[order // top_k], order.argsort()
+    pairs = torch.empty_like(rows)
+
+    def by_token() -> torch.Tensor:
+        return torch.index_select(rows, 0, row_of_pair, out=pairs).view(tokens, top_k, -1)
+
+    steps = {
+        "permute": partial(torch.index_select, x, 0, order // top_k, out=pairs),
+        "permute-backward": lambda: by_token().sum(1),
+        "unpermute": lambda: weights.mT @ by_token(),
+        "unpermute-backward": lambda: (by_token() @ x[..., None], (x[:, None] * weights).flatten(0, 1)[order]),
+    }
+    time_all("permute/4096x4096-e16-k5/index", x.dtype, steps)
+    time_all("plan/20480-e16", ids.dtype, {"index": partial(ids.sort, stable=True)})
+
+
+def time_all(prefix: str, dtype: torch.dtype, steps: dict[str, Callable[[], object]]) -> None:
+    for name, work in steps.items():
+        if selected(workload := f"{prefix}/{name}"):
+            report(workload, "torch", dtype, median_us(work))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     layers()
+    permutations()

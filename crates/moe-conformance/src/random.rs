@@ -21,6 +21,20 @@ impl Random {
         (self.0.next_u64() % bound as u64) as usize
     }
 
+    /// From 0 up to 1.
+    #[cfg(feature = "suite")]
+    pub fn uniform(&mut self) -> f32 {
+        (self.0.next_u64() >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// The numbers below `count`, shuffled.
+    #[cfg(feature = "suite")]
+    pub fn permutation(&mut self, count: usize) -> Vec<i64> {
+        let mut numbers: Vec<i64> = (0..count as i64).collect();
+        rand::seq::SliceRandom::shuffle(&mut numbers[..], &mut self.0);
+        numbers
+    }
+
     /// `count` different numbers below `bound`.
     pub fn distinct(&mut self, count: usize, bound: usize) -> Vec<usize> {
         let mut chosen = Vec::with_capacity(count);

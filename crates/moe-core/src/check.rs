@@ -6,6 +6,7 @@ use crate::{DType, Error, Layout, Result};
 /// The types that matmuls, routers and activations take.
 pub(crate) const WIDE_FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F8E4M3, DType::F8E5M2];
+pub(crate) const INTEGERS: &[DType] = &[DType::I16, DType::I32, DType::I64];
 pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
 
 /// An axis of an expected shape: its name, and its extent unless the argument is free to set it.
@@ -70,6 +71,17 @@ impl Check {
             format!("`{name}` has shape {shape:?}, with an axis above the limit of {MAX_EXTENT}")
         })?;
         Ok(shape)
+    }
+
+    pub fn same_shape(self, out: &Layout, x: &Layout) -> Result<()> {
+        self.that(out.shape() == x.shape(), || {
+            format!("`out` has shape {:?}, but `x` has {:?}", out.shape(), x.shape())
+        })
+    }
+
+    /// For leading axes that cannot be merged into one.
+    pub fn uneven_rows(self, name: &str) -> Error {
+        self.error(format!("the rows of `{name}` are not evenly spaced in memory; copy it with `convert`"))
     }
 
     pub fn tensor<const N: usize>(

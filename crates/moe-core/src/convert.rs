@@ -31,9 +31,7 @@ pub fn convert_into<'o, 'x, B: Backend>(
     if x.scales.is_some() || out.scales.is_some() {
         return convert_matrix(device, out, x);
     }
-    CHECK.that(out.values.shape() == x.values.shape(), || {
-        format!("`out` has shape {:?}, but `x` has {:?}", out.values.shape(), x.values.shape())
-    })?;
+    CHECK.same_shape(out.values.layout(), x.values.layout())?;
     if x.values.layout().element_count() == 0 {
         return Ok(());
     }

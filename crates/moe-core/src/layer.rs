@@ -104,10 +104,8 @@ impl<B: Backend> Layer<B> {
         let rows = self.token_rows(x)?;
         let tokens = rows.shape()[0];
         CHECK.dtype("out", out.dtype(), WIDE_FLOATS)?;
-        CHECK.that(out.shape() == x.shape(), || {
-            format!("`out` has shape {:?}, but `x` has {:?}", out.shape(), x.shape())
-        })?;
-        let out = out.flatten_rows().map_err(|_| CHECK.error(uneven_tokens("out")))?;
+        CHECK.same_shape(out.layout(), x.layout())?;
+        let out = out.flatten_rows().map_err(|_| CHECK.uneven_rows("out"))?;
         self.check_workspace(workspace, tokens, x.dtype())?;
 
         let Workspace { logits, top, routing, scratch, .. } = workspace;
@@ -128,7 +126,7 @@ impl<B: Backend> Layer<B> {
         CHECK.that(x.shape().last() == Some(&hidden), || {
             format!("`x` has shape {:?}, expected [..., hidden = {hidden}]", x.shape())
         })?;
-        x.flatten_rows().map_err(|_| CHECK.error(uneven_tokens("x")))
+        x.flatten_rows().map_err(|_| CHECK.uneven_rows("x"))
     }
 
     fn check_workspace(&self, workspace: &Workspace<B>, tokens: usize, dtype: DType) -> Result<()> {
@@ -145,10 +143,6 @@ impl<B: Backend> Layer<B> {
             format!("`workspace` is for (top_k, experts) = {made_for:?}, but the layer has {needed:?}")
         })
     }
-}
-
-fn uneven_tokens(name: &str) -> String {
-    format!("the tokens of `{name}` are not evenly spaced in memory; copy it with `convert`")
 }
 
 impl<B: Device> Workspace<B> {

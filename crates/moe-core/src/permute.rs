@@ -104,7 +104,12 @@ fn check_tokens<B: Device>(check: Check, name: &str, x: View<'_, B>, routing: &R
 }
 
 /// Checks a matrix of floats in expert order, and returns its width.
-fn check_rows<B: Device>(check: Check, name: &str, rows: View<'_, B>, routing: &Routing<B>) -> Result<usize> {
+pub(crate) fn check_rows<B: Device>(
+    check: Check,
+    name: &str,
+    rows: View<'_, B>,
+    routing: &Routing<B>,
+) -> Result<usize> {
     Ok(check.tensor(name, rows.layout(), FLOATS, [is("rows", routing.rows()), any("hidden")])?[1])
 }
 
@@ -114,6 +119,5 @@ pub(crate) fn check_weights<B: Device>(
     routing: &Routing<B>,
 ) -> Result<()> {
     let Some(weights) = weights else { return Ok(()) };
-    let shape = [is("tokens", routing.tokens()), is("top_k", routing.top_k())];
-    check.tensor("weights", weights.layout(), WIDE_FLOATS, shape).map(drop)
+    check.tensor("weights", weights.layout(), WIDE_FLOATS, routing.pair_axes()).map(drop)
 }

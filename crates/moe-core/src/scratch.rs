@@ -13,8 +13,17 @@ impl<B: Backend> Scratch<B> {
     /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
     pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
         let shape = ExpertsShape { rows, hidden: experts.hidden(), width: experts.width(), dtype };
-        let allocate = |layout: Layout| Tensor::empty(device, DType::U8, &[layout.byte_end()]);
-        Ok(Self { buffers: device.experts_scratch(shape)?.into_iter().map(allocate).collect::<Result<_>>()? })
+        Self::allocate(device, device.experts_scratch(shape)?)
+    }
+
+    /// Room for [`sort_into`](crate::sort_into) on up to `length` keys of `dtype`.
+    pub fn for_sort(device: &B, length: usize, dtype: DType) -> Result<Self> {
+        Self::allocate(device, device.sort_scratch(dtype, length)?)
+    }
+
+    fn allocate(device: &B, layouts: Vec<Layout>) -> Result<Self> {
+        let buffers = layouts.iter().map(|layout| Tensor::empty(device, DType::U8, &[layout.byte_end()]));
+        Ok(Self { buffers: buffers.collect::<Result<_>>()? })
     }
 }
 

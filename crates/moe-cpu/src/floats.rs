@@ -18,6 +18,16 @@ pub(crate) fn encode_bf16(value: f32) -> u16 {
     if value.is_nan() { 0x7fc0 } else { round_bits(value.to_bits(), 16) as u16 }
 }
 
+/// Adds up `N` partial sums, a power of two, pairwise. It spoils them.
+#[inline(always)]
+pub(crate) fn sum<const N: usize>(partial: &mut [f32; N]) -> f32 {
+    for half in (0..N.ilog2()).rev().map(|level| 1 << level) {
+        let (low, high) = partial.split_at_mut(half);
+        low.iter_mut().zip(high).for_each(|(low, high)| *low += *high);
+    }
+    partial[0]
+}
+
 /// An FP8 format.
 #[derive(Clone, Copy)]
 pub(crate) struct Fp8 {

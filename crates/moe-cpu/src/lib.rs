@@ -23,13 +23,16 @@ pub mod reference;
 
 mod experts;
 mod floats;
+mod index;
 mod matmul;
 mod matrix;
 mod measure;
 mod memory;
+mod pair_dot;
 mod parallel;
 mod permute;
 mod routing;
+mod scales;
 mod simd;
 
 pub use moe_core::*;

@@ -1,13 +1,18 @@
 //! Strided matrices of any dtype, read and written a run of a row at a time.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 
-use moe_core::{DType, Element, Layout, View, ViewMut, f16};
+use moe_core::{DType, Element, Groups, Layout, View, ViewMut, f16};
 
 use crate::Cpu;
 use crate::floats::{E4M3, E5M2, decode_bf16, encode_bf16};
-use crate::simd::{MAX_LANES, Simd};
+use crate::memory::CACHE_LINE;
+use crate::simd::{MAX_LANES, Simd, prefetch};
+
+/// An output this large will not be found in a cache anyway.
+const STREAMED_BYTES: usize = 32 << 20;
 
 /// A view of two axes, or of one as a single row. Its methods check their indices.
 #[derive(Clone, Copy)]
@@ -58,6 +63,13 @@ impl<'a> Matrix<'a> {
     pub fn run(&self, row: usize, column: usize, length: usize) -> *const u8 {
         assert!(row < self.rows && column + length <= self.columns);
         self.data.wrapping_add((row * self.row_stride + column * self.column_stride) * self.dtype.size())
+    }
+
+    /// Asks for the start of a row. The hardware cannot guess which is next, but follows it from there.
+    #[inline(always)]
+    pub fn prefetch_row(&self, row: usize) {
+        let (start, bytes) = (self.run(row, 0, 0), self.columns * self.dtype.size());
+        (0..bytes.min(2048)).step_by(CACHE_LINE).for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 
     /// `values[i] = merge(values[i], element (row, column + i))`, for elements stored as `T`.
@@ -131,13 +143,21 @@ impl<'a> Matrix<'a> {
         value[0]
     }
 
-    /// Fills `values` from `(row, column)` on, for an integer dtype.
+    /// One element, as [`read_integers`](Self::read_integers) gives it.
+    #[inline]
+    pub fn integer(&self, row: usize, column: usize) -> i64 {
+        let mut value = [0];
+        self.read_integers(row, column, &mut value);
+        value[0]
+    }
+
+    /// Fills `values` from `(row, column)` on. Floats give their bits, which `write_integers` puts back.
     #[inline(always)]
     pub fn read_integers(&self, row: usize, column: usize, values: &mut [i64]) {
-        match self.dtype {
-            DType::U8 => self.merge_raw(row, column, values, |_, value: u8| value.into()),
-            DType::I16 => self.merge_raw(row, column, values, |_, value: i16| value.into()),
-            DType::I32 => self.merge_raw(row, column, values, |_, value: i32| value.into()),
+        match self.dtype.size() {
+            1 => self.merge_raw(row, column, values, |_, value: u8| value.into()),
+            2 => self.merge_raw(row, column, values, |_, value: i16| value.into()),
+            4 => self.merge_raw(row, column, values, |_, value: i32| value.into()),
             _ => self.merge_raw(row, column, values, |_, value: i64| value),
         }
     }
@@ -210,9 +230,35 @@ impl<'a> MatrixMut<'a> {
         }
     }
 
-    /// Copies the bits of a row of `source`, which has this dtype and width.
-    #[inline]
-    pub unsafe fn copy_row(&self, row: usize, source: &Matrix<'_>, source_row: usize) {
+    /// Stores the low bits of `values` from `(row, column)` on.
+    #[inline(always)]
+    pub unsafe fn write_integers(&self, row: usize, column: usize, values: &[i64]) {
+        // SAFETY: the caller excludes races.
+        unsafe { self.write_bits(row, column, values, |value| value) }
+    }
+
+    /// Stores the low bits of `value` in these columns.
+    pub unsafe fn fill(&self, row: usize, columns: Range<usize>, value: i64) {
+        // SAFETY: the caller excludes races. A vector of nothing takes no memory.
+        unsafe { self.write_bits(row, columns.start, &vec![(); columns.len()], |()| value) }
+    }
+
+    #[inline(always)]
+    unsafe fn write_bits<V: Copy>(&self, row: usize, column: usize, values: &[V], bits: impl Fn(V) -> i64) {
+        // SAFETY: the caller excludes races.
+        unsafe {
+            match self.0.dtype.size() {
+                1 => self.write_raw(row, column, values, |value| bits(value) as u8),
+                2 => self.write_raw(row, column, values, |value| bits(value) as i16),
+                4 => self.write_raw(row, column, values, |value| bits(value) as i32),
+                _ => self.write_raw(row, column, values, bits),
+            }
+        }
+    }
+
+    /// Copies the bits of a row of `source`, which has this dtype and width. Call `finish_streaming` afterwards.
+    #[inline(always)]
+    pub unsafe fn copy_row(&self, simd: impl Simd, row: usize, source: &Matrix<'_>, source_row: usize) {
         let Matrix { dtype, columns, column_stride, .. } = self.0;
         assert_eq!(dtype, source.dtype);
         let (to, from, size) =
@@ -220,7 +266,13 @@ impl<'a> MatrixMut<'a> {
         // SAFETY: `run` checked both rows, a shared and a unique borrow cannot overlap, and the caller excludes races.
         unsafe {
             if self.0.has_contiguous_rows() && source.has_contiguous_rows() {
-                return copy_nonoverlapping(from, to, columns * size);
+                let bytes = columns * size;
+                let outgrows_caches = self.0.rows * bytes >= STREAMED_BYTES && bytes >= 4 * CACHE_LINE;
+                return if outgrows_caches {
+                    copy_streaming(simd, to, from, bytes)
+                } else {
+                    copy_nonoverlapping(from, to, bytes)
+                };
             }
             let strides = [column_stride, source.column_stride];
             match size {
@@ -235,15 +287,24 @@ impl<'a> MatrixMut<'a> {
     /// Sets a row to zero.
     #[inline]
     pub unsafe fn clear_row(&self, row: usize) {
-        let Matrix { dtype, columns, column_stride, .. } = self.0;
-        let (to, size) = (self.0.run(row, 0, columns).cast_mut(), dtype.size());
-        // SAFETY: `run` checked the row, and the caller excludes races.
-        unsafe {
-            if self.0.has_contiguous_rows() {
-                return to.write_bytes(0, columns * size);
-            }
-            (0..columns).for_each(|column| to.add(column * column_stride * size).write_bytes(0, size));
+        // SAFETY: the caller excludes races.
+        unsafe { self.fill(row, 0..self.0.columns, 0) }
+    }
+}
+
+/// # Safety
+/// Both must be valid for `bytes` bytes, which must be at least a cache line, and must not overlap.
+#[inline(always)]
+unsafe fn copy_streaming<S: Simd>(simd: S, to: *mut u8, from: *const u8, bytes: usize) {
+    let head = to.addr().wrapping_neg() % CACHE_LINE;
+    let end = bytes - (bytes - head) % CACHE_LINE;
+    // SAFETY: the three parts cover the bytes once, and the middle one is whole, aligned cache lines of `to`.
+    unsafe {
+        copy_nonoverlapping(from, to, head);
+        for offset in (head..end).step_by(4 * S::LANES) {
+            simd.stream(to.add(offset).cast(), simd.load(from.add(offset).cast()));
         }
+        copy_nonoverlapping(from.add(end), to.add(end), bytes - end);
     }
 }
 
@@ -269,4 +330,10 @@ pub(crate) fn indices_mut(view: ViewMut<'_, Cpu>) -> &mut [i32] {
     let layout = *view.layout();
     let bytes = &mut view.into_memory()[layout.byte_offset()..][..4 * layout.element_count()];
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}
+
+/// Each group's rows.
+pub(crate) fn row_ranges(groups: &Groups<Cpu>) -> Vec<Range<usize>> {
+    let extents = indices(groups.starts()).iter().zip(indices(groups.lengths()));
+    extents.map(|(&start, &length)| start as usize..(start + length) as usize).collect()
 }

@@ -8,7 +8,7 @@ use moe_core::{Error, ErrorKind, Result};
 
 use crate::Cpu;
 
-const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// The bytes that a tensor on the CPU owns.
 pub struct CpuBuffer {
@@ -61,6 +61,23 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(length: usize) -> Result<Vec<T>> {
     })
 }
 
+/// Rows gathered from all over a tensor miss the TLB each time on small pages.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(bytes: &[u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let head = bytes.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+    if let Some(pages) = bytes.get(head..).filter(|pages| pages.len() >= HUGE_PAGE) {
+        // SAFETY: the range is ours, and this advice changes no contents. If it is refused, nothing is lost.
+        unsafe {
+            libc::madvise(
+                pages.as_ptr().cast_mut().cast(),
+                pages.len() / HUGE_PAGE * HUGE_PAGE,
+                libc::MADV_HUGEPAGE,
+            )
+        };
+    }
+}
+
 fn checked_range(op: &'static str, memory: &[u8], offset: usize, bytes: usize) -> Result<Range<usize>> {
     offset.checked_add(bytes).filter(|&end| end <= memory.len()).map(|end| offset..end).ok_or_else(|| {
         let message =
@@ -81,6 +98,8 @@ impl Device for Cpu {
     fn allocate_zeroed(&self, bytes: usize) -> Result<CpuBuffer> {
         // Aligning by hand keeps the system's lazily zeroed pages, which an aligned allocation would touch.
         let padded = zeroed::<u8>(bytes.saturating_add(CACHE_LINE))?;
+        #[cfg(target_os = "linux")]
+        ask_for_huge_pages(&padded);
         Ok(CpuBuffer::new(Box::new(padded), |all| {
             let start = all.as_ptr().addr().wrapping_neg() % CACHE_LINE;
             &mut all[start..start + bytes]

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use moe_core::contract::{ConvertRequest, PermuteOps, PermuteRequest, SCALE_BLOCK};
+use moe_core::contract::{
+    ConvertRequest, PairDotRequest, PermuteOps, PermuteRequest, SCALE_BLOCK, ScalesRequest,
+};
 use moe_core::{Result, Routing, Scaled, ScaledMut, View};
 
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut, indices};
 use crate::parallel::for_each_range;
-use crate::simd::{Simd, prefetch, with_simd};
+use crate::simd::{Simd, finish_streaming, with_simd};
 
 /// The columns summed at a time: few enough for L1, and a multiple of the scales' block.
 const CHUNK: usize = 16 * SCALE_BLOCK;
@@ -43,22 +45,19 @@ impl<'a> Transfer<'a> {
             return self.sum_rows(cpu, 1, |row| term_of(row).into_iter());
         }
         for_each_range(self.out.rows(), self.row_bytes(), |rows| {
-            for row in rows.clone() {
-                // The hardware cannot guess where the next row starts.
+            with_simd!(cpu, |simd| for row in rows.clone() {
                 if let Some((next, _)) = term_of((row + 1).min(rows.end - 1)) {
-                    let start = self.x.run(next, 0, 0);
-                    (0..self.row_bytes().min(2048))
-                        .step_by(64)
-                        .for_each(|offset| prefetch(start.wrapping_add(offset)));
+                    self.x.prefetch_row(next);
                 }
                 // SAFETY: each row is in one range, and so has one thread.
                 unsafe {
                     match term_of(row) {
-                        Some((source, _)) => self.out.copy_row(row, &self.x, source),
+                        Some((source, _)) => self.out.copy_row(simd, row, &self.x, source),
                         None => self.out.clear_row(row),
                     }
                 }
-            }
+            });
+            finish_streaming();
         });
     }
 
@@ -155,6 +154,16 @@ impl PermuteOps for Cpu {
 
     fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
         combine(self, request.out, request.x, request.weights, request.routing);
+        Ok(())
+    }
+
+    fn pair_dot(&self, request: PairDotRequest<'_, Self>) -> Result<()> {
+        crate::pair_dot::pair_dot(self, request);
+        Ok(())
+    }
+
+    fn scales(&self, request: ScalesRequest<'_, Self>) -> Result<()> {
+        crate::scales::scales(self, request);
         Ok(())
     }
 }

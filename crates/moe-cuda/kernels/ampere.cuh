@@ -8,12 +8,7 @@ inline uint32 shared_address(const void* pointer) { return (uint32)__cvta_generi
 // This is the layout that TMA and wgmma call the 128-byte swizzle.
 inline uint32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
 
-// Starts a copy of `bytes` (0 to 16) bytes to shared memory, and fills the rest of the 16 with zeros.
-inline void copy_async(uint32 to, const void* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
-
-// The same for all 16 bytes or none, which takes fewer instructions.
+// Starts a copy of 16 bytes to shared memory, or if not `copy` clears them.
 inline void copy_or_clear_async(uint32 to, const void* from, bool copy) {
     asm volatile("{\n.reg .pred clear;\nsetp.eq.b32 clear, %2, 0;\ncp.async.cg.shared.global.L2::128B [%0], [%1], 16, clear;\n}"
                  ::"r"(to), "l"(from), "r"((int)copy) : "memory");

@@ -4,44 +4,39 @@
 // Rows whose loads are in flight together.
 constexpr int BATCH = 4;
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+// Adds the next COUNT pairs, or all that remain if those are fewer.
+template <int COUNT> void add_rows(float (&sums)[DEPTH][WIDTH], Pairs& pairs, const Scaled& x, int chunk, int columns) {
+    if constexpr (COUNT > 1) {
+        if (__popc(pairs.remaining) < COUNT) return add_rows<COUNT - 1>(sums, pairs, x, chunk, columns);
+    }
+    Packet<IN> packets[COUNT][DEPTH];
+    int lanes[COUNT], rows[COUNT];
+#pragma unroll
+    for (int pair = 0; pair < COUNT; ++pair) lanes[pair] = pairs.next(), rows[pair] = pairs.row(lanes[pair]);
+#pragma unroll
+    for (int pair = 0; pair < COUNT; ++pair) {
+        for_each_slot(chunk, columns, [&](int slot, int column) { packets[pair][slot].load(x.values, rows[pair], column); });
+    }
+#pragma unroll
+    for (int pair = 0; pair < COUNT; ++pair) {
+        const float weight = pairs.weight(lanes[pair]);
+        for_each_slot(chunk, columns, [&](int slot, int column) {
+            float values[WIDTH];
+            unpack(values, packets[pair][slot], x, rows[pair], column);
+#pragma unroll
+            for (int index = 0; index < WIDTH; ++index) sums[slot][index] = fmaf(weight, values[index], sums[slot][index]);
+        });
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 768 / THREADS)
 combine(const Scaled out, const Scaled x, const Matrix weights, const Plan plan, const int columns) {
     wait_for_earlier_kernels();
-    const int chunks = divide_up(columns, CHUNK_PACKETS * WIDTH);
-
-    for (int64 item = warp_in_grid(); item < (int64)plan.tokens * chunks; item += warps_in_grid()) {
-        const int token = item / chunks, chunk = item % chunks;
+    for_each_item(plan.tokens, divide_up(columns, CHUNK_PACKETS * WIDTH), [&](int token, int chunk) {
         float sums[DEPTH][WIDTH] = {};
-
-        for (int choice = 0; choice < plan.top_k; choice += 32) {
-            Pairs pairs(plan, weights, token, choice);
-            while (pairs.remaining) {
-                Packet<IN> packets[BATCH][DEPTH];
-                int row[BATCH];
-                float weight[BATCH];
-                bool present[BATCH];
-#pragma unroll
-                for (int pair = 0; pair < BATCH; ++pair) {
-                    present[pair] = pairs.next(row[pair], weight[pair]);
-                    if (!present[pair]) continue;
-                    for_each_packet(chunk, columns, [&](int slot, int column) {
-                        packets[pair][slot].load(x.values, row[pair], column);
-                    });
-                }
-#pragma unroll
-                for (int pair = 0; pair < BATCH; ++pair) {
-                    if (!present[pair]) continue;
-                    for_each_packet(chunk, columns, [&](int slot, int column) {
-                        float values[WIDTH];
-                        unpack(values, packets[pair][slot], x, row[pair], column);
-#pragma unroll
-                        for (int index = 0; index < WIDTH; ++index) {
-                            sums[slot][index] = fmaf(weight[pair], values[index], sums[slot][index]);
-                        }
-                    });
-                }
-            }
+        for (Pairs pairs{plan, weights, token}; pairs.advance();) {
+            while (pairs.remaining) add_rows<BATCH>(sums, pairs, x, chunk, columns);
         }
         for_each_packet(chunk, columns, [&](int slot, int column) { store_scaled<OUT>(out, token, column, sums[slot]); });
-    }
+    });
 }

@@ -9,34 +9,28 @@ gather(const Scaled out, const Scaled x, const Matrix weights, const Plan plan, 
     wait_for_earlier_kernels();
     const int chunks = divide_up(columns, CHUNK_PACKETS * WIDTH);
 
-    for_each_unused_row(plan, [&](int row) {
-        for (int column = lane_index() * WIDTH; column < columns; column += 32 * WIDTH) {
-            Packet<OUT>{}.store(out.values, row, column);
-        }
-    });
+    clear_unused_rows(out.values, plan, columns);
 
-    for (int64 item = warp_in_grid(); item < (int64)plan.tokens * chunks; item += warps_in_grid()) {
-        const int token = item / chunks, chunk = item % chunks;
+    for_each_item(plan.tokens, chunks, [&](int token, int chunk) {
         Packet<IN> packets[DEPTH];
-        for_each_packet(chunk, columns, [&](int slot, int column) { packets[slot].load(x.values, token, column); });
+        for_each_slot(chunk, columns, [&](int slot, int column) { packets[slot].load(x.values, token, column); });
 
-        for (int choice = 0; choice < plan.top_k; choice += 32) {
-            Pairs pairs(plan, weights, token, choice);
-            int row;
-            float weight;
-            while (pairs.next(row, weight)) {
-                for_each_packet(chunk, columns, [&](int slot, int column) {
+        for (Pairs pairs{plan, weights, token}; pairs.advance();) {
+            while (pairs.remaining) {
+                const int lane = pairs.next(), row = pairs.row(lane);
 #if COPY
-                    packets[slot].store(out.values, row, column);
+                for_each_packet(chunk, columns, [&](int slot, int column) { packets[slot].store(out.values, row, column); });
 #else
+                const float weight = pairs.weight(lane);
+                for_each_packet(chunk, columns, [&](int slot, int column) {
                     float values[WIDTH];
                     unpack(values, packets[slot], x, token, column);
 #pragma unroll
                     for (float& value : values) value *= weight;
                     store_scaled<OUT>(out, row, column, values);
-#endif
                 });
+#endif
             }
         }
-    }
+    });
 }

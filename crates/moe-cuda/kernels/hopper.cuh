@@ -46,7 +46,7 @@ struct Barrier {
     void arrive_expecting(int bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
     }
-    // Arrives once this thread's `copy_async`s so far have landed.
+    // Arrives once this thread's asynchronous copies so far have landed.
     void arrive_after_copies() const {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
     }

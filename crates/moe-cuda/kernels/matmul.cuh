@@ -3,13 +3,7 @@
 // out[r] = weights[g] * x[r] for each row r of each group g. With FUSED set, row r of x is instead its pair's
 // token, weights[g] has `outputs` gate rows and then as many up rows, and out = silu(gate) * up.
 #pragma once
-#include "prelude.cuh"
-
-// With null arrays, one group has all the rows.
-struct Groups {
-    const int *starts, *lengths;
-    int count, rows;
-};
+#include "groups.cuh"
 
 struct Matmul {
     Matrix out, x, weights;

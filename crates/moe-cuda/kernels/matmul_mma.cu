@@ -12,8 +12,8 @@ constexpr int TILE_OUTPUTS = FUSED ? TILE / 2 : TILE;
 // Brings 8 inputs of a row to shared memory. A negative row, and inputs past the end, are zero.
 inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int input, int inputs) {
     const int count = row < 0 ? 0 : min(max(inputs - input, 0), 8);
-    const char* from = count ? base + row * matrix.row_stride + input * matrix.column_stride : base;
-    if (matrix.aligned) return copy_async(to, from, 2 * count);
+    const char* from = base + row * matrix.row_stride + input * matrix.column_stride;
+    if (matrix.aligned && count == 8) return copy_or_clear_async(to, from, true);
     auto element = [&](int index) -> uint32 { return index < count ? *(const uint16*)(from + index * matrix.column_stride) : 0; };
     auto word = [&](int index) { return element(2 * index) | element(2 * index + 1) << 16; };
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");

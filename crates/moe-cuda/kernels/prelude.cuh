@@ -31,6 +31,8 @@ struct Matrix {
 constexpr uint32 ALL_LANES = 0xffffffffu;
 
 inline int lane_index() { return threadIdx.x % 32; }
+inline int64 thread_in_grid() { return (int64)blockIdx.x * blockDim.x + threadIdx.x; }
+inline int64 threads_in_grid() { return (int64)gridDim.x * blockDim.x; }
 inline int64 warp_in_grid() { return (int64)blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32; }
 inline int64 warps_in_grid() { return (int64)gridDim.x * (blockDim.x / 32); }
 constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
@@ -120,14 +122,15 @@ template <int DTYPE> uint32 encode_pair(float low, float high) {
     return word;
 }
 
+inline float load_16_bits(const char* address, int dtype) {
+    const uint16 bits = *(const uint16*)address;
+    return dtype == F16 ? decode<F16>(bits) : decode<BF16>(bits);
+}
+
 inline float load_float(const char* address, int dtype) {
-    switch (dtype) {
-        case F32: return *(const float*)address;
-        case F16: return decode<F16>(*(const uint16*)address);
-        case BF16: return decode<BF16>(*(const uint16*)address);
-        case F8E4M3: return decode<F8E4M3>(*(const uint8*)address);
-        default: return decode<F8E5M2>(*(const uint8*)address);
-    }
+    if (dtype == F32) return *(const float*)address;
+    if (size_of(dtype) == 2) return load_16_bits(address, dtype);
+    return dtype == F8E4M3 ? decode<F8E4M3>(*(const uint8*)address) : decode<F8E5M2>(*(const uint8*)address);
 }
 
 inline float load_float(const Matrix& matrix, int64 row, int64 column) {
@@ -144,13 +147,22 @@ inline void store_float(char* address, int dtype, float value) {
     }
 }
 
-inline int64 load_integer(const char* address, int dtype) {
-    switch (dtype) {
-        case U8: return *(const uint8*)address;
-        case I16: return *(const short*)address;
-        case I32: return *(const int*)address;
-        default: return *(const int64*)address;
-    }
+// Floats give their bits, which `store_integer` puts back.
+inline int64 load_integer(const Matrix& matrix, int64 row, int64 column) {
+    const char* address = matrix.at(row, column);
+    const int size = size_of(matrix.dtype);
+    if (size == 4) return *(const int*)address;
+    if (size == 8) return *(const int64*)address;
+    return size == 2 ? *(const short*)address : *(const uint8*)address;
+}
+
+inline void store_integer(const Matrix& matrix, int64 row, int64 column, int64 value) {
+    char* address = matrix.at(row, column);
+    const int size = size_of(matrix.dtype);
+    if (size == 4) *(int*)address = value;
+    else if (size == 8) *(int64*)address = value;
+    else if (size == 2) *(short*)address = value;
+    else *(uint8*)address = value;
 }
 
 inline float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }

@@ -2,6 +2,7 @@
 //
 // The host defines IN and OUT, two dtypes or both ANY; WIDTH, the elements in a packet; and DEPTH.
 #pragma once
+#include "pair_lists.cuh"
 #include "prelude.cuh"
 
 constexpr int THREADS = 256;
@@ -20,6 +21,8 @@ struct Scaled {
 struct Plan {
     const int* row_of_pair;
     const int* pair_of_row;
+    // See pair_lists.cuh; null if a token's pairs fit one window anyway.
+    const int2* lists;
     int tokens, top_k, rows;
 };
 
@@ -41,7 +44,7 @@ template <int DTYPE> struct Packet {
 
     static Bits* address(const Matrix& matrix, int row, int column) {
         // Only single elements can be strided.
-        return (Bits*)(matrix.at(row, 0) + column * (WIDTH > 1 ? (int64)size_of(DTYPE) : matrix.column_stride));
+        return (Bits*)(matrix.at((uint32)row, 0) + (uint32)column * (WIDTH > 1 ? (int64)size_of(DTYPE) : matrix.column_stride));
     }
     void load(const Matrix& matrix, int row, int column) { bits = *address(matrix, row, column); }
     void store(const Matrix& matrix, int row, int column) const { *address(matrix, row, column) = bits; }
@@ -89,48 +92,76 @@ template <int DTYPE> void store_scaled(const Scaled& out, int row, int column, f
     packet.store(out.values, row, column);
 }
 
+inline int column_of(int chunk, int slot) { return (chunk * CHUNK_PACKETS + slot * 32 + lane_index()) * WIDTH; }
+
 // Calls `body(slot, column)` for this lane's packets of a chunk.
 template <class Body> void for_each_packet(int chunk, int columns, Body body) {
 #pragma unroll
     for (int slot = 0; slot < DEPTH; ++slot) {
-        int column = (chunk * CHUNK_PACKETS + slot * 32 + lane_index()) * WIDTH;
-        if (column < columns) body(slot, column);
+        if (column_of(chunk, slot) < columns) body(slot, column_of(chunk, slot));
     }
 }
 
-// Up to 32 pairs of one token, one a lane, handed out in order with the dropped ones skipped.
-struct Pairs {
-    int lane_row = -1;
-    float lane_weight = 1.0f;
-    uint32 remaining;
+// The same for every slot: one past the row's end repeats its last packet. Loads use this, because the compiler
+// follows a conditional load with moves that wait for it, and then only one is in flight.
+template <class Body> void for_each_slot(int chunk, int columns, Body body) {
+#pragma unroll
+    for (int slot = 0; slot < DEPTH; ++slot) body(slot, min(column_of(chunk, slot), columns - WIDTH));
+}
 
-    Pairs(const Plan& plan, const Matrix& weights, int token, int first_choice) {
-        int choice = first_choice + lane_index();
-        if (choice < plan.top_k) {
-            lane_row = plan.row_of_pair ? plan.row_of_pair[token * plan.top_k + choice] : token;
-            if (weights.data) lane_weight = load_float(weights, token, choice);
+// Calls `body(row, chunk)` for this warp's share of the chunks. The host keeps their number within 32 bits.
+template <class Body> void for_each_item(int rows, uint32 per_row, Body body) {
+    for (uint32 item = warp_in_grid(); item < rows * per_row; item += warps_in_grid()) body((int)(item / per_row), (int)(item % per_row));
+}
+
+// A token's kept pairs, in order. The warp holds a window of them, one a lane.
+struct Pairs {
+    const Plan& plan;
+    const Matrix& weights;
+    const int token;
+    int first = 0, lane_row = -1, lane_choice = 0;
+    float lane_weight = 1.0f;
+    uint32 remaining = 0;
+
+    // Loads the next window, if there is one.
+    bool advance() {
+        if (first >= plan.top_k) return false;
+        lane_row = -1, lane_choice = first + lane_index();
+        if (lane_index() < LIST_WINDOW && lane_choice < plan.top_k) {
+            const int pair = token * plan.top_k + lane_choice;
+            if (plan.lists) {
+                const int2 entry = plan.lists[pair];
+                lane_row = entry.x, lane_choice = entry.y;
+            } else lane_row = plan.row_of_pair ? plan.row_of_pair[pair] : token;
+            // The usual dtype skips the conversion, which would wait for the load before the rows are asked for.
+            if (weights.data && weights.dtype == F32) lane_weight = *(const float*)weights.at(token, lane_choice);
+            else if (weights.data) lane_weight = load_16_bits(weights.at(token, lane_choice), weights.dtype);
         }
         remaining = __ballot_sync(ALL_LANES, lane_row >= 0);
-    }
-
-    bool next(int& row, float& weight) {
-        if (!remaining) return false;
-        int lane = __ffs(remaining) - 1;
-        remaining &= remaining - 1;
-        row = __shfl_sync(ALL_LANES, lane_row, lane);
-        weight = __shfl_sync(ALL_LANES, lane_weight, lane);
+        first = remaining >> (LIST_WINDOW - 1) ? first + LIST_WINDOW : plan.top_k;
         return true;
     }
+
+    // The lane that holds the next pair of the window.
+    int next() {
+        const int lane = __ffs(remaining) - 1;
+        remaining &= remaining - 1;
+        return lane;
+    }
+    int row(int lane) const { return __shfl_sync(ALL_LANES, lane_row, lane); }
+    float weight(int lane) const { return __shfl_sync(ALL_LANES, lane_weight, lane); }
 };
 
-// Calls `body(row)`, with the whole warp, for the rows that have no pair.
-template <class Body> void for_each_unused_row(const Plan& plan, Body body) {
+inline void clear_unused_rows(const Matrix& out, const Plan& plan, int columns) {
     if (!plan.pair_of_row) return;
     // Unused rows come in runs. A warp looks at rows far apart, so that a run is shared among many warps.
     int spacing = divide_up(plan.rows, 32);
     for (int64 first = warp_in_grid(); first < spacing; first += warps_in_grid()) {
         int row = first + lane_index() * spacing;
         uint32 unused = __ballot_sync(ALL_LANES, row < plan.rows && plan.pair_of_row[row] < 0);
-        for (; unused; unused &= unused - 1) body(first + (__ffs(unused) - 1) * spacing);
+        for (; unused; unused &= unused - 1) {
+            const int target = first + (__ffs(unused) - 1) * spacing;
+            for (int column = lane_index() * WIDTH; column < columns; column += 32 * WIDTH) Packet<OUT>{}.store(out, target, column);
+        }
     }
 }

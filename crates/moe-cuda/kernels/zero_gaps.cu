@@ -1,6 +1,5 @@
 // Zeroes the rows of a matmul's output that belong to no group.
-#define FUSED 0
-#include "matmul.cuh"
+#include "groups.cuh"
 
 extern "C" __global__ void __launch_bounds__(256) zero_gaps(const Matrix out, const Groups groups, const int columns) {
     wait_for_earlier_kernels();

@@ -1,6 +1,6 @@
 //! Views as the kernels take them. Each `repr(C)` struct mirrors the one of its name in `kernels/`.
 
-use moe_core::{DType, Error, ErrorKind, Result, View};
+use moe_core::{DType, Error, ErrorKind, Groups, Result, View};
 
 use crate::Cuda;
 
@@ -19,6 +19,16 @@ pub(crate) struct Matrix {
     pub column_stride: i64,
     dtype: i32,
     pub aligned: i32,
+}
+
+/// `Groups` of groups.cuh.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct GroupTable {
+    pub starts: u64,
+    pub lengths: u64,
+    pub count: i32,
+    pub rows: i32,
 }
 
 /// Makes the arguments of one op, refusing memory of another device.
@@ -65,6 +75,12 @@ impl Arguments<'_> {
     /// A null matrix if there is no view.
     pub fn optional(self, name: &str, view: Option<View<'_, Cuda>>) -> Result<Matrix> {
         view.map_or(Ok(Matrix::default()), |view| self.matrix(name, view))
+    }
+
+    pub fn groups(self, groups: &Groups<Cuda>) -> Result<GroupTable> {
+        let (starts, lengths) =
+            (self.address("groups", groups.starts())?, self.address("groups", groups.lengths())?);
+        Ok(GroupTable { starts, lengths, count: groups.count() as i32, rows: groups.rows() as i32 })
     }
 
     /// For a variant that the core has gained since this back end was written.

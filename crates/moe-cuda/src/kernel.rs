@@ -9,6 +9,7 @@ use crate::cache;
 use crate::hopper::Tiling;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::permute::Packets;
+use crate::routing::ChoiceKind;
 
 macro_rules! file {
     ($name:literal) => {
@@ -16,16 +17,31 @@ macro_rules! file {
     };
 }
 
-const HEADERS: &[(&str, &str)] =
-    &[file!("prelude.cuh"), file!("rows.cuh"), file!("matmul.cuh"), file!("ampere.cuh"), file!("hopper.cuh")];
+const HEADERS: &[(&str, &str)] = &[
+    file!("prelude.cuh"),
+    file!("rows.cuh"),
+    file!("groups.cuh"),
+    file!("pair_lists.cuh"),
+    file!("counting_sort.cuh"),
+    file!("matmul.cuh"),
+    file!("ampere.cuh"),
+    file!("hopper.cuh"),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
     TopK { logits: DType, grouped: bool },
-    CountPairs,
-    PlacePairs,
+    CountPairs(ChoiceKind),
+    PlacePairs(ChoiceKind),
+    FindFirstPositions,
+    ListPairs,
+    CountDigits,
+    PlaceKeys,
+    Index(IndexKernel),
     Gather(Packets),
     Combine(Packets),
+    PairDot(Packets),
+    Scales(Packets),
     Activate,
     ZeroGaps,
     MatmulFma { fused: bool },
@@ -36,15 +52,50 @@ pub(crate) enum Kernel {
     Peak16Bit,
 }
 
+/// The entry points of index.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum IndexKernel {
+    Fill,
+    Histogram,
+    Cumsum,
+    RoundUp,
+    Take,
+    MakeGroups,
+    Replicate,
+    ReplicateBackward,
+}
+
+impl IndexKernel {
+    fn entry(self) -> &'static CStr {
+        match self {
+            Self::Fill => c"fill",
+            Self::Histogram => c"histogram",
+            Self::Cumsum => c"cumsum",
+            Self::RoundUp => c"round_up",
+            Self::Take => c"take",
+            Self::MakeGroups => c"make_groups",
+            Self::Replicate => c"replicate",
+            Self::ReplicateBackward => c"replicate_backward",
+        }
+    }
+}
+
 impl Kernel {
     /// The file's name and text, and the entry point.
     fn source(&self) -> ((&'static str, &'static str), &'static CStr) {
         match self {
             Self::TopK { .. } => (file!("top_k.cu"), c"top_k"),
-            Self::CountPairs => (file!("plan.cu"), c"count_pairs"),
-            Self::PlacePairs => (file!("plan.cu"), c"place_pairs"),
+            Self::CountPairs(_) => (file!("plan.cu"), c"count_pairs"),
+            Self::PlacePairs(_) => (file!("plan.cu"), c"place_pairs"),
+            Self::FindFirstPositions => (file!("plan.cu"), c"find_first_positions"),
+            Self::ListPairs => (file!("plan.cu"), c"list_pairs"),
+            Self::CountDigits => (file!("sort.cu"), c"count_digits"),
+            Self::PlaceKeys => (file!("sort.cu"), c"place_keys"),
+            Self::Index(kernel) => (file!("index.cu"), kernel.entry()),
             Self::Gather(_) => (file!("gather.cu"), c"gather"),
             Self::Combine(_) => (file!("combine.cu"), c"combine"),
+            Self::PairDot(_) => (file!("pair_dot.cu"), c"pair_dot"),
+            Self::Scales(_) => (file!("scales.cu"), c"scales"),
             Self::Activate => (file!("activate.cu"), c"activate"),
             Self::ZeroGaps => (file!("zero_gaps.cu"), c"zero_gaps"),
             Self::MatmulFma { .. } => (file!("matmul_fma.cu"), c"matmul_fma"),
@@ -63,7 +114,13 @@ impl Kernel {
     fn defines(&self) -> Vec<(&'static str, usize)> {
         let code = |dtype| dtype_code(Some(dtype)) as usize;
         match *self {
-            Self::Gather(packets) | Self::Combine(packets) => vec![
+            Self::CountPairs(kind) | Self::PlacePairs(kind) => vec![("CHOICES", kind as usize)],
+            Self::ListPairs => vec![("CHOICES", ChoiceKind::Mask as usize)],
+            Self::FindFirstPositions => vec![("CHOICES", ChoiceKind::Sorted as usize)],
+            Self::Gather(packets)
+            | Self::Combine(packets)
+            | Self::PairDot(packets)
+            | Self::Scales(packets) => vec![
                 ("IN", dtype_code(packets.dtypes.map(|[input, _]| input)) as usize),
                 ("OUT", dtype_code(packets.dtypes.map(|[_, output]| output)) as usize),
                 ("WIDTH", packets.width),
@@ -87,13 +144,14 @@ impl Kernel {
 
     /// For the kernels of rows.cuh. Those that sum rows keep several in flight, so they take less of each.
     pub fn packets_per_lane(&self) -> usize {
-        if let Self::Gather(_) = self { 4 } else { 2 }
+        if let Self::Combine(_) = self { 2 } else { 4 }
     }
 
     /// Threads in a block, as the source expects.
     pub fn threads(&self) -> usize {
         match self {
-            Self::CountPairs | Self::PlacePairs => 1024,
+            Self::CountPairs(_) | Self::PlacePairs(_) | Self::FindFirstPositions => 1024,
+            Self::CountDigits | Self::PlaceKeys => 1024,
             Self::MatmulHopper { .. } => 384,
             Self::Hold => 1,
             _ => 256,
@@ -135,16 +193,20 @@ mod tests {
 
     use super::*;
 
-    /// Every kernel that the back end can ask for on `target`.
+    /// A kernel for each file and setting that the back end can ask for on `target`.
     fn kernels(target: Target) -> Vec<Kernel> {
         use Kernel::*;
-        let mut kernels = vec![PlacePairs, Activate, ZeroGaps, PeakF32];
+        let mut kernels = vec![PlaceKeys, Index(IndexKernel::Fill), Activate, ZeroGaps, PeakF32];
+        kernels.extend([ChoiceKind::Ids, ChoiceKind::Mask, ChoiceKind::Sorted].map(PlacePairs));
         for grouped in [false, true] {
             kernels.extend([DType::F32, DType::F16, DType::BF16].map(|logits| TopK { logits, grouped }));
         }
         for packets in Packets::all() {
             kernels.push(Gather(packets));
-            kernels.extend((!packets.copy).then_some(Combine(packets)));
+            kernels.extend([Combine(packets), PairDot(packets)].into_iter().filter(|_| !packets.copy));
+            let takes_scales =
+                packets.dtypes.is_none_or(|[input, output]| input == output && input.size() > 1);
+            kernels.extend((takes_scales && !packets.copy).then_some(Scales(packets)));
         }
         for fused in [false, true] {
             kernels.push(MatmulFma { fused });

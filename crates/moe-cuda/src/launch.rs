@@ -121,3 +121,8 @@ impl Cuda {
 pub(crate) fn blocks_for_warps(items: usize) -> usize {
     items.div_ceil(8)
 }
+
+/// The blocks of 256 threads that give each of `items` a thread.
+pub(crate) fn blocks_for_threads(items: usize) -> usize {
+    items.div_ceil(256)
+}

@@ -12,8 +12,10 @@
 mod arguments;
 mod cache;
 mod context;
+mod counting_sort;
 mod experts;
 mod hopper;
+mod index;
 mod kernel;
 mod launch;
 mod matmul;

@@ -4,7 +4,7 @@ use moe_core::contract::{ActivateRequest, MAX_EXTENT, MatmulOps, MatmulRequest};
 use moe_core::{Activation, DType, Groups, Result, Routing, View, ViewMut, Weights};
 
 use crate::Cuda;
-use crate::arguments::{Arguments, Matrix, byte_stride};
+use crate::arguments::{Arguments, GroupTable, Matrix, byte_stride};
 use crate::kernel::Kernel;
 use crate::launch::{blocks_for_warps, launch};
 
@@ -12,16 +12,6 @@ use crate::launch::{blocks_for_warps, launch};
 const GENERAL_TILE: usize = 128;
 /// No kernel's tile has fewer rows or outputs.
 const SMALLEST_TILE: usize = 64;
-
-/// `Groups` of matmul.cuh.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct GroupTable {
-    starts: u64,
-    lengths: u64,
-    pub count: i32,
-    pub rows: i32,
-}
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -78,20 +68,15 @@ impl Product {
             Rows::Fused(routing, Activation::SwiGlu) => (Some(routing.groups()), Some(routing)),
             Rows::Fused(..) => return Err(arguments.unsupported("this activation")),
         };
-        let address =
-            |view: Option<View<'_, Cuda>>| view.map_or(Ok(0), |view| arguments.address("groups", view));
+        let one_group = GroupTable { starts: 0, lengths: 0, count: 1, rows: out.shape()[0] as i32 };
         let problem = Matmul {
             out: arguments.matrix("out", out.view())?,
             x: arguments.matrix("x", x)?,
             weights: arguments.matrix(name, weights)?,
             group_stride: byte_stride(weights, 0),
-            groups: GroupTable {
-                starts: address(groups.map(Groups::starts))?,
-                lengths: address(groups.map(Groups::lengths))?,
-                count: weights.shape()[0] as i32,
-                rows: out.shape()[0] as i32,
-            },
-            pair_of_row: address(routing.map(Routing::pair_of_row))?,
+            groups: groups.map_or(Ok(one_group), |groups| arguments.groups(groups))?,
+            pair_of_row: routing
+                .map_or(Ok(0), |routing| arguments.address("routing", routing.pair_of_row()))?,
             top_k: routing.map_or(1, Routing::top_k) as i32,
             inputs: x.shape()[1] as i32,
             outputs: out.shape()[1] as i32,

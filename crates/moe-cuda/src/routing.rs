@@ -1,19 +1,13 @@
 //! The router and the planner.
 
-use moe_core::contract::{Choices, PlanRequest, RoutingOps, Score, TopKRequest};
-use moe_core::{GroupScore, Result};
+use moe_core::contract::{Bounds, Choices, GroupsRequest, PlanRequest, RoutingOps, Score, TopKRequest};
+use moe_core::{GroupScore, Result, ViewMut};
 
 use crate::Cuda;
 use crate::arguments::Matrix;
-use crate::kernel::Kernel;
+use crate::counting_sort::{Sizes, histograms_length};
+use crate::kernel::{IndexKernel, Kernel};
 use crate::launch::{blocks_for_warps, launch};
-
-/// A tile of the planner is a multiple of its block's threads.
-const TILE_STEP: usize = 1024;
-/// Every block reads every tile's histogram, so more tiles would cost more than they gain.
-const MAX_TILES: usize = 128;
-/// Up to this many pairs and rows, one block alone is faster than two launches.
-const ONE_TILE: usize = 4096;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -32,25 +26,30 @@ struct Gate {
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Problem {
+    sizes: Sizes,
     choices: Matrix,
+    bins: Matrix,
     row_of_pair: u64,
     pair_of_row: u64,
     starts: u64,
     lengths: u64,
     counts: u64,
-    histograms: u64,
-    pairs: i32,
+    first_positions: u64,
     top_k: i32,
-    experts: i32,
     rows: i32,
-    tile_pairs: i32,
-    max_pairs: i32,
-    multiple: i32,
-    capacity: i32,
 }
 
-fn max_tiles(pairs: usize) -> usize {
-    pairs.div_ceil(TILE_STEP).clamp(1, MAX_TILES)
+/// `Choices` of plan.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum ChoiceKind {
+    Ids,
+    Mask,
+    Sorted,
+}
+
+/// Whether a routing has the lists of pair_lists.cuh: only if a token's pairs are more than one of their windows.
+pub(crate) fn has_lists(top_k: usize) -> bool {
+    top_k > 16
 }
 
 impl RoutingOps for Cuda {
@@ -88,42 +87,86 @@ impl RoutingOps for Cuda {
     }
 
     fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize {
-        max_tiles(pairs) * experts
+        // The lists of pair_lists.cuh, where `first_positions` also are until those are made, and then the histograms.
+        2 * pairs + histograms_length(pairs, experts)
     }
 
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()> {
-        let arguments = self.arguments("routing");
-        let (Choices::Ids(choices) | Choices::Mask(choices)) = request.choices else {
-            return Err(arguments.unsupported("this kind of choices"));
+        let (arguments, rule) = (self.arguments("routing"), request.rule);
+        let (kind, name, choices, bins) = match request.choices {
+            Choices::Ids(ids) => (ChoiceKind::Ids, "ids", ids, None),
+            Choices::Mask(mask) => (ChoiceKind::Mask, "mask", mask, None),
+            Choices::Sorted { indices, bins } => (ChoiceKind::Sorted, "indices", indices, Some(bins)),
+            _ => return Err(arguments.unsupported("this kind of choices")),
         };
+        let address = |view: &ViewMut<'_, Self>| arguments.address("routing", view.view());
         let (pairs, rows) = (request.row_of_pair.shape()[0], request.pair_of_row.shape()[0]);
-        let alone = pairs.max(rows) <= ONE_TILE;
-        let tiles = if alone { 1 } else { max_tiles(pairs) };
-        let tile_pairs = pairs.div_ceil(tiles).max(1).next_multiple_of(TILE_STEP);
-        let tiles = pairs.div_ceil(tile_pairs).max(1);
+        let top_k = request.top_k;
+        let first_positions = address(&request.scratch)?;
+        let mut sizes = Sizes::new(pairs, rule.experts, rows, first_positions + 8 * pairs as u64);
+        sizes.max_entries = pairs.min(rule.max_pairs.unwrap_or(pairs)) as i32;
+        sizes.multiple = rule.multiple as i32;
+        sizes.capacity = rule.capacity.map_or(-1, |capacity| capacity as i32);
         let problem = Problem {
-            choices: arguments.matrix("ids", choices)?,
-            row_of_pair: arguments.address("routing", request.row_of_pair.view())?,
-            pair_of_row: arguments.address("routing", request.pair_of_row.view())?,
-            starts: arguments.address("routing", request.starts.view())?,
-            lengths: arguments.address("routing", request.lengths.view())?,
-            counts: arguments.address("routing", request.counts.view())?,
-            histograms: if alone { 0 } else { arguments.address("routing", request.scratch.view())? },
-            pairs: pairs as i32,
-            top_k: choices.shape()[1] as i32,
-            experts: request.counts.shape()[0] as i32,
+            sizes,
+            choices: arguments.matrix(name, choices)?,
+            bins: arguments.optional("bins", bins)?,
+            row_of_pair: address(&request.row_of_pair)?,
+            pair_of_row: address(&request.pair_of_row)?,
+            starts: address(&request.starts)?,
+            lengths: address(&request.lengths)?,
+            counts: address(&request.counts)?,
+            first_positions,
+            top_k: top_k as i32,
             rows: rows as i32,
-            tile_pairs: tile_pairs as i32,
-            max_pairs: request.rule.max_pairs.map_or(pairs, |max_pairs| max_pairs.min(pairs)) as i32,
-            multiple: request.rule.multiple as i32,
-            capacity: request.rule.capacity.map_or(-1, |capacity| capacity as i32),
         };
-        self.load(Kernel::PlacePairs)?;
-        // SAFETY: the parameter is that of plan.cu. The scratch holds a histogram for each of `max_tiles` tiles,
-        // and the core's bound on the rows covers every row that the kernel can compute.
+        // Loaded first, so that a failure leaves the routing whole.
+        let kernels = [Kernel::CountPairs(kind), Kernel::PlacePairs(kind)];
+        let (lists, tokens) = (has_lists(top_k).then_some(Kernel::ListPairs), pairs / top_k.max(1));
+        kernels.iter().chain(&lists).try_for_each(|&kernel| self.load(kernel).map(drop))?;
+        // SAFETY: the parameters are those of plan.cu, and the scratch has the length that we asked for.
+        // The core's bound on the rows covers every row that the kernel can compute.
         unsafe {
-            launch!(self, Kernel::CountPairs, if alone { 0 } else { tiles }, problem)?;
-            launch!(self, Kernel::PlacePairs, tiles, problem)
+            if kind == ChoiceKind::Sorted {
+                (0..2i32).try_for_each(|step| {
+                    launch!(self, Kernel::FindFirstPositions, pairs.div_ceil(1024), problem, step)
+                })?;
+            }
+            sizes.launch(self, kernels, problem)?;
+            let blocks = blocks_for_warps(tokens);
+            lists.map_or(Ok(()), |kernel| {
+                launch!(
+                    self,
+                    kernel,
+                    blocks,
+                    first_positions,
+                    problem.row_of_pair,
+                    tokens as i32,
+                    problem.top_k
+                )
+            })
+        }
+    }
+
+    fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()> {
+        let (arguments, are_sizes) = (self.arguments("groups"), request.kind == Bounds::Sizes);
+        let bounds = arguments.matrix(if are_sizes { "sizes" } else { "ends" }, request.bounds)?;
+        let starts = arguments.address("groups", request.starts.view())?;
+        let lengths = arguments.address("groups", request.lengths.view())?;
+        let (kernel, count) = (Kernel::Index(IndexKernel::MakeGroups), request.bounds.shape()[0] as i32);
+        // SAFETY: the parameters are those of index.cu, and all three vectors have `count` elements.
+        unsafe {
+            launch!(
+                self,
+                kernel,
+                1,
+                starts,
+                lengths,
+                bounds,
+                count,
+                request.rows as i32,
+                i32::from(are_sizes)
+            )
         }
     }
 }

@@ -91,7 +91,7 @@ fn bench_prints_one_json_object_a_line() {
     let lines = succeeds(&mut moekit("bench plan/ --backend cpu --json"));
     let results: Vec<serde_json::Value> =
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(results[0]["workload"], "plan/20480-e16");
+    assert_eq!(results[0]["workload"], "plan/20480-e16/index");
     for result in results {
         assert!(result["backend"] == "cpu" && result["dtype"].is_string(), "{result}");
         assert!(

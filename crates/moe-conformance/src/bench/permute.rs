@@ -1,7 +1,8 @@
 //! Planning, and the ops that move rows.
 
 use moe_core::{
-    Backend, DType, Result, Routing, RoutingSpec, Tensor, combine_into, convert, convert_into, gather_into,
+    Backend, DType, Result, Routing, RoutingSpec, Tensor, combine_backward_into, combine_into, convert,
+    convert_into, gather_into,
 };
 use moe_cpu::reference;
 use ndarray::{Array2, ArrayView2};
@@ -20,6 +21,8 @@ pub(super) struct Permutation {
     pub experts: usize,
     pub top_k: usize,
     pub spec: RoutingSpec,
+    /// Whether the choices are a mask rather than ids.
+    pub masked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -30,34 +33,75 @@ pub(super) enum Step {
     Gather,
     Scatter,
     Combine,
+    CombineBackward,
 }
 
+type Run = Box<dyn FnMut() -> Result<()> + Send>;
+
 impl Permutation {
-    pub fn prepare<B: Backend>(&self, device: &B, step: Step, dtype: DType) -> Result<Prepared> {
-        let Self { tokens, hidden, experts, top_k, spec } = *self;
-        let host_ids = random_ids(tokens, top_k, experts);
-        let plan = reference::plan(
-            Array2::from_shape_fn((tokens, top_k), |(t, k)| host_ids[t * top_k + k].into()).view(),
-            spec,
-        )?;
-        let ids = Tensor::from_slice(device, &host_ids, &[tokens, top_k])?;
-        let mut routing = Routing::new(device, &ids, spec)?;
-        let planned = convert(device, routing.row_of_pair(), DType::I32)?.to_vec::<i32>()?;
-        if !planned.iter().map(|&row| usize::try_from(row).ok()).eq(plan.row_of_pair().iter().copied()) {
+    /// The choices on the device, their routing, and the reference's.
+    fn plan<B: Backend>(&self, device: &B) -> Result<(Tensor<B>, Routing<B>, reference::Plan)> {
+        let Self { tokens, experts, top_k, spec, masked, .. } = *self;
+        let ids = random_ids(tokens, top_k, experts);
+        let mut of_pairs = Array2::from_elem((tokens, if masked { experts } else { top_k }), -1);
+        for (pair, &id) in ids.iter().enumerate() {
+            of_pairs[[pair / top_k, if masked { id as usize } else { pair % top_k }]] = id.into();
+        }
+        let choices = if masked {
+            Tensor::from_slice(
+                device,
+                &of_pairs.iter().map(|&id| u8::from(id >= 0)).collect::<Vec<_>>(),
+                of_pairs.shape(),
+            )?
+        } else {
+            Tensor::from_slice(device, &ids, of_pairs.shape())?
+        };
+        let routing = if masked {
+            Routing::from_mask(device, &choices, spec)
+        } else {
+            Routing::new(device, &choices, spec)
+        }?;
+        let (plan, rows) = (
+            reference::plan(of_pairs.view(), spec)?,
+            convert(device, routing.row_of_pair(), DType::I32)?.to_vec::<i32>()?,
+        );
+        if !rows.iter().map(|&row| usize::try_from(row).ok()).eq(plan.row_of_pair().iter().copied()) {
             return Err(wrong_result("the plan differs from the reference".into()));
         }
+        Ok((choices, routing, plan))
+    }
 
-        let (device, rows, kept) =
-            (device.clone(), routing.rows(), plan.pair_of_row().iter().flatten().count());
-        let row_bytes = |rows: usize| (rows * hidden * dtype.size()) as f64;
+    pub fn prepare<B: Backend>(&self, device: &B, step: Step, dtype: DType) -> Result<Prepared> {
+        let (Self { tokens, hidden, masked, .. }, device) = (*self, device.clone());
+        let (choices, mut routing, plan) = self.plan(&device)?;
+        let (rows, top_k, kept) =
+            (routing.rows(), routing.top_k(), plan.pair_of_row().iter().flatten().count());
+        let row_bytes = |rows: usize| rows * hidden * dtype.size();
         let matrices = |from: usize, to: usize| -> Result<_> {
             Ok((
-                random_tensor(&device, dtype, &[from, hidden], 1.0, 0)?,
+                random_tensor(&device, dtype, &[from, hidden], 1.0, from as u64)?,
                 Tensor::empty(&device, dtype, &[to, hidden])?,
             ))
         };
-        let (run, bytes): (Box<dyn FnMut() -> Result<()> + Send>, _) = match step {
-            Step::Plan => (Box::new(move || routing.replan(&ids)), (4 * (2 * tokens * top_k + rows)) as f64),
+        let weights = random_tensor(&device, DType::F32, &[tokens, top_k], 1.0, 1)?;
+        let factors = download(&device, weights.view())?;
+        let term_of_row = |row: usize, weighted: bool| {
+            let term = |pair: usize| {
+                (pair / top_k, if weighted { factors[[pair / top_k, pair % top_k]] } else { 1.0 })
+            };
+            Vec::from_iter(plan.pair_of_row()[row].map(term))
+        };
+
+        let (run, bytes): (Run, _) = match step {
+            Step::Plan => {
+                let bytes = tokens * top_k * (choices.dtype().size() + 4) + 4 * rows;
+                (
+                    Box::new(move || {
+                        if masked { routing.replan_from_mask(&choices) } else { routing.replan(&choices) }
+                    }),
+                    bytes,
+                )
+            }
             Step::Copy => {
                 let (x, mut out) = matrices(tokens, tokens)?;
                 convert_into(&device, &mut out, &x)?;
@@ -67,33 +111,53 @@ impl Permutation {
             Step::Gather => {
                 let (x, mut out) = matrices(tokens, rows)?;
                 gather_into(&device, &mut out, &x, None, &routing)?;
-                verify(&out, &x, |row| {
-                    plan.pair_of_row()[row].map(|pair| (pair / top_k, 1.0)).into_iter().collect()
-                })?;
+                verify(&out, &x, |row| term_of_row(row, false))?;
                 (
                     Box::new(move || gather_into(&device, &mut out, &x, None, &routing)),
                     row_bytes(tokens.min(kept) + rows),
                 )
             }
             Step::Scatter | Step::Combine => {
-                let (x, mut out) = matrices(rows, tokens)?;
-                let weighted = matches!(step, Step::Combine);
-                let weights = weighted
-                    .then(|| random_tensor(&device, DType::F32, &[tokens, top_k], 1.0, 1))
-                    .transpose()?;
+                let ((x, mut out), weights) =
+                    (matrices(rows, tokens)?, matches!(step, Step::Combine).then_some(weights));
                 combine_into(&device, &mut out, &x, weights.as_ref().map(Tensor::view), &routing)?;
-                let factors =
-                    weights.as_ref().map(|weights| download(&device, weights.view())).transpose()?;
                 verify(&out, &x, |token| {
-                    terms_of_token(&plan, factors.as_ref().map(|array| array.view()), token)
+                    terms_of_token(&plan, weights.as_ref().map(|_| factors.view()), token)
                 })?;
                 let run =
                     move || combine_into(&device, &mut out, &x, weights.as_ref().map(Tensor::view), &routing);
                 (Box::new(run), row_bytes(kept + tokens))
             }
+            Step::CombineBackward => {
+                let ((gradient, mut out), (x, _)) = (matrices(tokens, rows)?, matrices(rows, 0)?);
+                let mut dots = Tensor::empty(&device, DType::F32, weights.shape())?;
+                combine_backward_into(&device, &mut out, &mut dots, &gradient, &x, &weights, &routing)?;
+                verify(&out, &gradient, |row| term_of_row(row, true))?;
+                verify_dots(&dots, &gradient, &x, &plan)?;
+                let run = move || {
+                    combine_backward_into(&device, &mut out, &mut dots, &gradient, &x, &weights, &routing)
+                };
+                (Box::new(run), row_bytes(tokens + kept + rows))
+            }
         };
-        Ok(Prepared { run, flops: 0.0, bytes })
+        Ok(Prepared { run, flops: 0.0, bytes: bytes as f64 })
     }
+}
+
+/// Checks the last token's.
+fn verify_dots<B: Backend>(
+    dots: &Tensor<B>,
+    tokens: &Tensor<B>,
+    rows: &Tensor<B>,
+    plan: &reference::Plan,
+) -> Result<()> {
+    let last = tokens.shape()[0] - 1;
+    let row_of = |tensor: &Tensor<B>, row| download_rows(tensor.device(), tensor.view(), &[row]);
+    let (token, mut expected) = (row_of(tokens, last)?, Array2::zeros((1, dots.shape()[1])));
+    for (dot, row) in expected.iter_mut().zip(plan.row_of_pair().row(last)) {
+        *dot = row.map_or(Ok(0.0), |row| row_of(rows, row).map(|row| (row * &token).sum()))?;
+    }
+    worst_row_error(&row_of(dots, last)?, &expected, DType::F32).map(drop)
 }
 
 fn terms_of_token(

@@ -119,7 +119,7 @@ pub fn workloads() -> Vec<Workload> {
                 ("padded-scatter", padded, Step::Scatter),
             ];
             for (name, spec, step) in steps {
-                let permutation = Permutation { tokens, hidden: 768, experts, top_k: 1, spec };
+                let permutation = Permutation { tokens, hidden: 768, experts, top_k: 1, spec, masked: false };
                 add(
                     format!("permute/{tokens}x768-e{experts}/{name}"),
                     &[F16],
@@ -129,24 +129,34 @@ pub fn workloads() -> Vec<Workload> {
             }
         }
     }
+    // TransformerEngine's four timings, with each of its two maps.
     for (tokens, hidden, experts, top_k, suits) in
         [(4096, 4096, 16, 5, Suits::Both), (16384, 2048, 128, 8, Suits::Gpu)]
     {
-        let permutation = Permutation { tokens, hidden, experts, top_k, spec: RoutingSpec::new(experts) };
-        for (name, step) in [("permute", Step::Gather), ("unpermute", Step::Combine)] {
+        for (map, masked) in [("index", false), ("mask", true)] {
+            let spec = RoutingSpec::new(experts).max_pairs(tokens * top_k);
+            let permutation = Permutation { tokens, hidden, experts, top_k, spec, masked };
+            let steps = [
+                ("permute", Step::Gather),
+                ("permute-backward", Step::Scatter),
+                ("unpermute", Step::Combine),
+                ("unpermute-backward", Step::CombineBackward),
+            ];
+            for (name, step) in steps {
+                add(
+                    format!("permute/{tokens}x{hidden}-e{experts}-k{top_k}/{map}/{name}"),
+                    &[BF16],
+                    suits,
+                    Work::Permute(permutation, step),
+                );
+            }
             add(
-                format!("permute/{tokens}x{hidden}-e{experts}-k{top_k}/{name}"),
-                &[BF16],
-                suits,
-                Work::Permute(permutation, step),
+                format!("plan/{}-e{experts}/{map}", tokens * top_k),
+                &[I32],
+                Suits::Both,
+                Work::Permute(permutation, Step::Plan),
             );
         }
-        add(
-            format!("plan/{}-e{experts}", tokens * top_k),
-            &[I32],
-            Suits::Both,
-            Work::Permute(permutation, Step::Plan),
-        );
     }
     all
 }

@@ -2,7 +2,8 @@
 
 use moe_core::DType::{BF16, F8E4M3, F16, F32, I32};
 use moe_core::{
-    Activation, Backend, DType, Experts, Gate, GroupScore, Groups, Routing, RoutingSpec, Tensor, View,
+    Activation, Backend, DType, Experts, Gate, Granularity, GroupScore, Groups, Routing, RoutingSpec, Tensor,
+    View,
 };
 use ndarray::{Array1, ArrayD};
 
@@ -26,6 +27,13 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("low_precision_sums", low_precision_sums),
         ("order_of_sums", order_of_sums),
         ("fp8_saturates", fp8_saturates),
+        ("fp8_scales_are_finite", fp8_scales_are_finite),
+        ("odd_row_bytes", odd_row_bytes),
+        ("megablocks_by_hand", megablocks_by_hand),
+        ("sorted_chunks", sorted_chunks),
+        ("extreme_integers", extreme_integers),
+        ("malformed_sizes", malformed_sizes),
+        ("rows_larger_than_caches", rows_larger_than_caches),
         ("tail_rows", tail_rows),
         ("broadcast_operands", broadcast_operands),
         ("activation_overflow", activation_overflow),
@@ -126,7 +134,11 @@ fn row_cap<B: Backend>(device: &B) -> Outcome {
 fn nan_in_unused_rows<B: Backend>(device: &B) -> Outcome {
     let routing = Routing::new(device, &matrix(device, I32, 1, &[0.0, -1.0])?, RoutingSpec::new(1))?;
     let (rows, weights) = (matrix(device, F32, 2, &[5.0, NAN])?, matrix(device, F32, 1, &[1.0, 0.0])?);
-    expect(device, &moe_core::combine(device, &rows, &weights, &routing)?, &[5.0])
+    expect(device, &moe_core::combine(device, &rows, &weights, &routing)?, &[5.0])?;
+    let gradients =
+        moe_core::combine_backward(device, &matrix(device, F32, 1, &[1.0])?, &rows, &weights, &routing)?;
+    expect(device, &gradients.weights, &[5.0, 0.0])?;
+    expect(device, &gradients.rows, &[1.0, 0.0])
 }
 
 fn low_precision_sums<B: Backend>(device: &B) -> Outcome {
@@ -155,6 +167,112 @@ fn order_of_sums<B: Backend>(device: &B) -> Outcome {
 fn fp8_saturates<B: Backend>(device: &B) -> Outcome {
     let x = matrix(device, F32, 1, &[500.0, -1e9, INFINITY, NAN])?;
     expect(device, &moe_core::convert(device, &x, F8E4M3)?, &[448.0, -448.0, 448.0, NAN])
+}
+
+fn fp8_scales_are_finite<B: Backend>(device: &B) -> Outcome {
+    let x = matrix(device, F32, 3, &[0.0, 0.0, 1e-37, 0.0, INFINITY, -896.0])?;
+    let blocks = moe_core::quantize(device, &x, F8E4M3, Granularity::Blocks)?;
+    let scales = blocks.scales.to_vec::<f32>()?;
+    if scales != [f32::MIN_POSITIVE, f32::MIN_POSITIVE, 2.0] {
+        return Err(format!("the scales are {scales:?}").into());
+    }
+    expect(device, &blocks.values, &[0.0, 0.0, 9.0, 0.0, 448.0, -448.0])?;
+    expect(
+        device,
+        &moe_core::quantize(device, x.view().narrow(0, 0, 1)?, F8E4M3, Granularity::Tensor)?.values,
+        &[0.0; 2],
+    )
+}
+
+fn odd_row_bytes<B: Backend>(device: &B) -> Outcome {
+    let routing = Routing::new(device, &matrix(device, I32, 3, &[1.0, 2.0, 0.0])?, RoutingSpec::new(3))?;
+    for dtype in [F16, BF16, F8E4M3] {
+        let x = matrix(device, dtype, 3, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0])?;
+        for _ in 0..100 {
+            expect(
+                device,
+                &moe_core::gather(device, &x, &routing)?,
+                &[7.0, 8.0, 9.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0],
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Large outputs may take other stores. Rows of an odd length start at every alignment.
+fn rows_larger_than_caches<B: Backend>(device: &B) -> Outcome {
+    const WIDTH: usize = 4099;
+    let ids = Tensor::from_slice(device, &[0i32; 8400], &[2, 4200])?;
+    let x: Vec<u8> = (0..2 * WIDTH).map(|index| (index % 251) as u8).collect();
+    let routing = Routing::new(device, &ids, RoutingSpec::new(1))?;
+    let rows =
+        moe_core::gather(device, &Tensor::from_slice(device, &x, &[2, WIDTH])?, &routing)?.to_bytes()?;
+    let wrong =
+        rows.chunks(WIDTH).enumerate().position(|(row, bytes)| bytes != &x[row / 4200 * WIDTH..][..WIDTH]);
+    wrong.map_or(Ok(()), |row| Err(format!("row {row} is wrong").into()))
+}
+
+fn megablocks_by_hand<B: Backend>(device: &B) -> Outcome {
+    let ids = upload(device, I32, &[2.0, 0.0, 0.0, 2.0, 2.0, 0.0], &[6])?;
+    let (sorted, counts) = (moe_core::sort(device, &ids, Some(2))?, moe_core::histogram(device, &ids, 3)?);
+    expect(device, &sorted.positions, &[1.0, 2.0, 5.0, 0.0, 3.0, 4.0])?;
+    expect(device, &moe_core::exclusive_cumsum(device, &counts)?, &[0.0, 3.0, 3.0])?;
+    expect(device, &moe_core::round_up(device, &counts, 2)?, &[4.0, 0.0, 4.0])?;
+    let (bins, x) =
+        (moe_core::inclusive_cumsum(device, &counts)?, matrix(device, F32, 3, &[10.0, 20.0, 30.0])?);
+    let layouts: [(_, &[f64]); 2] = [
+        (RoutingSpec::new(3).pad_to(2), &[10.0, 20.0, 30.0, 0.0, 10.0, 20.0, 30.0, 0.0]),
+        (RoutingSpec::new(3).capacity_factor(1.25, 6)?, &[10.0, 20.0, 0.0, 0.0, 10.0, 20.0]),
+    ];
+    for (spec, expected) in layouts {
+        let routing = Routing::from_indices(device, &sorted.positions, &bins, 2, spec)?;
+        expect(device, &moe_core::gather(device, &x, &routing)?, expected)?;
+    }
+    Ok(())
+}
+
+fn sorted_chunks<B: Backend>(device: &B) -> Outcome {
+    let (sizes, order) = (
+        upload(device, I32, &[1.0, 0.0, 2.0, 2.0], &[4])?,
+        upload(device, I32, &[2.0, 3.0, 1.0, 0.0], &[4])?,
+    );
+    let (routing, x) = (Routing::from_chunks(device, &sizes, &order, 5)?, [1.0, 2.0, 3.0, 4.0, 5.0]);
+    let rows = moe_core::gather(device, &matrix(device, F32, 5, &x)?, &routing)?;
+    expect(device, &rows, &[2.0, 3.0, 4.0, 5.0, 1.0])?;
+    expect(device, &moe_core::scatter(device, &rows, &routing)?, &x)
+}
+
+/// The cases' f64 values cannot hold these.
+fn extreme_integers<B: Backend>(device: &B) -> Outcome {
+    let x = Tensor::from_slice(device, &[i64::MAX, 1, i64::MIN, -1, i64::MAX - 1], &[5])?;
+    let results = [
+        (moe_core::sort(device, &x, None)?.keys, [i64::MIN, -1, 1, i64::MAX - 1, i64::MAX]),
+        (moe_core::sort(device, &x, Some(63))?.keys, [i64::MIN, 1, i64::MAX - 1, i64::MAX, -1]),
+        (moe_core::inclusive_cumsum(device, &x)?, [i64::MAX, i64::MIN, 0, -1, i64::MAX - 2]),
+        (moe_core::round_up(device, &x, 2)?, [i64::MIN, 2, i64::MIN, 0, i64::MAX - 1]),
+    ];
+    for (result, expected) in results {
+        if result.to_vec::<i64>()? != expected {
+            return Err(format!("got {:?}, expected {expected:?}", result.to_vec::<i64>()?).into());
+        }
+    }
+    expect(device, &moe_core::histogram(device, &x, 2)?, &[0.0, 1.0])?;
+    expect(
+        device,
+        Groups::from_device_sizes(device, x.view().narrow(0, 1, 4)?, 7)?.lengths(),
+        &[1.0, 0.0, 0.0, 6.0],
+    )
+}
+
+fn malformed_sizes<B: Backend>(device: &B) -> Outcome {
+    let (x, weights) =
+        (matrix(device, F32, 4, &[1.0, 2.0, 3.0, 4.0])?, upload(device, F32, &[10.0, 100.0], &[2, 1, 1])?);
+    let mut groups = Groups::from_device_sizes(device, &upload(device, I32, &[3.0, 3.0], &[2])?, 4)?;
+    expect(device, &moe_core::grouped_matmul(device, &x, &weights, &groups)?, &[10.0, 20.0, 30.0, 400.0])?;
+    groups.set_sizes(&upload(device, I32, &[-1.0, 3.0], &[2])?)?;
+    expect(device, &moe_core::grouped_matmul(device, &x, &weights, &groups)?, &[100.0, 200.0, 300.0, 0.0])?;
+    groups.set_ends(&upload(device, I32, &[2.0, 1.0], &[2])?)?;
+    expect(device, &moe_core::grouped_matmul(device, &x, &weights, &groups)?, &[10.0, 20.0, 0.0, 0.0])
 }
 
 fn tail_rows<B: Backend>(device: &B) -> Outcome {

@@ -7,6 +7,7 @@ mod known;
 mod placed;
 mod refusals;
 mod sharing;
+mod transformer_engine;
 
 use std::env;
 use std::fmt::Debug;
@@ -72,13 +73,24 @@ impl Suite {
     fn add_all<B: Backend>(&mut self, device: &B) {
         self.add_case::<B, cases::TopK>(device);
         self.add_case::<B, cases::Plan>(device);
+        self.add_case::<B, cases::Maps>(device);
+        self.add_case::<B, cases::Integers>(device);
+        self.add_case::<B, cases::Replicate>(device);
         self.add_case::<B, cases::Convert>(device);
         self.add_case::<B, cases::Gather>(device);
         self.add_case::<B, cases::Combine>(device);
+        self.add_case::<B, cases::PairDot>(device);
+        self.add_case::<B, cases::Quantize>(device);
         self.add_case::<B, cases::Matmul>(device);
         self.add_case::<B, cases::Activate>(device);
         self.add_case::<B, cases::Experts>(device);
         self.add_case::<B, cases::Layer>(device);
+        for (name, case) in cases::Replicate::megablocks_grid() {
+            self.add(device, "megablocks", &name, move |device| case.check(device));
+        }
+        for (name, case) in transformer_engine::grid() {
+            self.add(device, "transformer_engine", &name, move |device| case.check(device));
+        }
         for (family, scenarios) in
             [("known", known::all()), ("refusals", refusals::all()), ("sharing", sharing::all())]
         {
@@ -96,7 +108,7 @@ impl Suite {
         test: impl FnOnce(&B) -> Outcome + Send + 'static,
     ) {
         let (device, name) = (device.clone(), format!("{}::{family}::{name}", self.name));
-        let ignored = name.ends_with("_slow").then(|| "takes gigabytes".to_string());
+        let ignored = name.ends_with("_slow").then(|| "large".to_string());
         self.tests.push(Test { name, ignored, run: Box::new(move || test(&device)) });
     }
 

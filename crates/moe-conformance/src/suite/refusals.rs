@@ -11,6 +11,9 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("top_k", bad_top_k),
         ("routing", bad_routing),
         ("permute", bad_permute),
+        ("maps", bad_maps),
+        ("integers", bad_integers),
+        ("gradients_and_fp8", bad_gradients_and_fp8),
         ("matmul", bad_matmul),
         ("experts", bad_experts),
         ("layer", bad_layer),
@@ -119,6 +122,76 @@ fn bad_permute<B: Backend>(device: &B) -> Outcome {
     })?;
     refuses(device, &[4, 8], "`out` has shape [4, 8]", |out| convert_into(device, out, &x))?;
     expect_refusal(convert(device, &x, I32), "`out` is i32")
+}
+
+fn bad_maps<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let (spec, four, six) = (RoutingSpec::new(4), zeros(I32, &[4])?, zeros(I32, &[6])?);
+    expect_refusal(Routing::from_mask(device, &zeros(DType::U8, &[8, 5])?, spec), "`mask` has shape [8, 5]")?;
+    expect_refusal(Routing::from_mask(device, &zeros(F32, &[8, 4])?, spec), "`mask` is f32")?;
+    expect_refusal(Routing::from_indices(device, &six, &four, 4, spec), "`top_k` is 4")?;
+    expect_refusal(Routing::from_indices(device, &six, &four, 0, spec), "`top_k` is 0")?;
+    expect_refusal(Routing::from_indices(device, &six, &six, 2, spec), "`bins` has shape [6]")?;
+    expect_refusal(Routing::from_chunks(device, &six, &four, 9), "`order` has shape [4]")?;
+    expect_refusal(Routing::from_chunks(device, &six, &six, usize::MAX), "`tokens` is")?;
+    expect_refusal(spec.capacity_factor(f64::NAN, 8), "`factor` is NaN")?;
+    expect_refusal(Groups::from_ends(device, &zeros(F32, &[4])?, 9), "`ends` is f32")?;
+    expect_refusal(Groups::from_ends(device, &four, 9)?.set_sizes(&six), "`sizes` has shape [6]")?;
+    let routing = small_routing(device)?;
+    refuses(device, &[16], "`weights` has shape [2, 8]", |out| {
+        gather_weights_into(device, out, &zeros(F32, &[2, 8])?, &routing)
+    })?;
+    refuses(device, &[8, 2], "`out` is f32", |out| {
+        scatter_weights_into(device, out, &zeros(BF16, &[16])?, &routing)
+    })
+}
+
+fn bad_integers<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let (keys, floats) = (zeros(DType::I16, &[6])?, zeros(F32, &[2, 4])?);
+    expect_refusal(sort(device, &keys, Some(17)), "`end_bit` is 17")?;
+    expect_refusal(sort(device, &floats, None), "`keys` is f32")?;
+    let mut small = Scratch::for_sort(device, 2, keys.dtype())?;
+    expect_refusal(
+        sort_into(device, &mut zeros(DType::I16, &[6])?, &mut zeros(I32, &[6])?, &keys, None, &mut small),
+        "`scratch`",
+    )?;
+    expect_refusal(histogram(device, &floats, 3), "`x` is f32")?;
+    expect_refusal(histogram(device, &keys, usize::MAX), "`bins` is")?;
+    expect_refusal(histogram_into(device, &mut zeros(I32, &[2, 3])?, &keys), "`out` has shape [2, 3]")?;
+    expect_refusal(inclusive_cumsum(device, &floats), "`x` is f32")?;
+    refuses(device, &[6], "`out` is f32", |out| exclusive_cumsum_into(device, out, &keys))?;
+    expect_refusal(round_up(device, &keys, 0), "`multiple` is 0")?;
+    expect_refusal(round_up(device, &keys, 32768), "expected 1 to 32767")?;
+    let groups = Groups::from_sizes(device, &[1, 2], 4)?;
+    refuses(device, &[2, 4], "`x` has shape [2, 4]", |out| replicate_into(device, out, &floats, &groups))?;
+    refuses(device, &[2, 3], "`out` has shape [2, 3]", |out| {
+        replicate_backward_into(device, out, &floats, &groups)
+    })
+}
+
+fn bad_gradients_and_fp8<B: Backend>(device: &B) -> Outcome {
+    let zeros = |dtype, shape: &[usize]| Tensor::zeros(device, dtype, shape);
+    let (routing, x, rows, weights) =
+        (small_routing(device)?, zeros(F32, &[8, 4])?, zeros(F32, &[16, 4])?, zeros(F32, &[8, 2])?);
+    refuses(device, &[8, 2], "`tokens` has shape [8, 2]", |out| {
+        pair_dot_into(device, out, &rows, &weights, &routing)
+    })?;
+    refuses(device, &[16, 4], "`weights_gradient` has shape [8, 3]", |out| {
+        combine_backward_into(device, out, &mut zeros(F32, &[8, 3])?, &x, &rows, &weights, &routing)
+    })?;
+    refuses(device, &[8, 2], "`rows_gradient` has shape [8, 4]", |out| {
+        combine_backward_into(device, &mut zeros(F32, &[8, 4])?, out, &x, &rows, &weights, &routing)
+    })?;
+    expect_refusal(
+        combine_backward(device, &rows, &rows, &weights, &routing),
+        "`gradient` has shape [16, 4]",
+    )?;
+    expect_refusal(quantize(device, &x, BF16, Granularity::Tensor), "`dtype` is bf16")?;
+    refuses(device, &[8, 2], "`scales` has shape [8, 2]", |out| {
+        quantize_into(device, &mut zeros(DType::F8E4M3, &[8, 4])?, out, &x)
+    })?;
+    refuses(device, &[1], "`values` is f32", |out| quantize_into(device, &mut zeros(F32, &[8, 4])?, out, &x))
 }
 
 fn bad_matmul<B: Backend>(device: &B) -> Outcome {

@@ -1,5 +1,6 @@
 //! The suite, tested: it must pass a stranger's simple back end, and catch each fault planted in it.
 
+mod host;
 mod naive;
 
 use moe_conformance::Suite;
@@ -25,6 +26,8 @@ fn each_fault_is_caught() {
         (Fault::OperandsInTf32, "matmul::random", "`out`"),
         (Fault::LastInputSkipped, "experts::random", "`out`"),
         (Fault::Irreproducible, "matmul::random", "different bits"),
+        (Fault::EndBitIgnored, "integers::random", "`positions`"),
+        (Fault::ScalesLeftOutOfDots, "pair_dot::random", "`out`"),
         (Fault::NoF16, "matmul::random", "no f16"),
     ];
     for (fault, test, words) in faults {

@@ -4,8 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use moe_core::contract::*;
 use moe_core::*;
-use moe_cpu::{Cpu, CpuBuffer, array, reference};
+use moe_cpu::{Cpu, CpuBuffer, reference};
 use ndarray::{Array2, Axis, s};
+
+use crate::host::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -23,55 +25,12 @@ pub enum Fault {
     LastInputSkipped,
     Irreproducible,
     NoF16,
+    EndBitIgnored,
+    ScalesLeftOutOfDots,
 }
 
 #[derive(Clone, Copy)]
 pub struct Naive(pub Fault);
-
-fn on_cpu(view: View<'_, Naive>) -> View<'_, Cpu> {
-    View::new(view.memory(), *view.layout()).unwrap()
-}
-
-fn on_cpu_mut(view: ViewMut<'_, Naive>) -> ViewMut<'_, Cpu> {
-    let layout = *view.layout();
-    ViewMut::new(view.into_memory(), layout).unwrap()
-}
-
-fn floats(view: View<'_, Naive>) -> Array2<f32> {
-    let values = convert(&Cpu::new(), on_cpu(view), DType::F32).unwrap().to_vec().unwrap();
-    Array2::from_shape_vec((view.shape()[0], view.shape()[1]), values).unwrap()
-}
-
-fn integers(view: View<'_, Naive>) -> Vec<i64> {
-    match view.dtype() {
-        DType::U8 => array::as_array::<u8>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect(),
-        DType::I16 => {
-            array::as_array::<i16>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect()
-        }
-        DType::I32 => {
-            array::as_array::<i32>(on_cpu(view)).unwrap().iter().map(|&value| value.into()).collect()
-        }
-        _ => array::as_array::<i64>(on_cpu(view)).unwrap().iter().copied().collect(),
-    }
-}
-
-fn store_integers(out: ViewMut<'_, Naive>, values: impl IntoIterator<Item = i64>) {
-    let mut out = array::as_array_mut::<i32>(on_cpu_mut(out)).unwrap();
-    out.iter_mut().zip(values).for_each(|(slot, value)| *slot = value as i32);
-}
-
-fn store(out: ViewMut<'_, Naive>, values: &Array2<f32>) -> Result<()> {
-    convert_into(&Cpu::new(), on_cpu_mut(out), array::view(values)?)
-}
-
-fn store_scaled(out: ScaledMut<'_, Naive>, mut values: Array2<f32>) -> Result<()> {
-    if let Some(scales) = out.scales.map(floats) {
-        values
-            .indexed_iter_mut()
-            .for_each(|((row, column), value)| *value /= scales[[row, column / SCALE_BLOCK]]);
-    }
-    store(out.values, &values)
-}
 
 impl Naive {
     fn real_values(&self, x: Scaled<'_, Naive>) -> Array2<f32> {
@@ -129,19 +88,20 @@ impl RoutingOps for Naive {
     }
 
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()> {
-        let (Choices::Ids(choices) | Choices::Mask(choices)) = request.choices else {
-            panic!("unknown choices")
+        let ids_of = |choices: View<'_, Self>, id: &dyn Fn(usize, i64) -> i64| {
+            let mut ids = integer_matrix(choices);
+            ids.indexed_iter_mut().for_each(|((_, column), entry)| *entry = id(column, *entry));
+            reference::plan(ids.view(), request.rule.into())
         };
-        let mut ids =
-            Array2::from_shape_vec((choices.shape()[0], choices.shape()[1]), integers(choices)).unwrap();
-        if let Choices::Mask(_) = request.choices {
-            ids.indexed_iter_mut()
-                .for_each(|((_, expert), id)| *id = if *id == 0 { -1 } else { expert as i64 });
-        }
-        if self.0 == Fault::IdsCutTo32Bits {
-            ids.mapv_inplace(|id| (id as i32).into());
-        }
-        let plan = reference::plan(ids.view(), request.rule.into())?;
+        let plan = match request.choices {
+            Choices::Ids(ids) if self.0 == Fault::IdsCutTo32Bits => ids_of(ids, &|_, id| (id as i32).into()),
+            Choices::Ids(ids) => ids_of(ids, &|_, id| id),
+            Choices::Mask(mask) => ids_of(mask, &|expert, set| if set == 0 { -1 } else { expert as i64 }),
+            Choices::Sorted { indices, bins } => {
+                reference::plan_from_indices(&integers(indices), &integers(bins), 1, request.rule.into())
+            }
+            _ => panic!("unknown choices"),
+        }?;
         let mut pair_of_row = plan.pair_of_row().to_vec();
         if self.0 == Fault::UnstablePlan {
             plan.groups().iter().for_each(|rows| pair_of_row[rows.clone()].reverse());
@@ -152,6 +112,21 @@ impl RoutingOps for Naive {
         store_integers(request.starts, plan.groups().iter().map(|rows| rows.start as i64));
         store_integers(request.lengths, plan.groups().iter().map(|rows| rows.len() as i64));
         store_integers(request.counts, plan.counts().iter().map(|&count| count as i64));
+        Ok(())
+    }
+
+    fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()> {
+        let mut ends = vec![0i64];
+        for bound in integers(request.bounds) {
+            let last = ends[ends.len() - 1];
+            ends.push(
+                bound
+                    .saturating_add(if request.kind == Bounds::Sizes { last } else { 0 })
+                    .clamp(last, request.rows as i64),
+            );
+        }
+        store_integers(request.lengths, ends.windows(2).map(|pair| pair[1] - pair[0]));
+        store_integers(request.starts, ends);
         Ok(())
     }
 }
@@ -214,6 +189,88 @@ impl PermuteOps for Naive {
         }
         store_scaled(out, sums)
     }
+
+    fn pair_dot(&self, mut request: PairDotRequest<'_, Self>) -> Result<()> {
+        if self.0 == Fault::ScalesLeftOutOfDots {
+            request.rows.scales = None;
+        }
+        let (rows, tokens, row_of_pair) = (
+            self.real_values(request.rows),
+            self.real_values(request.tokens),
+            integer_matrix(request.routing.row_of_pair()),
+        );
+        let dot = |pair: (usize, usize)| {
+            usize::try_from(row_of_pair[pair])
+                .map_or(0.0, |row| (&rows.row(row) * &tokens.row(pair.0)).mapv(f64::from).sum())
+        };
+        store(request.out, &Array2::from_shape_fn(row_of_pair.dim(), dot).mapv(|dot| dot as f32))
+    }
+
+    fn scales(&self, request: ScalesRequest<'_, Self>) -> Result<()> {
+        let mut scales =
+            Array2::from_elem((request.out.shape()[0], request.out.shape()[1]), f32::MIN_POSITIVE);
+        for ((row, column), value) in floats(request.x).indexed_iter().filter(|(_, value)| value.is_finite())
+        {
+            let scale = &mut scales[if request.whole_tensor { [0, 0] } else { [row, column / SCALE_BLOCK] }];
+            *scale = scale.max(value.abs() / request.largest);
+        }
+        store(request.out, &scales)
+    }
+}
+
+impl IndexOps for Naive {
+    fn sort_scratch(&self, _dtype: DType, _length: usize) -> Result<Vec<Layout>> {
+        Ok(Vec::new())
+    }
+
+    fn sort(&self, request: SortRequest<'_, Self>) -> Result<()> {
+        let (keys, is_signed) =
+            (integers(request.keys), request.bits == 8 * request.keys.dtype().size() as u32);
+        let order =
+            reference::sort(&keys, (!is_signed && self.0 != Fault::EndBitIgnored).then_some(request.bits));
+        store_integers(request.sorted, order.iter().map(|&position| keys[position]));
+        store_integers(request.positions, order.iter().map(|&position| position as i64));
+        Ok(())
+    }
+
+    fn histogram(&self, request: IntegerRequest<'_, Self>) -> Result<()> {
+        let counts = reference::histogram(integer_matrix(request.x).view(), request.out.shape()[1]);
+        store_integers(request.out, counts);
+        Ok(())
+    }
+
+    fn cumsum(&self, request: IntegerRequest<'_, Self>, inclusive: bool) -> Result<()> {
+        store_integers(request.out, reference::cumsum(integer_matrix(request.x).view(), inclusive));
+        Ok(())
+    }
+
+    fn round_up(&self, request: IntegerRequest<'_, Self>, multiple: i64) -> Result<()> {
+        store_integers(
+            request.out,
+            reference::round_up(integer_matrix(request.x).view(), multiple as usize)?,
+        );
+        Ok(())
+    }
+
+    fn take(&self, request: TakeRequest<'_, Self>) -> Result<()> {
+        let x = integers(request.x);
+        store_integers(
+            request.out,
+            integers(request.indices).into_iter().map(|index| x.get(index as usize).copied().unwrap_or(0)),
+        );
+        Ok(())
+    }
+
+    fn replicate(&self, request: ReplicateRequest<'_, Self>) -> Result<()> {
+        let bits = integer_matrix(request.x).mapv(|bits| bits as f64);
+        let spread = reference::replicate(bits.view(), &ranges(request.groups), request.groups.rows())?;
+        store_integers(request.out, spread.mapv(|bits| bits as i64));
+        Ok(())
+    }
+
+    fn replicate_backward(&self, request: ReplicateRequest<'_, Self>) -> Result<()> {
+        store(request.out, &reference::replicate_backward(floats(request.x).view(), &ranges(request.groups))?)
+    }
 }
 
 impl MatmulOps for Naive {
@@ -236,12 +293,11 @@ impl MatmulOps for Naive {
             }
             _ => {}
         }
-        let (starts, lengths) = request.groups.map_or((vec![0], vec![x.nrows() as i64]), |groups| {
-            (integers(groups.starts()), integers(groups.lengths()))
-        });
         let mut out = Array2::zeros((x.nrows(), weights.shape()[1]));
-        for (group, (start, length)) in starts.into_iter().zip(lengths).enumerate() {
-            let rows = s![start as usize..(start + length) as usize, ..];
+        for (group, rows) in
+            request.groups.map_or(std::iter::once(0..x.nrows()).collect(), ranges).into_iter().enumerate()
+        {
+            let rows = s![rows, ..];
             out.slice_mut(rows).assign(&x.slice(rows).dot(&floats(weights.select(group)?).t()));
         }
         store(request.out, &out)

@@ -10,6 +10,7 @@
 //! - No method but those of [`Device`] and [`Measure`] allocates on the device, reads back or waits.
 
 mod experts;
+mod index;
 mod matmul;
 mod measure;
 mod memory;
@@ -17,11 +18,17 @@ mod permute;
 mod routing;
 
 pub use experts::{ExpertsOps, ExpertsRequest, ExpertsShape};
+pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
 pub use matmul::{ActivateRequest, MatmulOps, MatmulRequest};
 pub use measure::Measure;
 pub use memory::{Device, HostBytes, Memory};
-pub use permute::{ConvertRequest, PermuteOps, PermuteRequest};
-pub use routing::{Choices, ExpertGroups, GateRule, PlanRequest, PlanRule, RoutingOps, Score, TopKRequest};
+pub use permute::{
+    CombineBackwardRequest, ConvertRequest, PairDotRequest, PermuteOps, PermuteRequest, ScalesRequest,
+};
+pub use routing::{
+    Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanRequest, PlanRule, RoutingOps, Score,
+    TopKRequest,
+};
 
 /// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.
 pub const MAX_EXTENT: usize = (1 << 31) - (1 << 20);
@@ -30,6 +37,6 @@ pub const MAX_EXTENT: usize = (1 << 31) - (1 << 20);
 pub const SCALE_BLOCK: usize = 128;
 
 /// A type that implements every contract, and so can run every op.
-pub trait Backend: RoutingOps + PermuteOps + MatmulOps + ExpertsOps {}
+pub trait Backend: RoutingOps + IndexOps + PermuteOps + MatmulOps + ExpertsOps {}
 
-impl<B: RoutingOps + PermuteOps + MatmulOps + ExpertsOps> Backend for B {}
+impl<B: RoutingOps + IndexOps + PermuteOps + MatmulOps + ExpertsOps> Backend for B {}

@@ -1,7 +1,7 @@
 //! The permutation contract: moving rows.
 
 use super::Device;
-use crate::{Result, Routing, Scaled, ScaledMut, View};
+use crate::{Result, Routing, Scaled, ScaledMut, View, ViewMut};
 
 /// Ops that run at the speed of memory.
 pub trait PermuteOps: Device {
@@ -13,6 +13,19 @@ pub trait PermuteOps: Device {
 
     /// See [`combine_into`](crate::combine_into): `x` is `[rows, H]` and `out` is `[T, H]`.
     fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()>;
+
+    /// See [`pair_dot_into`](crate::pair_dot_into).
+    fn pair_dot(&self, request: PairDotRequest<'_, Self>) -> Result<()>;
+
+    /// See [`combine_backward_into`](crate::combine_backward_into). Override it to read the gradient only once.
+    fn combine_backward(&self, request: CombineBackwardRequest<'_, Self>) -> Result<()> {
+        let CombineBackwardRequest { dot, rows_gradient: out, weights } = request;
+        self.gather(PermuteRequest { out, x: dot.tokens, weights: Some(weights), routing: dot.routing })?;
+        self.pair_dot(dot)
+    }
+
+    /// The scales of [`quantize_into`](crate::quantize_into).
+    fn scales(&self, request: ScalesRequest<'_, Self>) -> Result<()>;
 }
 
 /// The arguments of [`PermuteOps::convert`]: two matrices of one shape.
@@ -35,4 +48,42 @@ pub struct PermuteRequest<'a, B: Device> {
     pub weights: Option<View<'a, B>>,
     /// The plan.
     pub routing: &'a Routing<B>,
+}
+
+/// The arguments of [`PermuteOps::pair_dot`].
+#[non_exhaustive]
+pub struct PairDotRequest<'a, B: Device> {
+    /// Output: f32, f16 or bf16 `[T, K]`.
+    pub out: ViewMut<'a, B>,
+    /// Floats `[rows, H]`.
+    pub rows: Scaled<'a, B>,
+    /// Floats `[T, H]`.
+    pub tokens: Scaled<'a, B>,
+    /// The plan.
+    pub routing: &'a Routing<B>,
+}
+
+/// The arguments of [`PermuteOps::combine_backward`].
+#[non_exhaustive]
+pub struct CombineBackwardRequest<'a, B: Device> {
+    /// The gradient of the weights. Its `tokens` are the gradient of the combine's result.
+    pub dot: PairDotRequest<'a, B>,
+    /// Output: floats `[rows, H]`.
+    pub rows_gradient: ScaledMut<'a, B>,
+    /// f32, f16 or bf16 `[T, K]`.
+    pub weights: View<'a, B>,
+}
+
+/// The arguments of [`PermuteOps::scales`]. A scale is the largest finite magnitude among its values divided by
+/// `largest`, or `f32::MIN_POSITIVE` if that is more.
+#[non_exhaustive]
+pub struct ScalesRequest<'a, B: Device> {
+    /// Output: f32 `[1, 1]` for the whole tensor, or else `[rows, ceil(columns / 128)]`.
+    pub out: ViewMut<'a, B>,
+    /// f32, f16 or bf16 `[rows, columns]`.
+    pub x: View<'a, B>,
+    /// Whether all values share one scale.
+    pub whole_tensor: bool,
+    /// The largest value of the FP8 dtype.
+    pub largest: f32,
 }

@@ -13,6 +13,9 @@ pub trait RoutingOps: Device {
 
     /// A stable counting sort of pairs by expert. See [`Routing`](crate::Routing).
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()>;
+
+    /// See [`Groups::from_device_sizes`](crate::Groups::from_device_sizes) and [`Groups::from_ends`](crate::Groups::from_ends).
+    fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()>;
 }
 
 /// How a logit becomes a score.
@@ -83,6 +86,13 @@ pub enum Choices<'a, B: Device> {
     Ids(View<'a, B>),
     /// u8 `[T, E]`, so `K = E`: pair `(t, e)` chooses expert `e` if its entry is not zero.
     Mask(View<'a, B>),
+    /// Pairs in the order to keep. See [`Routing::from_indices`](crate::Routing::from_indices).
+    Sorted {
+        /// i32 or i64 `[T * K]`, with any values.
+        indices: View<'a, B>,
+        /// i32 or i64 `[E]`. If they fall, a position may go to any expert, but always to the same one.
+        bins: View<'a, B>,
+    },
 }
 
 /// The settings of a [`RoutingSpec`](crate::RoutingSpec).
@@ -116,6 +126,32 @@ pub struct PlanRequest<'a, B: Device> {
     pub scratch: ViewMut<'a, B>,
     /// Each pair's expert.
     pub choices: Choices<'a, B>,
+    /// `K`.
+    pub top_k: usize,
     /// The layout of the rows.
     pub rule: PlanRule,
+}
+
+/// What the numbers that bound groups mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bounds {
+    /// Each group's length.
+    Sizes,
+    /// The row after each group's last.
+    Ends,
+}
+
+/// The arguments of [`RoutingOps::groups`].
+#[non_exhaustive]
+pub struct GroupsRequest<'a, B: Device> {
+    /// Output: contiguous i32 `[groups]`.
+    pub starts: ViewMut<'a, B>,
+    /// Output: contiguous i32 `[groups]`.
+    pub lengths: ViewMut<'a, B>,
+    /// i32 or i64 `[groups]`, with any values.
+    pub bounds: View<'a, B>,
+    /// What they mean.
+    pub kind: Bounds,
+    /// No group may pass this.
+    pub rows: usize,
 }

@@ -3,13 +3,11 @@
 pub(crate) mod kernel;
 mod tile;
 
-use std::ops::Range;
-
 use moe_core::contract::{ActivateRequest, MatmulOps, MatmulRequest};
 use moe_core::{Activation, Groups, Result, Routing, View, ViewMut, Weights};
 
 use crate::floats::swiglu;
-use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::matrix::{Matrix, MatrixMut, indices, row_ranges};
 use crate::parallel::{for_each_range, for_each_task};
 use crate::simd::{MAX_LANES, with_simd};
 use crate::{Cpu, unsupported};
@@ -86,11 +84,6 @@ impl<'a> Product<'a> {
             end = rows.end;
         }
     }
-}
-
-fn row_ranges(groups: &Groups<Cpu>) -> Vec<Range<usize>> {
-    let extents = indices(groups.starts()).iter().zip(indices(groups.lengths()));
-    extents.map(|(&start, &length)| start as usize..(start + length) as usize).collect()
 }
 
 impl MatmulOps for Cpu {

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use moe_core::{Activation, Error, ErrorKind, Result};
+use moe_core::{Activation, Result};
 use ndarray::{Array2, ArrayView2, ArrayView3, s};
 use num_traits::Float;
 
-use super::routing::sigmoid;
-use super::{Plan, combine, expect_shape, gather};
+use super::top_k::sigmoid;
+use super::{Plan, combine, expect_groups, expect_shape, gather};
 use crate::unsupported;
 
 /// `out[r] = weight * x[r]`, with `weight` of `[outputs, inputs]`.
@@ -26,12 +26,9 @@ pub fn grouped_matmul<F: Float + 'static>(
 ) -> Result<Array2<F>> {
     let outputs = weights.dim().1;
     expect_shape("grouped_matmul", "weights", weights.shape(), &[groups.len(), outputs, x.ncols()])?;
+    expect_groups("grouped_matmul", groups, x.nrows())?;
     let mut out = Array2::zeros((x.nrows(), outputs));
     for (rows, weight) in groups.iter().zip(weights.outer_iter()) {
-        if rows.start > rows.end || rows.end > x.nrows() {
-            let message = format!("`groups` has the rows {rows:?}, but `x` has {}", x.nrows());
-            return Err(Error::new(ErrorKind::InvalidArgument, "grouped_matmul", message));
-        }
         out.slice_mut(s![rows.clone(), ..]).assign(&linear(x.slice(s![rows.clone(), ..]), weight)?);
     }
     Ok(out)

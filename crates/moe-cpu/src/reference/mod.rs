@@ -2,15 +2,21 @@
 //!
 //! It shares no code with the tuned kernels, and rounds nothing in between. Run it in `f64` to judge a back end.
 
+mod index;
 mod mlp;
 mod permute;
-mod routing;
+mod plan;
+mod top_k;
+
+use std::ops::Range;
 
 use moe_core::{Error, ErrorKind, Result};
 
+pub use index::{cumsum, histogram, replicate, replicate_backward, round_up, sort};
 pub use mlp::{activate, experts, grouped_matmul, linear, mlp};
-pub use permute::{combine, gather};
-pub use routing::{Plan, plan, top_k};
+pub use permute::{combine, gather, pair_dot};
+pub use plan::{Plan, plan, plan_from_indices};
+pub use top_k::top_k;
 
 fn expect_shape(op: &'static str, name: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
     if shape == expected {
@@ -20,5 +26,16 @@ fn expect_shape(op: &'static str, name: &str, shape: &[usize], expected: &[usize
         ErrorKind::InvalidArgument,
         op,
         format!("`{name}` has shape {shape:?}, expected {expected:?}"),
+    ))
+}
+
+fn expect_groups(op: &'static str, groups: &[Range<usize>], rows: usize) -> Result<()> {
+    let Some(group) = groups.iter().find(|group| group.start > group.end || group.end > rows) else {
+        return Ok(());
+    };
+    Err(Error::new(
+        ErrorKind::InvalidArgument,
+        op,
+        format!("`groups` has {group:?}, but there are {rows} rows"),
     ))
 }

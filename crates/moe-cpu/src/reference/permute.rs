@@ -34,6 +34,20 @@ pub fn combine<F: Float>(
     Ok(out)
 }
 
+/// Each pair's row times its token, and zero for a dropped pair. See [`moe_core::pair_dot_into`].
+pub fn pair_dot<F: Float + 'static>(
+    rows: ArrayView2<'_, F>,
+    tokens: ArrayView2<'_, F>,
+    plan: &Plan,
+) -> Result<Array2<F>> {
+    expect_shape("pair_dot", "rows", rows.shape(), &[plan.pair_of_row.len(), rows.ncols()])?;
+    expect_shape("pair_dot", "tokens", tokens.shape(), &[plan.row_of_pair.nrows(), rows.ncols()])?;
+    let dot = |(token, choice)| {
+        plan.row_of_pair[[token, choice]].map_or(F::zero(), |row| rows.row(row).dot(&tokens.row(token)))
+    };
+    Ok(Array2::from_shape_fn(plan.row_of_pair.dim(), dot))
+}
+
 /// The token, the row and the weight of each pair that has a row.
 fn kept_pairs<F: Float>(
     op: &'static str,

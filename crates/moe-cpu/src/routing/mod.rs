@@ -4,20 +4,34 @@ mod plan;
 mod top_k;
 
 use moe_core::Result;
-use moe_core::contract::{PlanRequest, RoutingOps, TopKRequest};
+use moe_core::contract::{Bounds, GroupsRequest, PlanRequest, RoutingOps, TopKRequest};
 
 use crate::Cpu;
+use crate::matrix::{Matrix, indices_mut};
 
 impl RoutingOps for Cpu {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
         top_k::top_k(self, request)
     }
 
-    fn plan_scratch_length(&self, _pairs: usize, experts: usize) -> usize {
-        experts
+    fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize {
+        plan::scratch_length(pairs, experts)
     }
 
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()> {
         plan::plan(request)
+    }
+
+    fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()> {
+        let (bounds, rows, mut end) = (Matrix::new(request.bounds), request.rows as i64, 0);
+        for (group, (start, length)) in
+            indices_mut(request.starts).iter_mut().zip(indices_mut(request.lengths)).enumerate()
+        {
+            let bound = bounds.integer(0, group);
+            let next = if request.kind == Bounds::Sizes { bound.saturating_add(end) } else { bound }
+                .clamp(end, rows);
+            (*start, *length, end) = (end as i32, (next - end) as i32, next);
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! A stable counting sort of pairs by expert. One thread does it: it moves 12 bytes a pair, next to a whole row.
+//! A stable counting sort of pairs by expert. One thread does it: it moves a few bytes a pair, next to a whole row.
 
 use moe_core::Result;
 use moe_core::contract::{Choices, PlanRequest};
@@ -6,33 +6,74 @@ use moe_core::contract::{Choices, PlanRequest};
 use crate::matrix::{Matrix, indices_mut};
 use crate::{Cpu, unsupported};
 
+/// The pairs that have an expert, each with it, in the order to keep.
+struct Queue<'a> {
+    entries: &'a mut [[i32; 2]],
+    length: usize,
+}
+
+impl Queue<'_> {
+    /// Has no branch, because which entries of a mask are set cannot be predicted.
+    #[inline(always)]
+    fn offer(&mut self, pair: usize, expert: i64, is_kept: bool) {
+        self.entries[self.length] = [pair as i32, expert as i32];
+        self.length += usize::from(is_kept);
+    }
+
+    /// `choose(column, entry)` gives a pair's expert, and whether it has one.
+    fn read_choices(&mut self, choices: Matrix<'_>, choose: impl Fn(usize, i64) -> (i64, bool)) {
+        let mut buffer = [0; 128];
+        for token in 0..choices.rows {
+            for first in (0..choices.columns).step_by(buffer.len()) {
+                let run = &mut buffer[..(choices.columns - first).min(128)];
+                choices.read_integers(token, first, run);
+                for (&entry, column) in run.iter().zip(first..) {
+                    let (expert, is_kept) = choose(column, entry);
+                    self.offer(token * choices.columns + column, expert, is_kept);
+                }
+            }
+        }
+    }
+
+    /// Skips a position whose pair is out of range or was listed before. It overwrites `listed`.
+    fn read_sorted(&mut self, indices: Matrix<'_>, bins: Matrix<'_>, listed: &mut [i32]) {
+        listed.fill(0);
+        let mut bin = 0;
+        for position in 0..indices.columns {
+            while bin < bins.columns && bins.integer(0, bin) <= position as i64 {
+                bin += 1;
+            }
+            let pair = usize::try_from(indices.integer(0, position)).unwrap_or(usize::MAX);
+            let is_first = listed.get_mut(pair).is_some_and(|slot| std::mem::replace(slot, 1) == 0);
+            self.offer(pair, bin as i64, is_first && bin < bins.columns);
+        }
+    }
+}
+
+pub(super) fn scratch_length(pairs: usize, experts: usize) -> usize {
+    experts + 2 * pairs
+}
+
 pub(super) fn plan(request: PlanRequest<'_, Cpu>) -> Result<()> {
     let PlanRequest { row_of_pair, pair_of_row, starts, lengths, counts, scratch, choices, rule, .. } =
         request;
-    let [row_of_pair, pair_of_row, starts, lengths, counts, placed] =
+    let [row_of_pair, pair_of_row, starts, lengths, counts, scratch] =
         [row_of_pair, pair_of_row, starts, lengths, counts, scratch].map(indices_mut);
-
-    // Until they are placed, pairs hold their experts.
+    let (placed, entries) = scratch.split_at_mut(rule.experts);
+    let mut queue = Queue { entries: entries.as_chunks_mut().0, length: 0 };
     match choices {
         Choices::Ids(ids) => {
-            let experts = 0..rule.experts as i64;
-            read_experts(
-                Matrix::new(ids),
-                row_of_pair,
-                |_, id| if experts.contains(&id) { id as i32 } else { -1 },
-            );
+            queue.read_choices(Matrix::new(ids), |_, id| (id, (id as u64) < rule.experts as u64))
         }
-        Choices::Mask(mask) => {
-            read_experts(
-                Matrix::new(mask),
-                row_of_pair,
-                |expert, set| if set != 0 { expert as i32 } else { -1 },
-            );
+        Choices::Mask(mask) => queue.read_choices(Matrix::new(mask), |expert, set| (expert as i64, set != 0)),
+        Choices::Sorted { indices, bins } => {
+            queue.read_sorted(Matrix::new(indices), Matrix::new(bins), row_of_pair)
         }
         _ => return Err(unsupported("routing", "this kind of choices")),
     }
+    let entries = &queue.entries[..queue.length];
     counts.fill(0);
-    row_of_pair.iter().filter(|&&expert| expert >= 0).for_each(|&expert| counts[expert as usize] += 1);
+    entries.iter().for_each(|&[_, expert]| counts[expert as usize] += 1);
 
     let (mut next_row, mut room) = (0, rule.max_pairs.unwrap_or(usize::MAX));
     for (expert, &count) in counts.iter().enumerate() {
@@ -44,27 +85,14 @@ pub(super) fn plan(request: PlanRequest<'_, Cpu>) -> Result<()> {
 
     placed.fill(0);
     pair_of_row.fill(-1);
-    for (pair, slot) in row_of_pair.iter_mut().enumerate() {
-        let Ok(expert) = usize::try_from(*slot) else { continue };
-        *slot = -1;
+    row_of_pair.fill(-1);
+    for &[pair, expert] in entries {
+        let expert = expert as usize;
         if placed[expert] < lengths[expert] {
-            *slot = starts[expert] + placed[expert];
-            pair_of_row[*slot as usize] = pair as i32;
+            let row = starts[expert] + placed[expert];
+            (row_of_pair[pair as usize], pair_of_row[row as usize]) = (row, pair);
             placed[expert] += 1;
         }
     }
     Ok(())
-}
-
-/// `experts[pair] = expert_of(column, entry)`.
-fn read_experts(choices: Matrix<'_>, experts: &mut [i32], expert_of: impl Fn(usize, i64) -> i32) {
-    let mut entries = [0; 64];
-    for (token, experts) in experts.chunks_mut(choices.columns.max(1)).enumerate() {
-        for (run, first) in experts.chunks_mut(entries.len()).zip((0..).step_by(entries.len())) {
-            choices.read_integers(token, first, &mut entries[..run.len()]);
-            for (offset, expert) in run.iter_mut().enumerate() {
-                *expert = expert_of(first + offset, entries[offset]);
-            }
-        }
-    }
 }

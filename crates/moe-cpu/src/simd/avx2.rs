@@ -53,6 +53,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, to: *mut f32, vector: __m256) {
+        // SAFETY: as in `load`.
+        unsafe { _mm256_stream_ps(to, vector) }
+    }
+
+    #[inline(always)]
     unsafe fn load_f16(self, from: *const u16) -> __m256 {
         // SAFETY: as in `load`.
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }

@@ -63,6 +63,12 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn stream(self, to: *mut f32, vector: __m512) {
+        // SAFETY: as in `load`.
+        unsafe { _mm512_stream_ps(to, vector) }
+    }
+
+    #[inline(always)]
     unsafe fn load_f16(self, from: *const u16) -> __m512 {
         // SAFETY: as in `load`.
         unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }

@@ -89,6 +89,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// `LANES` values must be writable.
     unsafe fn store(self, to: *mut f32, vector: Self::Vector);
 
+    /// Stores past the caches, which saves reading the line first. Call [`finish_streaming`] afterwards.
+    ///
+    /// # Safety
+    /// `LANES` values must be writable, and aligned as a vector.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut f32, vector: Self::Vector) {
+        // SAFETY: the caller's promise.
+        unsafe { self.store(to, vector) }
+    }
+
     /// Loads and widens. Safety as for [`load`](Self::load).
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
 
@@ -135,6 +145,15 @@ macro_rules! with_simd {
     }};
 }
 pub(crate) use with_simd;
+
+/// Orders this thread's [`Simd::stream`]s before whatever it does next.
+pub(crate) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
 
 /// Asks for the cache line at `address`, which need not be valid, to be brought to L2.
 #[inline(always)]

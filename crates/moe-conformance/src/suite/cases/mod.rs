@@ -3,17 +3,27 @@
 mod activate;
 mod convert;
 mod experts;
+mod integers;
 mod layer;
+mod maps;
 mod matmul;
+mod pair_dot;
 mod permute;
 mod plan;
+mod quantize;
+mod replicate;
 mod top_k;
 
 pub(super) use activate::Activate;
 pub(super) use convert::Convert;
 pub(super) use experts::Experts;
+pub(super) use integers::Integers;
 pub(super) use layer::Layer;
+pub(super) use maps::Maps;
 pub(super) use matmul::Matmul;
+pub(super) use pair_dot::PairDot;
 pub(super) use permute::{Combine, Gather};
 pub(super) use plan::Plan;
+pub(super) use quantize::Quantize;
+pub(super) use replicate::Replicate;
 pub(super) use top_k::TopK;

@@ -36,6 +36,15 @@ impl Permute {
             ("no_choices", case(Plan::packed(3, 0, 4, Ids::Uniform), 8, f32, weighted)),
             ("many_rows", case(Plan::packed(8192, 8, 16, Ids::Uniform), 1, f32, weighted)),
             ("many_choices", case(Plan::packed(9, 70, 5, Ids::SomeInvalid), 40, bf16, weighted)),
+            (
+                "choices_fill_windows",
+                case(
+                    Plan::packed(9, 32, 5, Ids::Uniform).laid_out(|spec| spec.max_pairs(200)),
+                    40,
+                    bf16,
+                    weighted,
+                ),
+            ),
             ("wide_rows", case(Plan::packed(33, 3, 4, Ids::SomeInvalid), 4104, bf16, weighted)),
             (
                 "padded",
@@ -55,7 +64,12 @@ impl Permute {
 
     fn strategy() -> impl Strategy<Value = Self> {
         let weights = prop::option::of(select(&WIDE_FLOATS));
-        (Plan::up_to(40, 5, 8), prop_oneof![extent(40), extent(1200)], Ends::floats(), weights)
+        (
+            prop_oneof![3 => Plan::up_to(40, 5, 8), 1 => Plan::up_to(8, 50, 8)],
+            prop_oneof![extent(40), extent(1200)],
+            Ends::floats(),
+            weights,
+        )
             .prop_map(|(plan, hidden, ends, weights)| Self { plan, hidden, ends, weights })
     }
 

@@ -1,4 +1,6 @@
-use moe_core::{Backend, DType, Routing, RoutingSpec};
+use std::ops::Range;
+
+use moe_core::{Backend, DType, Groups, Routing, RoutingSpec};
 use moe_cpu::reference;
 use ndarray::{Array1, Array2};
 use proptest::prelude::*;
@@ -149,17 +151,20 @@ impl Case for Plan {
     }
 }
 
+pub fn expect_groups<B: Backend>(device: &B, groups: &Groups<B>, expected: &[Range<usize>]) -> Outcome {
+    let column = |pick: fn(&Range<usize>) -> usize| {
+        expected.iter().map(|rows| pick(rows) as f64).collect::<Array1<_>>()
+    };
+    expect_equal("starts", &download(device, groups.starts())?, &column(|rows| rows.start))?;
+    expect_equal("lengths", &download(device, groups.lengths())?, &column(Range::len))
+}
+
 pub fn expect_plan<B: Backend>(device: &B, routing: &Routing<B>, expected: &reference::Plan) -> Outcome {
     let index = |index: &Option<usize>| index.map_or(-1.0, |index| index as f64);
-    let groups = expected.groups().iter();
-    let vectors: [(_, _, Array1<f64>); 4] = [
-        ("counts", routing.counts(), expected.counts().iter().map(|&count| count as f64).collect()),
-        ("starts", routing.groups().starts(), groups.clone().map(|rows| rows.start as f64).collect()),
-        ("lengths", routing.groups().lengths(), groups.map(|rows| rows.len() as f64).collect()),
-        ("pair_of_row", routing.pair_of_row(), expected.pair_of_row().iter().map(index).collect()),
-    ];
-    for (name, view, expected) in vectors {
-        expect_equal(name, &download(device, view)?, &expected)?;
-    }
+    let counts: Array1<_> = expected.counts().iter().map(|&count| count as f64).collect();
+    expect_equal("counts", &download(device, routing.counts())?, &counts)?;
+    expect_groups(device, routing.groups(), expected.groups())?;
+    let pair_of_row: Array1<_> = expected.pair_of_row().iter().map(index).collect();
+    expect_equal("pair_of_row", &download(device, routing.pair_of_row())?, &pair_of_row)?;
     expect_equal("row_of_pair", &download(device, routing.row_of_pair())?, &expected.row_of_pair().map(index))
 }

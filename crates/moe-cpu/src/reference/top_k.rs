@@ -1,10 +1,9 @@
-//! The router and the planner.
+//! The router.
 
 use std::cmp::Ordering;
-use std::ops::Range;
 
 use moe_core::contract::Score;
-use moe_core::{Gate, GroupScore, Result, RoutingSpec};
+use moe_core::{Gate, GroupScore, Result};
 use ndarray::{Array2, ArrayView1, ArrayView2};
 use num_traits::Float;
 
@@ -92,69 +91,4 @@ fn softmax<F: Float>(logits: &[F]) -> Vec<F> {
     let powers: Vec<F> = logits.iter().map(power).collect();
     let total = sum(&powers);
     powers.into_iter().map(|power| if total.is_zero() { power } else { power / total }).collect()
-}
-
-/// A [`Routing`](moe_core::Routing) on the host.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Plan {
-    pub(super) row_of_pair: Array2<Option<usize>>,
-    pub(super) pair_of_row: Vec<Option<usize>>,
-    groups: Vec<Range<usize>>,
-    counts: Vec<usize>,
-}
-
-impl Plan {
-    /// `[T, K]`: each pair's row, unless it was dropped.
-    pub fn row_of_pair(&self) -> ArrayView2<'_, Option<usize>> {
-        self.row_of_pair.view()
-    }
-
-    /// Each row's pair, unless it is unused.
-    pub fn pair_of_row(&self) -> &[Option<usize>] {
-        &self.pair_of_row
-    }
-
-    /// Each expert's rows.
-    pub fn groups(&self) -> &[Range<usize>] {
-        &self.groups
-    }
-
-    /// The pairs that chose each expert, before any was dropped.
-    pub fn counts(&self) -> &[usize] {
-        &self.counts
-    }
-}
-
-/// Sorts the pairs of `ids`, `[T, K]`, by expert. See [`moe_core::Routing`].
-pub fn plan(ids: ArrayView2<'_, i64>, spec: RoutingSpec) -> Result<Plan> {
-    let rule = spec.rule(ids.len())?;
-    let mut queues = vec![Vec::new(); rule.experts];
-    for (pair, &id) in ids.iter().enumerate() {
-        if let Some(queue) = usize::try_from(id).ok().and_then(|expert| queues.get_mut(expert)) {
-            queue.push(pair);
-        }
-    }
-
-    let limit = ids.len().min(rule.max_pairs.unwrap_or(usize::MAX));
-    let (mut pair_of_row, mut groups, mut kept) = (Vec::new(), Vec::new(), 0);
-    for queue in &queues {
-        let (start, length) =
-            (pair_of_row.len(), queue.len().min(rule.capacity.unwrap_or(limit - kept.min(limit))));
-        pair_of_row.extend(queue[..length].iter().copied().map(Some));
-        pair_of_row.resize(start + rule.capacity.unwrap_or(length.next_multiple_of(rule.multiple)), None);
-        groups.push(start..start + length);
-        kept += length;
-    }
-    if rule.capacity.is_none() {
-        let worst_padding = rule.experts.min(limit) * (rule.multiple - 1);
-        pair_of_row.resize((limit + worst_padding) / rule.multiple * rule.multiple, None);
-    }
-
-    let mut row_of_pair = Array2::from_elem(ids.dim(), None);
-    for (row, pair) in pair_of_row.iter().enumerate() {
-        if let Some(pair) = pair {
-            row_of_pair[[pair / ids.ncols(), pair % ids.ncols()]] = Some(row);
-        }
-    }
-    Ok(Plan { row_of_pair, pair_of_row, groups, counts: queues.iter().map(Vec::len).collect() })
 }

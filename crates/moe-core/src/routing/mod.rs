@@ -1,8 +1,15 @@
 //! The plan that sorts pairs by expert.
 
-use crate::check::{Check, INDICES, any};
+mod chunks;
+mod indices;
+mod spec;
+
+pub use indices::Indices;
+pub use spec::RoutingSpec;
+
+use crate::check::{Axis, Check, INDICES, any, is};
 use crate::contract::{Choices, Device, PlanRequest};
-use crate::{Backend, DType, Groups, Layout, Result, RoutingSpec, Tensor, View};
+use crate::{Backend, DType, Groups, Layout, Result, Tensor, View};
 
 const CHECK: Check = Check("routing");
 
@@ -32,7 +39,7 @@ pub struct RoutingStatistics {
     pub load: Vec<usize>,
     /// Pairs that chose an expert but found no room.
     pub dropped: usize,
-    /// Pairs whose id is outside `0..E`.
+    /// Pairs whose id is outside `0..E`, or that `indices` do not list. A mask has none.
     pub invalid: usize,
 }
 
@@ -49,6 +56,23 @@ impl<B: Backend> Routing<B> {
     pub fn replan<'a>(&mut self, ids: impl Into<View<'a, B>>) -> Result<()> {
         let ids = ids.into();
         self.plan(Choices::Ids(ids), check_ids(ids)?)
+    }
+
+    /// Plans from `mask`, u8 `[T, E]`: a token has any number of experts, those whose entries are not zero.
+    ///
+    /// `K` is then `E`, so weights are `[T, E]` too. There are `T * E` rows unless `spec` has fewer: give
+    /// [`max_pairs`](RoutingSpec::max_pairs) the number of entries that can be set.
+    pub fn from_mask<'a>(device: &B, mask: impl Into<View<'a, B>>, spec: RoutingSpec) -> Result<Self> {
+        let mask = mask.into();
+        let mut routing = Self::with_room(device, check_mask(mask, spec)?, spec)?;
+        routing.replan_from_mask(mask)?;
+        Ok(routing)
+    }
+
+    /// [`from_mask`](Self::from_mask) into this routing's own buffers.
+    pub fn replan_from_mask<'a>(&mut self, mask: impl Into<View<'a, B>>) -> Result<()> {
+        let mask = mask.into();
+        self.plan(Choices::Mask(mask), check_mask(mask, self.spec)?)
     }
 
     /// A plan of no tokens, with buffers for `tokens` of them.
@@ -83,6 +107,7 @@ impl<B: Backend> Routing<B> {
             counts: self.counts.view_mut(),
             scratch: self.scratch.view_mut(),
             choices,
+            top_k,
             rule: self.spec.0,
         })?;
         (self.tokens, self.top_k, self.groups.rows, self.from_mask) = (tokens, top_k, rows, from_mask);
@@ -99,6 +124,11 @@ impl<B: Device> Routing<B> {
     /// `K`.
     pub fn top_k(&self) -> usize {
         self.top_k
+    }
+
+    /// The shape of anything that has one element a pair.
+    pub(crate) fn pair_axes(&self) -> [Axis; 2] {
+        [is("tokens", self.tokens), is("top_k", self.top_k)]
     }
 
     /// The number of rows, used or not.
@@ -126,6 +156,11 @@ impl<B: Device> Routing<B> {
         self.counts.view()
     }
 
+    /// For back ends: the planner's scratch as it left it, so that it can keep an index of its own there.
+    pub fn planner_scratch(&self) -> View<'_, B> {
+        self.scratch.view()
+    }
+
     /// Waits for the device, and reads the load and the losses.
     pub fn statistics(&self) -> Result<RoutingStatistics> {
         let load: Vec<usize> = self.counts.to_vec::<i32>()?.into_iter().map(|count| count as usize).collect();
@@ -144,6 +179,10 @@ fn prefix<'a, B: Device>(indices: &'a Tensor<B>, shape: &[usize]) -> View<'a, B>
 
 fn check_ids<B: Device>(ids: View<'_, B>) -> Result<[usize; 2]> {
     CHECK.tensor("ids", ids.layout(), INDICES, [any("tokens"), any("top_k")])
+}
+
+fn check_mask<B: Device>(mask: View<'_, B>, spec: RoutingSpec) -> Result<[usize; 2]> {
+    CHECK.tensor("mask", mask.layout(), &[DType::U8], [any("tokens"), is("experts", spec.0.experts)])
 }
 
 fn count_pairs([tokens, top_k]: [usize; 2]) -> Result<usize> {

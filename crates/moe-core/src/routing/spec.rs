@@ -41,6 +41,13 @@ impl RoutingSpec {
         Self(PlanRule { capacity: Some(rows), ..self.0 })
     }
 
+    /// The usual [`capacity`](Self::capacity) for a capacity factor: `trunc(factor * pairs / E)`, with `pairs = T * K`.
+    pub fn capacity_factor(self, factor: f64, pairs: usize) -> Result<Self> {
+        let is_usable = factor.is_finite() && factor >= 0.0;
+        Check("routing").that(is_usable, || format!("`factor` is {factor}, expected a number from 0 up"))?;
+        Ok(self.capacity((factor * pairs as f64 / self.0.experts.max(1) as f64) as usize))
+    }
+
     /// The settings, for a back end or a reference, if they suit this many pairs.
     pub fn rule(&self, pairs: usize) -> Result<PlanRule> {
         self.rows(Check("routing"), pairs).map(|_| self.0)
