@@ -1,6 +1,6 @@
 //! Every workload of `moekit bench` under criterion: `cargo bench -- cpu/layer/granite`.
 //!
-//! Without a filter it runs those that suit each device; with one, any that match.
+//! Without a filter it runs those that suit each device; with one that has a `/`, any that match.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use moekit::Backend;
 use moekit::contract::Measure;
 
 fn register<B: Backend + Measure>(criterion: &mut Criterion, name: &str, device: &B) {
-    let filtered = std::env::args().skip(1).any(|argument| !argument.starts_with('-'));
+    let filtered = std::env::args().skip(1).any(|argument| argument.contains('/'));
     let mut group = criterion.benchmark_group(name);
     group.sampling_mode(SamplingMode::Flat).sample_size(20);
     for workload in workloads().iter().filter(|workload| filtered || workload.suits(name != "cpu")) {

@@ -99,7 +99,11 @@ fn unaligned_data_and_a_config_from_windows_load() {
     });
     let config = format!(
         "\u{feff}{}",
-        fs::read_to_string(folder.path().join("config.json")).unwrap().replace('\n', "\r\n")
+        fs::read_to_string(folder.path().join("config.json")).unwrap().replace('\n', "\r\n").replacen(
+            '{',
+            r#"{"note": "\"", "limit": [NaN, -Infinity],"#,
+            1
+        )
     );
     for bytes in [config.clone().into_bytes(), config.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
         fs::write(folder.path().join("config.json"), bytes).unwrap();

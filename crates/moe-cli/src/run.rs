@@ -7,7 +7,7 @@ use std::time::Duration;
 use moe_conformance::bench::{LayerShape, median_time, random_tensor, verify_layer};
 use moekit::contract::Measure;
 use moekit::models::TensorFile;
-use moekit::{Backend, DType, Layer, Tensor};
+use moekit::{Backend, Cpu, DType, Layer, Tensor, f16};
 
 use crate::device::{AnyDevice, with_device};
 use crate::options::RunOptions;
@@ -21,7 +21,8 @@ const LONG_RUN: Duration = Duration::from_millis(200);
 
 pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     // What can fail quickly goes before a download.
-    let output = options.output.as_deref().map(OutputFile::new).transpose()?;
+    let output =
+        options.output.as_deref().map(|path| OutputFile::new(path, options.model.as_deref())).transpose()?;
     let input = options.input.as_deref().map(open_input).transpose()?;
     let (device, passed_over) = AnyDevice::open(options.backend)?;
     let mut heading = format!("device   {}: {}\n", device.backend(), device.description());
@@ -38,6 +39,21 @@ fn open_input(path: &Path) -> Result<TensorFile> {
     } else {
         Err(format!("--input {} has no tensor `x`", path.display()).into())
     }
+}
+
+fn load_input<B: Backend>(device: &B, file: &TensorFile, dtype: DType) -> Result<Tensor<B>> {
+    if dtype == DType::F16 {
+        let values = file.load(&Cpu::new(), "x", DType::F32)?.to_vec::<f32>()?;
+        if let Some(value) =
+            values.iter().find(|&&value| value.is_finite() && f16::from_f32(value).is_infinite())
+        {
+            return Err(format!(
+                "`x` of --input has {value}, which f16 cannot hold; use --dtype bf16 or f32"
+            )
+            .into());
+        }
+    }
+    Ok(file.load(device, "x", dtype)?)
 }
 
 /// The layer, and what to call it.
@@ -63,7 +79,7 @@ fn run_on<B: Backend + Measure>(
     let (layer, name) = load_layer(device, options)?;
     let (experts, dtype) = (layer.experts(), layer.dtype());
     let hidden = experts.hidden();
-    let x = input.map(|file| file.load(device, "x", dtype)).transpose()?;
+    let x = input.map(|file| load_input(device, &file, dtype)).transpose()?;
     let tokens = match x.as_ref().map(Tensor::shape) {
         Some([leading @ .., last]) if *last == hidden => leading.iter().product(),
         Some(shape) => {
@@ -92,9 +108,9 @@ fn run_on<B: Backend + Measure>(
         output.write(
             device,
             &[
-                ("y", y.view()),
                 ("expert_ids", workspace.expert_ids()),
                 ("expert_weights", workspace.expert_weights()),
+                ("y", y.view()),
             ],
         )?;
     }

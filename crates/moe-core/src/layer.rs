@@ -23,6 +23,8 @@ pub struct Layer<B: Device> {
 #[derive(Debug)]
 pub struct Workspace<B: Device> {
     dtype: DType,
+    /// Of the layer that it was made for.
+    sizes: [usize; 4],
     logits: Tensor<B>,
     top: TopK<B>,
     routing: Routing<B>,
@@ -77,6 +79,7 @@ impl<B: Backend> Layer<B> {
         let routing = Routing::with_room(device, [tokens, top_k], RoutingSpec::new(experts.count()))?;
         Ok(Workspace {
             dtype,
+            sizes: self.sizes(),
             logits: Tensor::empty(device, DType::F32, &[tokens, experts.count()])?,
             top: TopK::empty(device, tokens, top_k)?,
             scratch: Scratch::for_experts(device, &experts, tokens * top_k, dtype)?,
@@ -119,6 +122,12 @@ impl<B: Backend> Layer<B> {
         experts_into(device, out, rows, &self.experts(), weights.view(), routing, scratch)
     }
 
+    /// `[H, I, E, K]`.
+    fn sizes(&self) -> [usize; 4] {
+        let experts = self.experts();
+        [experts.hidden(), experts.width(), experts.count(), self.gate.top_k()]
+    }
+
     /// Checks `x`, and returns it as `[T, H]`.
     fn token_rows<'a>(&self, x: View<'a, B>) -> Result<View<'a, B>> {
         let hidden = self.router.shape()[1];
@@ -137,10 +146,9 @@ impl<B: Backend> Layer<B> {
                 workspace.dtype
             )
         })?;
-        let made_for = (workspace.routing.top_k(), workspace.logits.shape()[1]);
-        let needed = (self.gate.top_k(), self.router.shape()[0]);
+        let (made_for, needed) = (workspace.sizes, self.sizes());
         CHECK.that(made_for == needed, || {
-            format!("`workspace` is for (top_k, experts) = {made_for:?}, but the layer has {needed:?}")
+            format!("`workspace` is for [hidden, width, experts, top_k] = {made_for:?}, but the layer has {needed:?}")
         })
     }
 }

@@ -57,7 +57,7 @@ pub fn quantize_into<'v, 's, 'x, B: Backend>(
     scales: impl Into<ViewMut<'s, B>>,
     x: impl Into<View<'x, B>>,
 ) -> Result<()> {
-    let (values, mut scales, x) = (values.into(), scales.into(), x.into());
+    let (mut values, mut scales, x) = (values.into(), scales.into(), x.into());
     let [rows, columns] = CHECK.tensor("x", x.layout(), WIDE_FLOATS, [any("rows"), any("columns")])?;
     CHECK.tensor("values", values.layout(), FP8, [is("rows", rows), is("columns", columns)])?;
     CHECK.dtype("scales", scales.dtype(), &[DType::F32])?;
@@ -71,6 +71,12 @@ pub fn quantize_into<'v, 's, 'x, B: Backend>(
     }
     let out = if whole_tensor { scales.view_mut().reshape(&[1, 1])? } else { scales.view_mut() };
     let largest = if values.dtype() == DType::F8E4M3 { 448.0 } else { 57344.0 };
+    // An empty conversion lets the back end refuse `values` before the scales are written.
+    convert_into(
+        device,
+        values.view_mut().narrow(0, 0, 0)?.scaled_by(out.view().narrow(0, 0, usize::from(whole_tensor))?),
+        x.narrow(0, 0, 0)?,
+    )?;
     device.scales(ScalesRequest { out, x, whole_tensor, largest })?;
     convert_into(device, values.scaled_by(scales.view()), x)
 }

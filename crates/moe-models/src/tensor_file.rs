@@ -8,7 +8,7 @@ use moe_core::{Backend, DType, Result, Tensor, convert};
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use crate::json::refuse_lfs_pointer;
+use crate::json::{refuse_lfs_pointer, require_regular_file};
 use crate::{file_error, unsupported};
 
 /// A safetensors file whose header has been read and checked against its length.
@@ -23,10 +23,7 @@ impl TensorFile {
     /// Reads the header alone.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        // Asked before opening, which would wait for ever on a pipe.
-        if !path.metadata().map_err(|error| file_error(path, error))?.is_file() {
-            return Err(file_error(path, "it is not a regular file"));
-        }
+        require_regular_file(path)?;
         let file = File::open(path).map_err(|error| file_error(path, error))?;
         // SAFETY: the crate's documentation asks that files do not change while they are in use.
         let bytes = unsafe { Mmap::map(&file) }.map_err(|error| file_error(path, error))?;

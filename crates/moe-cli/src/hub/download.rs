@@ -26,7 +26,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Repository {
-    /// What a file's name is added to.
+    /// What a revision and a file's name are added to.
     pub url: String,
     pub token: Option<String>,
     /// The model's folder in the cache.
@@ -52,15 +52,20 @@ fn agent(max_redirects: u32) -> Agent {
         .into()
 }
 
+/// The commit that the model's folder `cache` holds. Later files come from it too, so that they fit together.
+fn cached_commit(cache: &Path) -> Option<String> {
+    let commit = fs::read_to_string(cache.join("refs/main")).ok()?;
+    Some(commit.trim().to_string()).filter(|commit| is_plain_name(commit))
+}
+
 /// The path of `file`, if the model's folder `cache` has it.
 pub fn cached(cache: &Path, file: &str) -> Option<PathBuf> {
-    let commit = fs::read_to_string(cache.join("refs/main")).ok()?;
-    Some(cache.join("snapshots").join(commit.trim()).join(file)).filter(|path| path.exists())
+    Some(cache.join("snapshots").join(cached_commit(cache)?).join(file)).filter(|path| path.exists())
 }
 
 impl Repository {
     pub fn download(&self, file: &str) -> Result<PathBuf> {
-        let url = format!("{}/{file}", self.url);
+        let url = format!("{}/{}/{file}", self.url, cached_commit(&self.cache).unwrap_or("main".into()));
         let version = self.version(&url)?;
         let (blob, link) = (
             self.cache.join("blobs").join(&version.etag),
@@ -79,7 +84,9 @@ impl Repository {
             return Err(error.into());
         }
         fs::create_dir_all(self.cache.join("refs"))?;
-        fs::write(self.cache.join("refs/main"), version.commit)?;
+        let draft = self.cache.join(format!("refs/.main-{}", std::process::id()));
+        fs::write(&draft, version.commit)?;
+        fs::rename(draft, self.cache.join("refs/main"))?;
         Ok(link)
     }
 

@@ -53,7 +53,7 @@ fn fetch(id: &str, files: &[&str]) -> Result<Option<PathBuf>> {
     let token = setting("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file).ok());
     let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let repository = Repository {
-        url: format!("{}/{id}/resolve/main", endpoint.trim_end_matches('/')),
+        url: format!("{}/{id}/resolve", endpoint.trim_end_matches('/')),
         token: token.map(|token| token.trim().into()).filter(|token: &String| !token.is_empty()),
         cache,
         shows_progress: !is_on("HF_HUB_DISABLE_PROGRESS_BARS"),

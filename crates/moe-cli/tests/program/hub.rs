@@ -23,8 +23,9 @@ fn serve(files: HashMap<&'static str, Vec<u8>>) -> (String, Receiver<String>) {
                 .map(Result::unwrap)
                 .take_while(|line| !line.is_empty())
                 .collect();
-            let name = request[0].split(' ').nth(1).unwrap().trim_start_matches("/owner/model/resolve/main/");
+            let name = request[0].split(' ').nth(1).unwrap().trim_start_matches("/owner/model/resolve/");
             sender.send(name.to_string()).unwrap();
+            let name = name.split_once('/').unwrap().1;
             let Some(file) = files.get(name) else {
                 stream
                     .write_all(b"HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
@@ -77,7 +78,9 @@ fn only_the_needed_files_are_downloaded_and_only_once() {
     fs::create_dir_all(cache.join("blobs")).unwrap();
     fs::write(cache.join("blobs/needed.incomplete"), &weights[..100]).unwrap();
     assert!(succeeds(&mut run("owner/model")).contains("owner/model (granitemoe), layer 0"));
-    assert!(!asked.try_iter().collect::<Vec<_>>().contains(&"other".into()));
+    let files: Vec<_> = asked.try_iter().collect();
+    let is_pinned = |file: &String| file == "main/config.json" || file.starts_with("abc/");
+    assert!(files.iter().all(|file| is_pinned(file) && !file.ends_with("other")), "{files:?}");
     assert!(fs::read(cache.join("snapshots/abc/needed")).unwrap() == weights);
     succeeds(&mut run("owner/model"));
     assert_eq!(asked.try_iter().count(), 0);

@@ -90,6 +90,19 @@ fn a_mistake_gives_one_line_and_no_file() {
     fails(moekit("run --output").arg(folder.path().join("missing/out")), 1, "cannot write --output");
 }
 
+#[test]
+fn nothing_is_lost_silently() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["config.json", "model.safetensors"] {
+        fs::copy(fixture("checkpoints/mixtral").join(file), folder.path().join(file)).unwrap();
+    }
+    let large = 1e6f32.to_le_bytes().repeat(16);
+    let x = TensorView::new(Dtype::F32, vec![16], &large).unwrap();
+    fs::write(folder.path().join("in"), safetensors::serialize([("x", x)], None).unwrap()).unwrap();
+    fails(moekit("run . --input in --dtype f16").current_dir(&folder), 1, "f16 cannot hold");
+    fails(moekit("run . --output model.safetensors").current_dir(&folder), 1, "part of the checkpoint");
+}
+
 fn real_granite_layer_matches_transformers(backend: &str) {
     let folder = tempfile::tempdir().unwrap();
     let (io, output) = (fixture("granite-layer12.safetensors"), folder.path().join("out"));

@@ -264,7 +264,7 @@ fn bad_layer<B: Backend>(device: &B) -> Outcome {
     let workspaces = [
         (layer.workspace(7, F32)?, "is for 7"),
         (layer.workspace(8, BF16)?, "of bf16"),
-        (other.workspace(8, F32)?, "(1, 4)"),
+        (other.workspace(8, F32)?, "[5, 3, 4, 1]"),
     ];
     for (mut workspace, words) in workspaces {
         refuses(device, x.shape(), words, |out| layer.forward_into(out, &x, &mut workspace))?;

@@ -28,6 +28,7 @@ impl<B: Backend> Routing<B> {
     /// positions end. Both are i32 or i64. Within an expert, rows keep the order of `indices`.
     ///
     /// A position is ignored if it is past the last bin, or its pair is out of range or was listed before.
+    /// Bins that fall give a valid routing too, but not the same one on every back end.
     pub fn from_indices<'i, 'b>(
         device: &B,
         indices: impl Into<View<'i, B>>,
