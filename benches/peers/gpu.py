@@ -33,11 +33,14 @@ def layers() -> None:
 def grouped_matmuls() -> None:
     for name, (tokens, hidden, width, experts, top_k) in LARGE_SHAPES.items():
         for projection, inputs, outputs in (("up", hidden, 2 * width), ("down", width, hidden)):
-            if selected(workload := f"gmm/{name}-{projection}"):
-                ids = torch.randn(tokens, experts, device="cuda").topk(top_k).indices.flatten()
-                ends = torch.bincount(ids, minlength=experts).cumsum(0).int()
-                work = partial(torch._grouped_mm, randn(len(ids), inputs), randn(experts, outputs, inputs).mT, ends)
-                report(workload, "torch grouped_mm", BF16, median_us(work), 2 * len(ids) * inputs * outputs)
+            ids = torch.randn(tokens, experts, device="cuda").topk(top_k).indices.flatten()
+            ends = torch.bincount(ids, minlength=experts).cumsum(0).int()
+            x, gradient, weights = randn(len(ids), inputs), randn(len(ids), outputs), randn(experts, outputs, inputs)
+            steps = {"forward": (x, weights.mT), "input-gradient": (gradient, weights), "weight-gradient": (gradient.T, x)}
+            for step, operands in steps.items():
+                if selected(workload := f"gmm/{name}-{projection}/{step}"):
+                    time = median_us(partial(torch._grouped_mm, *operands, ends))
+                    report(workload, "torch grouped_mm", BF16, time, 2 * len(ids) * inputs * outputs)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 //! Matrix products, with one weight for each group of rows or one for all.
 
 use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
-use crate::contract::{Device, MatmulRequest};
-use crate::{Backend, Groups, Result, Tensor, View, ViewMut};
+use crate::contract::{Device, MatmulRequest, WeightGradientRequest};
+use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut};
 
 const CHECK: Check = Check("grouped_matmul");
 
@@ -30,34 +30,88 @@ pub fn grouped_matmul<'x, 'w, B: Backend>(
     groups: &Groups<B>,
 ) -> Result<Tensor<B>> {
     let (x, weights) = (x.into(), weights.into());
-    let outputs = check_inputs(x, weights, groups)?;
+    let [_, outputs] = check_inputs(x, weights, groups)?;
     let mut out = Tensor::empty(device, x.dtype(), &[groups.rows(), outputs])?;
-    grouped_matmul_into(device, &mut out, x, weights, groups)?;
+    grouped_matmul_into(device, &mut out, x, weights, groups, MatmulOptions::new())?;
     Ok(out)
 }
 
 /// [`grouped_matmul`] into `out`. Each of the three may be f32, f16 or bf16; sums run in f32.
+///
+/// The gradient of `x` is this op on the gradient of `out`, with the last two axes of the weights transposed.
 pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
     device: &B,
     out: impl Into<ViewMut<'o, B>>,
     x: impl Into<View<'x, B>>,
     weights: impl Into<Weights<'w, B>>,
     groups: &Groups<B>,
+    options: MatmulOptions<'_, B>,
 ) -> Result<()> {
     let (out, x, weights) = (out.into(), x.into(), weights.into());
-    let outputs = check_inputs(x, weights, groups)?;
+    let [matrices, outputs] = check_inputs(x, weights, groups)?;
+    let local = options.local_groups(CHECK, "weights", matrices, groups)?;
     CHECK.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", groups.rows()), is("outputs", outputs)])?;
-    device.grouped_matmul(MatmulRequest { out, x, weights, groups: Some(groups) })
+    if let Some(bias) = options.bias {
+        CHECK.tensor(
+            "bias",
+            bias.layout(),
+            WIDE_FLOATS,
+            [is("matrices", matrices), is("outputs", outputs)],
+        )?;
+    }
+    device.grouped_matmul(MatmulRequest {
+        out,
+        x,
+        weights,
+        groups: Some(groups),
+        local,
+        bias: options.bias,
+        mode: options.mode,
+    })
 }
 
-fn check_inputs<B: Device>(x: View<'_, B>, weights: Weights<'_, B>, groups: &Groups<B>) -> Result<usize> {
+/// Returns the number of matrices, and their outputs.
+fn check_inputs<B: Device>(
+    x: View<'_, B>,
+    weights: Weights<'_, B>,
+    groups: &Groups<B>,
+) -> Result<[usize; 2]> {
     let [_, inputs] =
         CHECK.tensor("x", x.layout(), WIDE_FLOATS, [is("rows", groups.rows()), any("inputs")])?;
-    Ok(weights.shape(
-        CHECK,
-        "weights",
-        [is("groups", groups.count()), any("outputs"), is("inputs", inputs)],
-    )?[1])
+    let [matrices, outputs, _] =
+        weights.shape(CHECK, "weights", [any("matrices"), any("outputs"), is("inputs", inputs)])?;
+    Ok([matrices, outputs])
+}
+
+/// The gradient of a grouped matmul's weights: `out[g] = transpose(gradient[rows of g]) * x[rows of g]`.
+///
+/// `gradient` is `[rows, outputs]`, `x` is `[rows, inputs]` and `out` is `[matrices, outputs, inputs]`, each f32,
+/// f16 or bf16. An empty group's result is zero. The gradient of a bias is
+/// [`replicate_backward`](crate::replicate_backward) of the transposed `gradient`.
+pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
+    device: &B,
+    out: impl Into<ViewMut<'o, B>>,
+    gradient: impl Into<View<'g, B>>,
+    x: impl Into<View<'x, B>>,
+    groups: &Groups<B>,
+    options: MatmulOptions<'_, B>,
+) -> Result<()> {
+    let (check, out, gradient, x) = (Check("weight_gradient"), out.into(), gradient.into(), x.into());
+    let rows = is("rows", groups.rows());
+    let [_, outputs] = check.tensor("gradient", gradient.layout(), WIDE_FLOATS, [rows, any("outputs")])?;
+    let [_, inputs] = check.tensor("x", x.layout(), WIDE_FLOATS, [rows, any("inputs")])?;
+    let shape = [any("matrices"), is("outputs", outputs), is("inputs", inputs)];
+    let [matrices, ..] = check.tensor("out", out.layout(), WIDE_FLOATS, shape)?;
+    let local = options.local_groups(check, "out", matrices, groups)?;
+    check.that(options.bias.is_none(), || "`options` has a bias, which this op does not take".into())?;
+    device.weight_gradient(WeightGradientRequest {
+        out,
+        gradient,
+        x,
+        groups,
+        local,
+        add: options.mode == OutputMode::Add,
+    })
 }
 
 /// `out[r] = weight * x[r]` with one `weight`, `[outputs, inputs]`, for all rows: a router's logits, for one.
@@ -73,7 +127,7 @@ pub fn linear_into<'o, 'x, 'w, B: Backend>(
         check.tensor("weight", weight.layout(), WIDE_FLOATS, [any("outputs"), is("inputs", inputs)])?;
     check.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", rows), is("outputs", outputs)])?;
     let weights = Weights::Dense(weight.reshape(&[1, outputs, inputs])?);
-    device.grouped_matmul(MatmulRequest { out, x, weights, groups: None })
+    device.grouped_matmul(MatmulRequest::plain(out, x, weights, None))
 }
 
 impl<B: Device> Clone for Weights<'_, B> {

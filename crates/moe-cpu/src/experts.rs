@@ -3,7 +3,8 @@
 use moe_core::contract::{ExpertsOps, ExpertsRequest, ExpertsShape};
 use moe_core::{Activation, Layout, Result};
 
-use crate::matmul::Product;
+use crate::matmul::{Product, compute};
+use crate::matrix::{MatrixMut, row_ranges};
 use crate::permute::combine;
 use crate::{Cpu, unsupported};
 
@@ -21,9 +22,20 @@ impl ExpertsOps for Cpu {
         else {
             return Err(unsupported("experts", "this activation"));
         };
-        let groups = Some(routing.groups());
-        Product::fused(activated.view_mut(), x, routing).compute(self, experts.gate_up(), groups)?;
-        Product::plain(results.view_mut(), activated.view()).compute(self, experts.down(), groups)?;
+        let ranges = row_ranges(routing.groups());
+        let mut first =
+            Product::for_groups(MatrixMut::new(activated.view_mut()), x, experts.gate_up(), &ranges)?;
+        first.iter_mut().for_each(|product| product.fuse(routing));
+        // SAFETY: groups do not overlap.
+        unsafe { compute(self, &first) };
+        let second = Product::for_groups(
+            MatrixMut::new(results.view_mut()),
+            activated.view(),
+            experts.down(),
+            &ranges,
+        )?;
+        // SAFETY: as above.
+        unsafe { compute(self, &second) };
         combine(self, out.into(), results.view().into(), Some(weights), routing);
         Ok(())
     }

@@ -5,7 +5,7 @@
 //! of threads.
 //!
 //! ```
-//! use moe_cpu::{Cpu, Groups, array, grouped_matmul_into};
+//! use moe_cpu::{Cpu, Groups, MatmulOptions, array, grouped_matmul_into};
 //! use ndarray::{Array2, arr2, arr3};
 //!
 //! let cpu = Cpu::new();
@@ -13,7 +13,8 @@
 //! let weights = arr3(&[[[10.0f32]], [[100.0]]]);
 //! let groups = Groups::from_sizes(&cpu, &[2, 1], 3)?;
 //! let mut y = Array2::<f32>::zeros((3, 1));
-//! grouped_matmul_into(&cpu, array::view_mut(&mut y)?, array::view(&x)?, array::view(&weights)?, &groups)?;
+//! let (x, weights) = (array::view(&x)?, array::view(&weights)?);
+//! grouped_matmul_into(&cpu, array::view_mut(&mut y)?, x, weights, &groups, MatmulOptions::new())?;
 //! assert_eq!(y, arr2(&[[10.0], [20.0], [300.0]]));
 //! # Ok::<(), moe_cpu::Error>(())
 //! ```

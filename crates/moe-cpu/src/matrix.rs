@@ -54,6 +54,11 @@ impl<'a> Matrix<'a> {
         Self { data, dtype, rows, columns, row_stride, column_stride, memory: PhantomData }
     }
 
+    pub fn transposed(self) -> Self {
+        let column_stride = if self.rows > 1 { self.row_stride } else { 1 };
+        Self { rows: self.columns, columns: self.rows, row_stride: self.column_stride, column_stride, ..self }
+    }
+
     pub fn has_contiguous_rows(&self) -> bool {
         self.column_stride == 1
     }
@@ -74,7 +79,7 @@ impl<'a> Matrix<'a> {
 
     /// `values[i] = merge(values[i], element (row, column + i))`, for elements stored as `T`.
     #[inline(always)]
-    fn merge_raw<T: Copy, V: Copy>(
+    pub fn merge_raw<T: bytemuck::Pod, V: Copy>(
         &self,
         row: usize,
         column: usize,
@@ -168,6 +173,23 @@ impl<'a> MatrixMut<'a> {
     pub fn new(view: ViewMut<'a, Cpu>) -> Self {
         let layout = *view.layout();
         Self(Matrix::over(view.into_memory().as_mut_ptr(), &layout))
+    }
+
+    /// Each matrix of a view of three axes.
+    pub fn stack(view: ViewMut<'a, Cpu>) -> impl Iterator<Item = Self> {
+        let layout = *view.layout();
+        let (shape, strides) = (layout.shape(), layout.strides());
+        let first = Layout::strided(layout.dtype(), &shape[1..], &strides[1..], layout.byte_offset());
+        let first =
+            Matrix::over(view.into_memory().as_mut_ptr(), &first.expect("it is part of a valid layout"));
+        let step = strides[0] * first.dtype.size();
+        (0..shape[0]).map(move |index| Self(Matrix { data: first.data.wrapping_add(index * step), ..first }))
+    }
+
+    /// Adds the elements from `(row, column)` on to `values`. No other thread may write them.
+    #[inline(always)]
+    pub unsafe fn add_to(&self, simd: impl Simd, row: usize, column: usize, values: &mut [f32]) {
+        self.0.merge(simd, row, column, values, |value, old| value + old);
     }
 
     pub fn dtype(&self) -> DType {

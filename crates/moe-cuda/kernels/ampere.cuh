@@ -18,11 +18,14 @@ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 
 template <int PENDING> void wait_for_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-inline void load_fragments(uint32 (&fragments)[4], uint32 address) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3])
-                 : "r"(address)
-                 : "memory");
+template <bool TRANSPOSED> void load_fragments(uint32 (&fragments)[4], uint32 address) {
+#define LOAD(SUFFIX)                                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" SUFFIX ".shared.b16 {%0, %1, %2, %3}, [%4];"      \
+                 : "=r"(fragments[0]), "=r"(fragments[1]), "=r"(fragments[2]), "=r"(fragments[3]) \
+                 : "r"(address) : "memory")
+    if constexpr (TRANSPOSED) LOAD(".trans");
+    else LOAD("");
+#undef LOAD
 }
 
 // sums[16 x 8] += left[16 x 16] * right[8 x 16]^T

@@ -52,24 +52,30 @@ struct Barrier {
     }
 };
 
-// Every tensor map here has the axes (column, row, matrix). Boxes are clipped to it, and loads fill with zeros.
+// Every tensor map here has four axes: the column, the row, and two that choose a matrix.
+// Boxes are clipped to the map, and loads fill with zeros.
+struct Corner {
+    int column, row, matrix = 0, extra = 0;
+};
+#define CORNER "r"(corner.column), "r"(corner.row), "r"(corner.matrix), "r"(corner.extra)
+
 inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-inline void load_box(uint32 to, const TensorMap& map, int column, int row, int matrix, Barrier barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier.address) : "memory");
+inline void load_box(uint32 to, const TensorMap& map, Corner corner, Barrier barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(to), "l"(&map), CORNER, "r"(barrier.address) : "memory");
 }
 
 // The same, to the same place and barrier in both blocks of a cluster.
-inline void load_box_to_both(uint32 to, const TensorMap& map, int column, int row, int matrix, Barrier barrier) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                 "[%0], [%1, {%2, %3, %4}], [%5], %6;"
-                 ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(barrier.address), "h"((uint16)3) : "memory");
+inline void load_box_to_both(uint32 to, const TensorMap& map, Corner corner, Barrier barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 ::"r"(to), "l"(&map), CORNER, "r"(barrier.address), "h"((uint16)3) : "memory");
 }
 
-inline void store_box(const TensorMap& map, int column, int row, int matrix, uint32 from) {
-    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                 ::"l"(&map), "r"(column), "r"(row), "r"(matrix), "r"(from) : "memory");
+inline void store_box(const TensorMap& map, Corner corner, uint32 from) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 ::"l"(&map), CORNER, "r"(from) : "memory");
 }
 
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -82,8 +88,16 @@ inline void store_fragments(uint32 address, const uint32 (&fragments)[4]) {
                  ::"r"(address), "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) : "memory");
 }
 
-// Describes a `swizzled` tile to wgmma: 1024 bytes from one 8 rows to the next.
-inline uint64 describe_operand(uint32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+// Describes a `swizzled` tile of 64 inputs to wgmma, with 1024 bytes from one 8 rows to the next. Its rows are lines;
+// or if TRANSPOSED they are inputs, and each 64 lines are such a tile of their own.
+template <bool TRANSPOSED = false> struct Operand {
+    uint32 address;
+
+    // The 16 inputs from 16 * `index` on.
+    uint64 slice(int index) const {
+        return ((address & 0x3ffff) >> 4) + index * (TRANSPOSED ? 128 : 2) | (TRANSPOSED ? 512ull : 1ull) << 16 | 64ull << 32 | 1ull << 62;
+    }
+};
 
 inline void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -111,16 +125,17 @@ template <int COUNT> void pin_registers(float (&sums)[COUNT]) {
 #define SUMS_32 SUMS_16(0), SUMS_16(16)
 #define SUMS_64 SUMS_32, SUMS_16(32), SUMS_16(48)
 #define SUMS_128 SUMS_64, SUMS_16(64), SUMS_16(80), SUMS_16(96), SUMS_16(112)
-#define WGMMA_OF(TYPE, COUNT, SHAPE, OPERANDS, ADD)                                                                      \
+#define WGMMA_OF(TYPE, COUNT, SHAPE, OPERANDS, ADD, TRANSPOSES)                                                                \
     asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " ADD ", 0;\nwgmma.mma_async.sync.aligned." SHAPE ".f32." TYPE "." TYPE \
-                 " {" NAMES_##COUNT "}, " OPERANDS ", add, 1, 1, 0, 0;\n}"                                               \
-                 : SUMS_##COUNT : "l"(left), "l"(right), "r"((int)add))
+                 " {" NAMES_##COUNT "}, " OPERANDS ", add, 1, 1, " TRANSPOSES ";\n}"                                           \
+                 : SUMS_##COUNT : "l"(left.slice(slice)), "l"(right.slice(slice)), "r"((int)add), "n"((int)LEFT), "n"((int)RIGHT))
 #define WGMMA(...) { if constexpr (DTYPE == BF16) WGMMA_OF("bf16", __VA_ARGS__); else WGMMA_OF("f16", __VA_ARGS__); }
 
 // sums[64 x N] = left[64 x 16] * right[N x 16]^T, plus the old sums if `add`, by a whole warpgroup. N is 2 * COUNT.
 // A warp has 16 rows; sums[4 * j + 2 * h + i] is row 8 * h + lane / 4 and column 8 * j + 2 * (lane % 4) + i.
-template <int DTYPE, int COUNT> void wgmma(float (&sums)[COUNT], uint64 left, uint64 right, bool add) {
-    if constexpr (COUNT == 32) WGMMA(32, "m64n64k16", "%32, %33", "%34")
-    else if constexpr (COUNT == 64) WGMMA(64, "m64n128k16", "%64, %65", "%66")
-    else WGMMA(128, "m64n256k16", "%128, %129", "%130")
+template <int DTYPE, int COUNT, bool LEFT, bool RIGHT>
+void wgmma(float (&sums)[COUNT], Operand<LEFT> left, Operand<RIGHT> right, int slice, bool add) {
+    if constexpr (COUNT == 32) WGMMA(32, "m64n64k16", "%32, %33", "%34", "%35, %36")
+    else if constexpr (COUNT == 64) WGMMA(64, "m64n128k16", "%64, %65", "%66", "%67, %68")
+    else WGMMA(128, "m64n256k16", "%128, %129", "%130", "%131, %132")
 }

@@ -1,20 +1,37 @@
 // What the three matmul kernels share: the problem, and how a tile index finds its group.
 //
-// out[r] = weights[g] * x[r] for each row r of each group g. With FUSED set, row r of x is instead its pair's
-// token, weights[g] has `outputs` gate rows and then as many up rows, and out = silu(gate) * up.
+// The host defines FORM, and EXTRAS if there may be a bias or an output to add to.
 #pragma once
 #include "groups.cuh"
 
+// The order of `Form` in matmul.rs.
+enum Form : int {
+    // out[r] = weights[g] * x[r] for each row r of each group g.
+    PLAIN,
+    // Row r of x is its pair's token, weights[g] has `outputs` gate rows and as many up rows, and out = silu(gate) * up.
+    GATHERED_SWIGLU,
+    // As PLAIN, with each matrix of weights stored [inputs, outputs].
+    TRANSPOSED_WEIGHTS,
+    // out[g] = transpose(x[rows of g]) * weights[rows of g]: a group's rows are the inputs of a product of its own,
+    // `height` by `outputs`, and both operands are stored with the inputs first.
+    WEIGHT_GRADIENT,
+};
+constexpr bool FUSED = FORM == GATHERED_SWIGLU, RAGGED_INPUTS = FORM == WEIGHT_GRADIENT;
+constexpr bool X_TRANSPOSED = RAGGED_INPUTS, WEIGHTS_TRANSPOSED = RAGGED_INPUTS || FORM == TRANSPOSED_WEIGHTS;
+
 struct Matmul {
-    Matrix out, x, weights;
-    // Bytes from one group's weights to the next.
+    Matrix out, x, weights, bias;
+    // Bytes from one group's matrix to the next: of the weights, or of the output if the inputs are ragged.
     int64 group_stride;
     Groups groups;
     const int* pair_of_row;
-    int top_k, inputs, outputs;
+    int top_k, inputs, outputs, height, add;
 
     int source_row(int row) const { return FUSED ? pair_of_row[row] / top_k : row; }
-    const char* weight_row(int group, int row) const { return weights.at(row, 0) + group * group_stride; }
+    // The rows of output that a group of this length has.
+    int rows_of(int length) const { return RAGGED_INPUTS ? height : length; }
+    const char* weights_of(int group) const { return weights.data + (RAGGED_INPUTS ? 0 : group * group_stride); }
+    char* out_at(int group, int row, int column) const { return out.at(row, column) + (RAGGED_INPUTS ? group * group_stride : 0); }
 };
 
 // A group, and a position among its units of work.
@@ -39,7 +56,7 @@ struct GroupCursor {
                 start = groups.starts ? groups.starts[group] : 0;
                 length = groups.starts ? groups.lengths[group] : groups.rows;
             }
-            const int units = units_of(length);
+            const int units = group < groups.count ? units_of(length) : 0;
             units_through = units_through_chunk + warp_inclusive_sum(units);
             units_before = units_through - units;
             units_through_chunk = __shfl_sync(ALL_LANES, units_through, 31);
@@ -54,9 +71,15 @@ struct GroupCursor {
 // Tiles run down a band of this many row blocks before they move right, so that those in flight share L2.
 constexpr int BAND = 8;
 
-// Rows `row..end` of a group, at most a tile of them, and the first of the tile's output columns.
+// Rows `row..end` of a group's output, at most a tile of them; the first of the tile's columns; and its inputs.
 struct Tile {
-    int group, row, end, column;
+    int group, row, end, column, input, input_end;
+
+    Tile(const Matmul& problem, const Place& place, int rows_above, int column) : group(place.group), column(column) {
+        const int start = RAGGED_INPUTS ? 0 : place.start;
+        row = start + rows_above, end = start + problem.rows_of(place.length);
+        input = RAGGED_INPUTS ? place.start : 0, input_end = RAGGED_INPUTS ? place.start + place.length : problem.inputs;
+    }
 };
 
 // Calls `body(tile)` for this block's share of the tiles of ROWS x COLUMNS outputs.
@@ -64,18 +87,34 @@ template <int ROWS, int COLUMNS, class Body> void for_each_tile(const Matmul& pr
     const int across = divide_up(problem.outputs, COLUMNS);
     GroupCursor cursor;
     Place place;
-    auto tiles_of = [&](int length) { return divide_up(length, ROWS) * across; };
+    auto blocks_of = [&](int length) { return divide_up(problem.rows_of(length), ROWS); };
+    auto tiles_of = [&](int length) { return blocks_of(length) * across; };
     for (int unit = blockIdx.x; cursor.seek(problem.groups, unit, tiles_of, place); unit += gridDim.x) {
         const int top = place.unit / (BAND * across) * BAND, within = place.unit - top * across;
-        const int height = min(BAND, divide_up(place.length, ROWS) - top);
-        body(Tile{place.group, place.start + (top + within % height) * ROWS, place.start + place.length, within / height * COLUMNS});
+        const int height = min(BAND, blocks_of(place.length) - top);
+        body(Tile(problem, place, (top + within % height) * ROWS, within / height * COLUMNS));
     }
 }
 
+inline float load_wide(const char* address, int dtype) { return dtype == F32 ? *(const float*)address : load_16_bits(address, dtype); }
+
 // Stores two adjacent results, the first at an even column, as far as they are inside the output.
-inline void store_pair(const Matmul& problem, int row, int column, float first, float second) {
+inline void store_pair(const Matmul& problem, int group, int row, int column, float first, float second) {
     const Matrix& out = problem.out;
-    char* address = out.at(row, column);
+    char* address = problem.out_at(group, row, column);
+    if (EXTRAS && problem.add && !problem.bias.data && out.aligned && out.dtype == F32 && column + 1 < problem.outputs) {
+        // Summing gradients in f32 is the usual case.
+        const float2 old = *(const float2*)address;
+        first += old.x, second += old.y;
+    } else if (EXTRAS) {
+        auto complete = [&](float& value, int offset) {
+            if (column + offset >= problem.outputs) return;
+            if (problem.bias.data) value += load_wide(problem.bias.at(group, column + offset), problem.bias.dtype);
+            if (problem.add) value += load_wide(address + offset * out.column_stride, out.dtype);
+        };
+        complete(first, 0);
+        complete(second, 1);
+    }
     if (out.aligned && column + 1 < problem.outputs) {
         if (out.dtype == F32) *(float2*)address = {first, second};
         else *(uint32*)address = out.dtype == BF16 ? encode_pair<BF16>(first, second) : encode_pair<F16>(first, second);

@@ -7,50 +7,69 @@ constexpr int THREADS = 256, TILE = 128, HALF = TILE / 2, STEP = 16;
 // When fused, a tile's left half is gate rows and its right half the matching up rows.
 constexpr int TILE_OUTPUTS = FUSED ? HALF : TILE;
 
-// Four inputs of the row at `row`, from `input` on. A null row, and inputs past the end, are zero.
-inline float4 load_inputs(const Matrix& matrix, const char* row, int input, int inputs) {
-    if (row && matrix.aligned && matrix.dtype == F32 && input + 4 <= inputs) return *(const float4*)(row + (int64)input * 4);
-    auto element = [&](int index) {
-        return row && index < inputs ? load_float(row + index * matrix.column_stride, matrix.dtype) : 0.0f;
-    };
-    return {element(input), element(input + 1), element(input + 2), element(input + 3)};
+// Four elements of the row at `row`, from `column` on. A null row, and columns past `end`, are zero.
+inline float4 load_four(const Matrix& matrix, const char* row, int column, int end) {
+    if (row && matrix.aligned && matrix.dtype == F32 && column + 4 <= end) return *(const float4*)(row + (int64)column * 4);
+    auto element = [&](int index) { return row && index < end ? load_wide(row + index * matrix.column_stride, matrix.dtype) : 0.0f; };
+    return {element(column), element(column + 1), element(column + 2), element(column + 3)};
 }
+
+// A thread's share of bringing one half of an operand's tile to shared memory: four elements that are adjacent
+// where they are stored. That is four inputs of a line, or if TRANSPOSED one input of four lines.
+template <bool TRANSPOSED> struct Loader {
+    const char* source;
+    int first_line, end;
+    float4 fetched;
+
+    static int line() { return TRANSPOSED ? threadIdx.x % 16 * 4 : threadIdx.x / 4; }
+    static int input() { return TRANSPOSED ? threadIdx.x / 16 : threadIdx.x % 4 * 4; }
+
+    template <class RowOf> void start(const Matrix& matrix, const char* base, int first, int lines_end, RowOf row_of) {
+        first_line = first + line(), end = lines_end;
+        source = TRANSPOSED ? base : first_line < end ? base + row_of(first_line) * matrix.row_stride : nullptr;
+    }
+    void fetch(const Matrix& matrix, int first_input, int input_end) {
+        const int own = first_input + input();
+        if (TRANSPOSED) fetched = load_four(matrix, own < input_end ? source + own * matrix.row_stride : nullptr, first_line, end);
+        else fetched = load_four(matrix, source, own, input_end);
+    }
+    void store(float (&stage)[STEP][TILE + 4], int half) const {
+        float* to = &stage[input()][half * HALF + line()];
+        if (TRANSPOSED) *(float4*)to = fetched;
+        else to[0] = fetched.x, to[TILE + 4] = fetched.y, to[2 * (TILE + 4)] = fetched.z, to[3 * (TILE + 4)] = fetched.w;
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_fma(const Matmul problem) {
     // [buffer][x or weights][input][row], padded against bank conflicts in the transposing stores.
     __shared__ __align__(16) float stages[2][2][STEP][TILE + 4];
-    const int load_row = threadIdx.x / 4, load_input = threadIdx.x % 4 * 4;
     const int own_row = threadIdx.x / 16 * 4, own_column = threadIdx.x % 16 * 4;
     wait_for_earlier_kernels();
 
     for_each_tile<TILE, TILE_OUTPUTS>(problem, [&](const Tile& tile) {
-        const char* sources[2][2];
+        Loader<X_TRANSPOSED> x[2];
+        Loader<WEIGHTS_TRANSPOSED> weights[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const int row = tile.row + half * HALF + load_row, output = tile.column + (FUSED ? 0 : half * HALF) + load_row;
-            sources[0][half] = row < tile.end ? problem.x.at(problem.source_row(row), 0) : nullptr;
-            sources[1][half] = output < problem.outputs ? problem.weight_row(tile.group, output + FUSED * half * problem.outputs) : nullptr;
+            x[half].start(problem.x, problem.x.data, tile.row + half * HALF, tile.end, [&](int row) { return problem.source_row(row); });
+            weights[half].start(problem.weights, problem.weights_of(tile.group), tile.column + (FUSED ? 0 : half * HALF), problem.outputs,
+                                [&](int output) { return output + FUSED * half * problem.outputs; });
         }
-        float4 fetched[2][2];
         auto fetch = [&](int step) {
 #pragma unroll
-            for (int part = 0; part < 4; ++part) {
-                const Matrix& matrix = part < 2 ? problem.x : problem.weights;
-                fetched[part / 2][part % 2] = load_inputs(matrix, sources[part / 2][part % 2], step * STEP + load_input, problem.inputs);
+            for (int half = 0; half < 2; ++half) {
+                x[half].fetch(problem.x, tile.input + step * STEP, tile.input_end);
+                weights[half].fetch(problem.weights, tile.input + step * STEP, tile.input_end);
             }
         };
 
         float sums[8][8] = {};
-        const int steps = divide_up(problem.inputs, STEP);
+        const int steps = divide_up(tile.input_end - tile.input, STEP);
         fetch(0);
         for (int step = 0; step < steps; ++step) {
             auto& stage = stages[step % 2];
 #pragma unroll
-            for (int part = 0; part < 4; ++part) {
-                const float* values = &fetched[part / 2][part % 2].x;
-#pragma unroll
-                for (int index = 0; index < 4; ++index) stage[part / 2][load_input + index][part % 2 * HALF + load_row] = values[index];
-            }
+            for (int half = 0; half < 2; ++half) x[half].store(stage[0], half), weights[half].store(stage[1], half);
             __syncthreads();
             if (step + 1 < steps) fetch(step + 1);
 #pragma unroll
@@ -77,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_fma(const Matmul
             };
 #pragma unroll
             for (int index = 0; index < (FUSED ? 4 : 8); index += 2) {
-                store_pair(problem, row, tile.column + index / 4 * HALF + own_column + index % 4, result(index), result(index + 1));
+                store_pair(problem, tile.group, row, tile.column + index / 4 * HALF + own_column + index % 4, result(index), result(index + 1));
             }
         }
     });

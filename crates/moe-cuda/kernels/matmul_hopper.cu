@@ -5,7 +5,7 @@
 // weights, each loading half of them for both.
 //
 // The host defines ELEMENT (the dtype of both operands), TILE_WEIGHTS (64, 128 or 256), CLUSTER (1 or 2), STAGES, and
-// STAGED, set when the output is ELEMENT with aligned rows, so that it can leave through shared memory and TMA.
+// STAGED, set when the output is ELEMENT with aligned rows and no EXTRAS, so that it can leave through shared memory and TMA.
 #include "hopper.cuh"
 #include "matmul.cuh"
 
@@ -23,7 +23,7 @@ struct Ring {
     int stage = 0, parity = 0;
 
     uint32 slab(int index) const { return base + stage * STAGE_BYTES + index * SLAB_BYTES; }
-    uint32 weights(int half) const { return slab(2) + half * HALF_BYTES; }
+    uint32 weights() const { return slab(2); }
     uint32 strips(int warp) const { return base + STAGES * STAGE_BYTES + warp * 2 * STRIP_BYTES; }
     Barrier filled() const { return {strips(MULTIPLYING_WARPS) + stage * 16}; }
     Barrier emptied() const { return {filled().address + 8}; }
@@ -31,6 +31,9 @@ struct Ring {
         if (++stage == STAGES) stage = 0, parity ^= 1;
     }
 };
+
+// An empty group takes one step too, whose boxes are all zeros.
+inline int steps_end(const Tile& tile) { return RAGGED_INPUTS ? max(tile.input_end, tile.input + 1) : tile.input_end; }
 
 inline int block_rank() { return CLUSTER == 1 ? 0 : rank_in_cluster(); }
 inline int slab_row(const Tile& tile, int slab) { return tile.row + (slab * CLUSTER + block_rank()) * SLAB; }
@@ -42,13 +45,13 @@ inline int slab_row(const Tile& tile, int slab) { return tile.row + (slab * CLUS
 template <class Body> void for_each_cluster_tile(const Matmul& problem, Body body) {
     const int across = divide_up(problem.outputs, TILE_OUTPUTS);
     auto units_of = [&](int length) {
-        const int halves = divide_up(length, TILE_ROWS / 2);
+        const int halves = divide_up(problem.rows_of(length), TILE_ROWS / 2);
         return halves == 1 ? across : halves / 2 * across + halves % 2 * divide_up(across, 2);
     };
     GroupCursor cursor;
     Place place;
     for (int unit = blockIdx.x / CLUSTER; cursor.seek(problem.groups, unit, units_of, place); unit += gridDim.x / CLUSTER) {
-        const int halves = divide_up(place.length, TILE_ROWS / 2), blocks = halves / 2;
+        const int halves = divide_up(problem.rows_of(place.length), TILE_ROWS / 2), blocks = halves / 2;
         int block = 0, column = place.unit, count = 1;
         if (blocks > 0) {
             // Within a band, units go by pairs of columns: the half tiles if any, and then each column's whole tiles.
@@ -60,17 +63,31 @@ template <class Body> void for_each_cluster_tile(const Matmul& problem, Body bod
             else block = top + position % height, column += position / height;
         }
         for (; count > 0; --count, ++column) {
-            body(Tile{place.group, place.start + block * TILE_ROWS, place.start + place.length, column * TILE_OUTPUTS});
+            body(Tile(problem, place, block * TILE_ROWS, column * TILE_OUTPUTS));
         }
     }
 }
 
+// Inputs past a group's end must read as zero, and one map has to serve every group. So its row axis is RAGGED_ROWS
+// long and the group is put against that end. The other two axes, with strides of 2^34 - pitch and pitch, bring the
+// address back to the group's own rows, modulo 2^64. The method is QuACK's.
+constexpr int RAGGED_ROWS = 1 << 30;
+inline Corner ragged_corner(const Tile& tile, int column, int input) {
+    return {column, RAGGED_ROWS - (tile.input_end - input), RAGGED_ROWS, tile.input_end};
+}
+
 inline void load_weights(const Matmul& problem, const TensorMap& map, const Ring& ring, const Tile& tile, int input) {
-    auto row = [&](int half) { return tile.column + half * (FUSED ? problem.outputs : HALF_WEIGHTS); };
-    if constexpr (CLUSTER == 2) {
-        load_box_to_both(ring.weights(block_rank()), map, input, row(block_rank()), tile.group, ring.filled());
-    } else {
-        for (int half = 0; half < 2; ++half) load_box(ring.weights(half), map, input, row(half), tile.group, ring.filled());
+    // A transposed box has only 64 lines, since those are then its 128 bytes.
+    constexpr int BOX_LINES = WEIGHTS_TRANSPOSED ? 64 : HALF_WEIGHTS;
+#pragma unroll
+    for (int offset = 0; offset < TILE_WEIGHTS / CLUSTER; offset += BOX_LINES) {
+        const int position = block_rank() * HALF_WEIGHTS + offset;
+        const int line = tile.column + (FUSED ? position / HALF_WEIGHTS * problem.outputs : position);
+        const Corner corner = RAGGED_INPUTS        ? ragged_corner(tile, line, input)
+                              : WEIGHTS_TRANSPOSED ? Corner{line, input, tile.group}
+                                                   : Corner{input, line, tile.group};
+        if constexpr (CLUSTER == 2) load_box_to_both(ring.weights() + position * 128, map, corner, ring.filled());
+        else load_box(ring.weights() + position * 128, map, corner, ring.filled());
     }
 }
 
@@ -84,14 +101,14 @@ struct Gather {
 #pragma unroll
         for (int pass = 0; pass < 8; ++pass) {
             const int row = slab_row(tile, pass / 4) + pass % 4 * 16 + threadIdx.x / 8;
-            pairs[pass] = problem.pair_of_row[min(row, tile.end - 1)];
+            pairs[pass] = FUSED ? problem.pair_of_row[min(row, tile.end - 1)] : 0;
             passes += row < tile.end;
         }
 #pragma unroll
         for (int pass = 0; pass < 8; ++pass) {
             sources[pass] = problem.x.at((uint32)pairs[pass] / problem.top_k, 0) + threadIdx.x % 8 * 16;
             // Keeps the address in registers; the compiler would rather compute it again at every step.
-            asm volatile("" : "+l"(sources[pass]));
+            if (FUSED) asm volatile("" : "+l"(sources[pass]));
         }
     }
 
@@ -111,21 +128,20 @@ inline void load(const Matmul& problem, const TensorMap& x_map, const TensorMap&
     if (!FUSED && threadIdx.x >= 32) return;
 
     for_each_cluster_tile(problem, [&](const Tile& tile) {
-#if FUSED
         const Gather gather(problem, tile);
-#endif
         const int slabs = FUSED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end);
-        for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+        for (int input = tile.input; input < steps_end(tile); input += STEP, ring.advance()) {
             ring.emptied().wait(ring.parity ^ 1);
             if (threadIdx.x == 0) {
                 ring.filled().arrive_expecting(2 * HALF_BYTES + slabs * SLAB_BYTES);
                 load_weights(problem, weights_map, ring, tile, input);
                 // Rows past the group's end come along, and their results are never stored.
-                for (int slab = 0; slab < slabs; ++slab) load_box(ring.slab(slab), x_map, input, slab_row(tile, slab), 0, ring.filled());
+                for (int slab = 0; slab < slabs; ++slab) {
+                    const int row = slab_row(tile, slab);
+                    load_box(ring.slab(slab), x_map, RAGGED_INPUTS ? ragged_corner(tile, row, input) : Corner{input, row}, ring.filled());
+                }
             }
-#if FUSED
-            gather.copy(problem, ring, input);
-#endif
+            if (FUSED) gather.copy(problem, ring, input);
             __syncwarp();
         }
     });
@@ -161,12 +177,12 @@ inline void store_staged(const Matmul& problem, const TensorMap& map, const Sums
         __syncwarp();
 
         if (row + 16 <= tile.end) {
-            if (lane == 0 && column < problem.outputs) store_box(map, column, row, 0, strip);
+            if (lane == 0 && column < problem.outputs) store_box(map, {column, row, RAGGED_INPUTS ? tile.group : 0}, strip);
         } else {
             // TMA would overwrite the next group's rows.
             for (int line = lane / 8; row + line < tile.end && column + lane % 8 * 8 < problem.outputs; line += 4) {
                 const void* from = __cvta_shared_to_generic(strip + swizzled(line, lane % 8));
-                *(uint4*)problem.out.at(row + line, column + lane % 8 * 8) = *(const uint4*)from;
+                *(uint4*)problem.out_at(tile.group, row + line, column + lane % 8 * 8) = *(const uint4*)from;
             }
         }
         if (lane == 0) commit_stores();
@@ -177,7 +193,7 @@ inline void store_directly(const Matmul& problem, const Sums& sums, const Tile& 
 #pragma unroll
     for (int index = 0; index < TILE_OUTPUTS / 2; index += 2) {
         const int target = row + index % 4 * 4 + lane_index() / 4, column = tile.column + index / 4 * 8 + lane_index() % 4 * 2;
-        if (target < tile.end) store_pair(problem, target, column, result(sums, index), result(sums, index + 1));
+        if (target < tile.end) store_pair(problem, tile.group, target, column, result(sums, index), result(sums, index + 1));
     }
 }
 
@@ -192,7 +208,7 @@ inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring,
 
     for_each_cluster_tile(problem, [&](const Tile& tile) {
         if (slab_row(tile, slab) >= tile.end) {
-            for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+            for (int input = tile.input; input < steps_end(tile); input += STEP, ring.advance()) {
                 ring.filled().wait(ring.parity);
                 __syncwarp();
                 release(ring.emptied());
@@ -201,18 +217,19 @@ inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring,
         }
         Sums sums;
         Barrier previous;
-        for (int input = 0; input < problem.inputs; input += STEP, ring.advance()) {
+        for (int input = tile.input; input < steps_end(tile); input += STEP, ring.advance()) {
             ring.filled().wait(ring.parity);
             // Gathered rows arrive as ordinary writes.
             if (FUSED) fence_for_async_units();
-            const uint64 left = describe_operand(ring.slab(slab)), right = describe_operand(ring.weights(0));
+            const Operand<X_TRANSPOSED> left{ring.slab(slab)};
+            const Operand<WEIGHTS_TRANSPOSED> right{ring.weights()};
             begin_wgmmas();
 #pragma unroll
-            for (int slice = 0; slice < STEP / 16; ++slice) wgmma<ELEMENT>(sums, left + 2 * slice, right + 2 * slice, input + slice > 0);
+            for (int slice = 0; slice < STEP / 16; ++slice) wgmma<ELEMENT>(sums, left, right, slice, input > tile.input || slice > 0);
             commit_wgmmas();
             // One step stays in flight, so the tensor cores never wait for this loop.
             wait_for_wgmmas<1>();
-            if (input > 0) release(previous);
+            if (input > tile.input) release(previous);
             previous = ring.emptied();
         }
         wait_for_wgmmas<0>();

@@ -9,14 +9,21 @@ constexpr int OPERAND_BYTES = TILE * STEP * 2, STAGE_BYTES = 2 * OPERAND_BYTES;
 // When fused, a tile's weight rows alternate between 8 of the gate and the matching 8 of up.
 constexpr int TILE_OUTPUTS = FUSED ? TILE / 2 : TILE;
 
-// Brings 8 inputs of a row to shared memory. A negative row, and inputs past the end, are zero.
-inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int input, int inputs) {
-    const int count = row < 0 ? 0 : min(max(inputs - input, 0), 8);
-    const char* from = base + row * matrix.row_stride + input * matrix.column_stride;
+// Brings 8 elements of a row to shared memory. A negative row, and columns past `end`, are zero.
+inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int column, int end) {
+    const int count = row < 0 ? 0 : min(max(end - column, 0), 8);
+    const char* from = base + row * matrix.row_stride + column * matrix.column_stride;
     if (matrix.aligned && count == 8) return copy_or_clear_async(to, from, true);
     auto element = [&](int index) -> uint32 { return index < count ? *(const uint16*)(from + index * matrix.column_stride) : 0; };
     auto word = [&](int index) { return element(2 * index) | element(2 * index + 1) << 16; };
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");
+}
+
+// The fragments of 16 lines by 16 inputs. A TRANSPOSED tile is stored as two of 64 inputs by 64 lines.
+// Each lane gives the corner of the 8 x 8 square that its quarter of the warp loads.
+template <bool TRANSPOSED> void load_square(uint32 (&fragments)[4], uint32 tile, int line, int input) {
+    const int offset = lane_index() % 8;
+    load_fragments<TRANSPOSED>(fragments, tile + (TRANSPOSED ? swizzled(line / 64 * 64 + input + offset, line % 64 / 8) : swizzled(line + offset, input / 8)));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul problem) {
@@ -31,19 +38,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
 #pragma unroll
         for (int pass = 0; pass < 4; ++pass) {
             const int row = tile.row + pass * 32 + load_row;
-            x_rows[pass] = row < tile.end ? problem.source_row(row) : -1;
+            x_rows[pass] = !X_TRANSPOSED && row < tile.end ? problem.source_row(row) : -1;
         }
-        const char* weights = problem.weight_row(tile.group, 0);
-        const int steps = divide_up(problem.inputs, STEP);
+        const char* weights = problem.weights_of(tile.group);
+        const int steps = divide_up(tile.input_end - tile.input, STEP);
         auto load_step = [&](int step) {
             const uint32 stage = stages + step % STAGES * STAGE_BYTES;
 #pragma unroll
             for (int pass = 0; pass < 4 && step < steps; ++pass) {
-                const int line = pass * 32 + load_row, input = step * STEP + chunk * 8;
-                const int output = tile.column + (FUSED ? line / 16 * 8 + line % 8 : line);
+                const int line = pass * 32 + load_row, first = tile.input + step * STEP;
+                const uint32 to = stage + swizzled(line, chunk);
+                // Where the thread's chunk lies in a plain tile, and in a transposed one.
+                const int input = first + chunk * 8, output = tile.column + (FUSED ? line / 16 * 8 + line % 8 : line);
+                const int input_row = first + line % 64 < tile.input_end ? first + line % 64 : -1, offset = line / 64 * 64 + chunk * 8;
                 const int weight_row = output < problem.outputs ? output + FUSED * (line / 8 % 2) * problem.outputs : -1;
-                load_chunk(stage + swizzled(line, chunk), problem.x, problem.x.data, x_rows[pass], input, problem.inputs);
-                load_chunk(stage + OPERAND_BYTES + swizzled(line, chunk), problem.weights, weights, weight_row, input, problem.inputs);
+                if (X_TRANSPOSED) load_chunk(to, problem.x, problem.x.data, input_row, tile.row + offset, tile.end);
+                else load_chunk(to, problem.x, problem.x.data, x_rows[pass], input, tile.input_end);
+                if (WEIGHTS_TRANSPOSED) load_chunk(to + OPERAND_BYTES, problem.weights, weights, input_row, tile.column + offset, problem.outputs);
+                else load_chunk(to + OPERAND_BYTES, problem.weights, weights, weight_row, input, tile.input_end);
             }
             commit_copies();
         };
@@ -62,13 +74,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
                 uint32 right[2][4];
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
-                    const int line = warp_column + half * 16 + lane / 16 * 8 + lane % 8;
-                    load_fragments(right[half], stage + OPERAND_BYTES + swizzled(line, 2 * slice + lane / 8 % 2));
+                    const int line = warp_column + half * 16 + lane / 16 * 8;
+                    load_square<WEIGHTS_TRANSPOSED>(right[half], stage + OPERAND_BYTES, line, slice * 16 + lane / 8 % 2 * 8);
                 }
 #pragma unroll
                 for (int down = 0; down < 4; ++down) {
                     uint32 left[4];
-                    load_fragments(left, stage + swizzled(warp_row + down * 16 + lane % 16, 2 * slice + lane / 16));
+                    load_square<X_TRANSPOSED>(left, stage, warp_row + down * 16 + lane / 8 % 2 * 8, slice * 16 + lane / 16 * 8);
 #pragma unroll
                     for (int across = 0; across < 4; ++across) {
                         mma<ELEMENT>(sums[down][across], left, right[across / 2][across % 2 * 2], right[across / 2][across % 2 * 2 + 1]);
@@ -88,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
                     return FUSED ? value * fast_sigmoid(value) * sums[line / 2][across | 1][line % 2 * 2 + index] : value;
                 };
                 const int column = (warp_column + across * 8) / (FUSED ? 2 : 1) + lane % 4 * 2;
-                store_pair(problem, row, tile.column + column, result(0), result(1));
+                store_pair(problem, tile.group, row, tile.column + column, result(0), result(1));
             }
         }
     });

@@ -44,12 +44,12 @@ extern "C" __global__ void __launch_bounds__(256) peak_16_bit(float* sink, const
     for (int index = threadIdx.x; index < (64 + 256) * 32; index += 256) operands[index] = noise(index);
     fence_for_async_units();
     __syncthreads();
-    const uint64 left = describe_operand(shared_address(operands)), right = describe_operand(shared_address(operands + 64 * 32));
+    const Operand<> left{shared_address(operands)}, right{shared_address(operands + 64 * 32)};
     float sums[128];
     for (int round = 0; round < rounds; ++round) {
         begin_wgmmas();
 #pragma unroll
-        for (int slice = 0; slice < 4; ++slice) wgmma<BF16>(sums, left + 2 * slice, right + 2 * slice, round + slice > 0);
+        for (int slice = 0; slice < 4; ++slice) wgmma<BF16>(sums, left, right, slice, round + slice > 0);
         commit_wgmmas();
         wait_for_wgmmas<1>();
     }

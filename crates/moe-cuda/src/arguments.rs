@@ -31,6 +31,19 @@ pub(crate) struct GroupTable {
     pub rows: i32,
 }
 
+impl GroupTable {
+    /// The groups `local`, which must be among these.
+    pub fn narrow(self, local: std::ops::Range<usize>) -> Self {
+        let skipped = (local.start * size_of::<i32>()) as u64;
+        Self {
+            starts: self.starts + skipped,
+            lengths: self.lengths + skipped,
+            count: local.len() as i32,
+            ..self
+        }
+    }
+}
+
 /// Makes the arguments of one op, refusing memory of another device.
 #[derive(Clone, Copy)]
 pub(crate) struct Arguments<'a> {

@@ -4,7 +4,7 @@ use moe_core::contract::{ExpertsOps, ExpertsRequest, ExpertsShape};
 use moe_core::{Layout, Result};
 
 use crate::Cuda;
-use crate::matmul::{Product, Rows};
+use crate::matmul::Product;
 
 impl ExpertsOps for Cuda {
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
@@ -21,11 +21,10 @@ impl ExpertsOps for Cuda {
         let [activated, results] = scratch.as_mut_slice() else {
             return Err(arguments.unsupported("this scratch"));
         };
-        arguments.address("scratch", activated.view())?;
-        let (fused, plain) =
-            (Rows::Fused(routing, experts.activation()), Rows::Plain(Some(routing.groups())));
-        Product::new(arguments, activated, x, ("gate_up", experts.gate_up()), fused)?.launch(self)?;
-        Product::new(arguments, results, activated.view(), ("down", experts.down()), plain)?.launch(self)?;
+        Product::fused(arguments, activated, x, experts, routing)?.launch(self)?;
+        let groups = arguments.groups(routing.groups())?;
+        Product::plain(arguments, results, activated.view(), ("down", experts.down()), groups)?
+            .launch(self)?;
         self.sum_rows(arguments, out.into(), results.view().into(), Some(weights), routing)
     }
 }

@@ -8,7 +8,7 @@ use crate::arguments::Matrix;
 use crate::context::check;
 use crate::kernel::Kernel;
 use crate::launch::launch;
-use crate::matmul::{Matmul, Product};
+use crate::matmul::{Form, Matmul, Product};
 
 /// The elements in a row of any box: 128 bytes.
 const BOX_COLUMNS: u32 = 64;
@@ -19,6 +19,9 @@ const SHARED_LIMIT: usize = 227 << 10;
 /// The output strips, the barriers, and room to align.
 const SHARED_OVERHEAD: usize = (32 << 10) + 256 + 1024;
 const MAX_STRIDE: i64 = 1 << 40;
+/// See `ragged_corner` in the kernel. Their product is 2^64.
+const RAGGED_ROWS: i64 = 1 << 30;
+const RAGGED_STRIDE: i64 = 1 << 34;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tiling {
@@ -29,24 +32,27 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// The widths that the kernel has, narrowest first. A fused tile has half as many outputs, and needs 64.
-    fn widths(fused: bool) -> &'static [usize] {
-        &[64, 128, 256][usize::from(fused)..]
+    /// The widths that the kernel has, narrowest first. Outside the plain form, half a tile needs 64 lines.
+    fn widths(form: Form) -> &'static [usize] {
+        &[64, 128, 256][usize::from(form != Form::Plain)..]
     }
 
-    fn choose(problem: &Matmul, fused: bool, multiprocessors: usize) -> Self {
-        let widths = Self::widths(fused);
-        let outputs = |weights: usize| weights >> u8::from(fused);
+    fn choose(product: &Product, multiprocessors: usize) -> Self {
+        let Product { problem, form, .. } = *product;
+        let widths = Self::widths(form);
         // Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
         let pays = |&weights: &usize| {
-            problem.outputs as usize > outputs(weights) / 2
-                && 4 * problem.max_tiles(BLOCK_ROWS, outputs(weights)) >= 3 * multiprocessors
+            problem.outputs as usize > form.outputs_of(weights) / 2
+                && 4 * product.max_tiles(BLOCK_ROWS, form.outputs_of(weights)) >= 3 * multiprocessors
         };
         let weights = widths.iter().copied().rfind(pays).unwrap_or(widths[0]);
         // Sharing weights helps only where a group has rows for both blocks.
-        let mean_rows = problem.groups.rows as usize / problem.groups.count as usize;
-        let cluster = if mean_rows >= 2 * BLOCK_ROWS { 2 } else { 1 };
-        Self { weights, cluster }
+        let mean_rows = if form == Form::WeightGradient {
+            problem.height
+        } else {
+            problem.groups.rows / problem.groups.count
+        };
+        Self { weights, cluster: if mean_rows as usize >= 2 * BLOCK_ROWS { 2 } else { 1 } }
     }
 
     fn stage_bytes(&self) -> usize {
@@ -62,45 +68,64 @@ impl Tiling {
     }
 
     #[cfg(test)]
-    pub fn all(fused: bool) -> impl Iterator<Item = Self> {
-        Self::widths(fused).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
+    pub fn all(form: Form) -> impl Iterator<Item = Self> {
+        Self::widths(form).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
     }
 }
 
-/// A stack of matrices of 16-bit elements, as TMA sees it.
-struct Stack {
+/// A tensor of 16-bit elements, as TMA sees it.
+struct Tensor {
     matrix: Matrix,
-    /// Columns, rows and matrices.
-    extents: [i32; 3],
-    matrix_stride: i64,
+    columns: i32,
+    /// The extent, and the stride in bytes, of the other three axes.
+    axes: [(i64, i64); 3],
 }
 
-impl Stack {
-    fn strides(&self) -> [(i32, i64); 2] {
-        [(self.extents[1], self.matrix.row_stride), (self.extents[2], self.matrix_stride)]
+impl Tensor {
+    fn stack(matrix: Matrix, [columns, rows, matrices]: [i32; 3], matrix_stride: i64) -> Self {
+        Self {
+            matrix,
+            columns,
+            axes: [(rows.into(), matrix.row_stride), (matrices.into(), matrix_stride), (1, 0)],
+        }
+    }
+
+    /// A matrix whose boxes can be clipped at any row. Too many rows, or none, make a stride that TMA refuses.
+    fn ragged(matrix: Matrix, [columns, rows]: [i32; 2]) -> Self {
+        let pitch = if (1..=RAGGED_ROWS).contains(&rows.into()) { matrix.row_stride } else { 0 };
+        Self {
+            matrix,
+            columns,
+            axes: [
+                (RAGGED_ROWS, pitch),
+                (RAGGED_ROWS + 1, RAGGED_STRIDE - pitch),
+                (i64::from(rows) + 1, pitch),
+            ],
+        }
     }
 
     fn suits_tma(&self) -> bool {
-        self.matrix.aligned != 0
-            && self.extents.iter().all(|&extent| extent > 0)
-            && self.strides().iter().all(|&(extent, stride)| extent == 1 || (1..MAX_STRIDE).contains(&stride))
+        let is_usable =
+            |&(extent, stride): &(i64, i64)| extent == 1 || (extent > 1 && (1..MAX_STRIDE).contains(&stride));
+        self.matrix.aligned != 0 && self.columns > 0 && self.axes.iter().all(is_usable)
     }
 
     fn tensor_map(&self, box_rows: u32) -> Result<sys::CUtensorMap> {
         let mut map = UNUSED_MAP;
+        let [rows, matrices, extra] = self.axes.map(|(extent, _)| extent as u64);
         // The stride of an axis that never steps only has to be legal.
-        let strides = self.strides().map(|(_, stride)| stride.max(16) as u64);
-        // SAFETY: the driver only reads the arrays, which have the lengths for three axes, and fills `map`.
+        let strides = self.axes.map(|(_, stride)| stride.max(16) as u64);
+        // SAFETY: the driver only reads the arrays, which have the lengths for four axes, and fills `map`.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                3,
+                4,
                 self.matrix.data as *mut _,
-                self.extents.map(|extent| extent as u64).as_ptr(),
+                [self.columns as u64, rows, matrices, extra].as_ptr(),
                 strides.as_ptr(),
-                [BOX_COLUMNS, box_rows, 1].as_ptr(),
-                [1; 3].as_ptr(),
+                [BOX_COLUMNS, box_rows, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -116,39 +141,50 @@ const UNUSED_MAP: sys::CUtensorMap = sys::CUtensorMap { opaque: [0; 16] };
 
 impl Product {
     /// The output, the input and the weights.
-    fn stacks(&self) -> [Stack; 3] {
-        let Matmul { out, x, weights, group_stride, groups, inputs, outputs, .. } = self.problem;
-        let weight_rows = outputs << u8::from(self.fused);
+    fn tensors(&self) -> [Tensor; 3] {
+        let Matmul { out, x, weights, group_stride, groups, inputs, outputs, height, .. } = self.problem;
+        let [columns, rows] = match self.form {
+            Form::Plain => [inputs, outputs],
+            Form::GatheredSwiGlu => [inputs, 2 * outputs],
+            Form::TransposedWeights => [outputs, inputs],
+            Form::WeightGradient => {
+                let out = Tensor::stack(out, [outputs, height, groups.count], group_stride);
+                return [
+                    out,
+                    Tensor::ragged(x, [height, groups.rows]),
+                    Tensor::ragged(weights, [outputs, groups.rows]),
+                ];
+            }
+        };
         [
-            Stack { matrix: out, extents: [outputs, groups.rows, 1], matrix_stride: 0 },
-            Stack { matrix: x, extents: [inputs, groups.rows, 1], matrix_stride: 0 },
-            Stack {
-                matrix: weights,
-                extents: [inputs, weight_rows, groups.count],
-                matrix_stride: group_stride,
-            },
+            Tensor::stack(out, [outputs, groups.rows, 1], 0),
+            Tensor::stack(x, [inputs, groups.rows, 1], 0),
+            Tensor::stack(weights, [columns, rows, groups.count], group_stride),
         ]
     }
 
     pub fn suits_hopper(&self) -> bool {
-        let [_, x, weights] = self.stacks();
-        // The gather copies whole 16-byte chunks.
-        x.suits_tma() && weights.suits_tma() && (!self.fused || self.problem.inputs % 8 == 0)
+        let [_, x, weights] = self.tensors();
+        // The gather needs no map, but copies whole 16-byte chunks.
+        let suits_gather = x.matrix.aligned != 0 && self.problem.inputs % 8 == 0;
+        weights.suits_tma() && if self.form == Form::GatheredSwiGlu { suits_gather } else { x.suits_tma() }
     }
 
     pub fn launch_on_hopper(&self, cuda: &Cuda, element: DType) -> Result<()> {
-        let Self { problem, fused, .. } = *self;
+        let (Self { problem, form, dtypes }, extras) = (*self, self.has_extras());
         let multiprocessors = cuda.context.multiprocessors;
-        let tiling = Tiling::choose(&problem, fused, multiprocessors);
-        let [out, x, weights] = self.stacks();
-        let staged = self.out_dtype == element && out.suits_tma() && problem.outputs % 8 == 0;
+        let tiling = Tiling::choose(self, multiprocessors);
+        let [out, x, weights] = self.tensors();
+        let staged = dtypes[0] == element && out.suits_tma() && problem.outputs % 8 == 0 && !extras;
         let _current = cuda.context.enter()?;
         let out_map = if staged { out.tensor_map(STRIP_ROWS)? } else { UNUSED_MAP };
-        let x_map = if fused { UNUSED_MAP } else { x.tensor_map(SLAB_ROWS)? };
-        let weights_map = weights.tensor_map(tiling.weights as u32 / 2)?;
-        let tiles = problem.max_tiles(BLOCK_ROWS * tiling.cluster, tiling.weights >> u8::from(fused));
+        let x_map = if form == Form::GatheredSwiGlu { UNUSED_MAP } else { x.tensor_map(SLAB_ROWS)? };
+        let is_transposed = matches!(form, Form::TransposedWeights | Form::WeightGradient);
+        let weights_map =
+            weights.tensor_map(if is_transposed { SLAB_ROWS } else { tiling.weights as u32 / 2 })?;
+        let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, form.outputs_of(tiling.weights));
         let blocks = tiles.min(multiprocessors / tiling.cluster) * tiling.cluster;
-        let kernel = Kernel::MatmulHopper { fused, element, tiling, staged };
+        let kernel = Kernel::MatmulHopper { form, extras, element, tiling, staged };
         // SAFETY: the parameters are those of matmul_hopper.cu, and each map that this variant uses is built.
         // TMA clips to the maps; the kernel clips its other accesses to the groups, which lie within the rows.
         unsafe { launch!(cuda, kernel, blocks, problem, out_map, x_map, weights_map) }

@@ -7,6 +7,7 @@ use moe_core::{DType, Result};
 use crate::arguments::dtype_code;
 use crate::cache;
 use crate::hopper::Tiling;
+use crate::matmul::Form;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::permute::Packets;
 use crate::routing::ChoiceKind;
@@ -44,9 +45,9 @@ pub(crate) enum Kernel {
     Scales(Packets),
     Activate,
     ZeroGaps,
-    MatmulFma { fused: bool },
-    MatmulMma { fused: bool, element: DType },
-    MatmulHopper { fused: bool, element: DType, tiling: Tiling, staged: bool },
+    MatmulFma { form: Form, extras: bool },
+    MatmulMma { form: Form, extras: bool, element: DType },
+    MatmulHopper { form: Form, extras: bool, element: DType, tiling: Tiling, staged: bool },
     Hold,
     PeakF32,
     Peak16Bit,
@@ -128,10 +129,13 @@ impl Kernel {
                 ("COPY", packets.copy.into()),
             ],
             Self::TopK { logits, grouped } => vec![("LOGITS", code(logits)), ("GROUPED", grouped.into())],
-            Self::MatmulFma { fused } => vec![("FUSED", fused.into())],
-            Self::MatmulMma { fused, element } => vec![("FUSED", fused.into()), ("ELEMENT", code(element))],
-            Self::MatmulHopper { fused, element, tiling, staged } => vec![
-                ("FUSED", fused.into()),
+            Self::MatmulFma { form, extras } => vec![("FORM", form as usize), ("EXTRAS", extras.into())],
+            Self::MatmulMma { form, extras, element } => {
+                vec![("FORM", form as usize), ("EXTRAS", extras.into()), ("ELEMENT", code(element))]
+            }
+            Self::MatmulHopper { form, extras, element, tiling, staged } => vec![
+                ("FORM", form as usize),
+                ("EXTRAS", extras.into()),
                 ("ELEMENT", code(element)),
                 ("TILE_WEIGHTS", tiling.weights),
                 ("CLUSTER", tiling.cluster),
@@ -208,13 +212,17 @@ mod tests {
                 packets.dtypes.is_none_or(|[input, output]| input == output && input.size() > 1);
             kernels.extend((takes_scales && !packets.copy).then_some(Scales(packets)));
         }
-        for fused in [false, true] {
-            kernels.push(MatmulFma { fused });
+        let forms = [Form::Plain, Form::GatheredSwiGlu, Form::TransposedWeights, Form::WeightGradient];
+        for (form, extras) in
+            forms.into_iter().flat_map(|form| [(form, false), (form, form != Form::GatheredSwiGlu)])
+        {
+            kernels.push(MatmulFma { form, extras });
             for element in [DType::F16, DType::BF16] {
-                kernels.extend((target.features >= 80).then_some(MatmulMma { fused, element }));
-                for tiling in Tiling::all(fused).filter(|_| target.has_wgmma()) {
-                    kernels.extend([false, true].map(|staged| MatmulHopper {
-                        fused,
+                kernels.extend((target.features >= 80).then_some(MatmulMma { form, extras, element }));
+                for tiling in Tiling::all(form).filter(|_| target.has_wgmma()) {
+                    kernels.extend([false, !extras].map(|staged| MatmulHopper {
+                        form,
+                        extras,
                         element,
                         tiling,
                         staged,
@@ -222,6 +230,7 @@ mod tests {
                 }
             }
         }
+        kernels.dedup();
         kernels
     }
 

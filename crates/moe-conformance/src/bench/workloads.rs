@@ -3,6 +3,7 @@
 use moe_core::DType::{self, BF16, F16, F32, I32};
 use moe_core::{Backend, Result, RoutingSpec};
 
+use super::matmul::Pass;
 use super::permute::{Permutation, Step};
 use super::{LayerShape, Prepared, layer, matmul};
 
@@ -25,7 +26,7 @@ enum Work {
     Replayed(LayerShape, &'static [u8]),
     Decode(LayerShape),
     /// With the inputs and outputs of one projection.
-    Matmul(LayerShape, [usize; 2]),
+    Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
 }
 
@@ -69,7 +70,7 @@ impl Workload {
             Work::Layer(shape) => layer::forward(device, shape, dtype),
             Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
             Work::Decode(shape) => layer::decode(device, shape, dtype),
-            Work::Matmul(shape, sizes) => matmul::forward(device, shape, sizes, dtype),
+            Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
         }
     }
@@ -101,8 +102,22 @@ pub fn workloads() -> Vec<Workload> {
     }
     for (name, shape) in [("granite", GRANITE)].into_iter().chain(LARGE_SHAPES) {
         let suits = if shape == GRANITE { Suits::Cpu } else { Suits::Gpu };
-        add(format!("gmm/{name}-up"), &[BF16], suits, Work::Matmul(shape, [shape.hidden, 2 * shape.width]));
-        add(format!("gmm/{name}-down"), &[BF16], suits, Work::Matmul(shape, [shape.width, shape.hidden]));
+        for (projection, sizes) in
+            [("up", [shape.hidden, 2 * shape.width]), ("down", [shape.width, shape.hidden])]
+        {
+            for (step, pass) in [
+                ("forward", Pass::Forward),
+                ("input-gradient", Pass::InputGradient),
+                ("weight-gradient", Pass::WeightGradient),
+            ] {
+                add(
+                    format!("gmm/{name}-{projection}/{step}"),
+                    &[BF16],
+                    suits,
+                    Work::Matmul(shape, sizes, pass),
+                );
+            }
+        }
     }
 
     // The grid of MegaBlocks' benchmark: one choice a token, and a capacity factor of one.

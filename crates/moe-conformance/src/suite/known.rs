@@ -2,8 +2,8 @@
 
 use moe_core::DType::{BF16, F8E4M3, F16, F32, I32};
 use moe_core::{
-    Activation, Backend, DType, Experts, Gate, Granularity, GroupScore, Groups, Routing, RoutingSpec, Tensor,
-    View,
+    Activation, Backend, DType, Experts, Gate, Granularity, GroupScore, Groups, MatmulOptions, OutputMode,
+    Routing, RoutingSpec, Tensor, View,
 };
 use ndarray::{Array1, ArrayD};
 
@@ -34,6 +34,7 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("extreme_integers", extreme_integers),
         ("malformed_sizes", malformed_sizes),
         ("rows_larger_than_caches", rows_larger_than_caches),
+        ("empty_expert", empty_expert),
         ("tail_rows", tail_rows),
         ("broadcast_operands", broadcast_operands),
         ("activation_overflow", activation_overflow),
@@ -280,6 +281,26 @@ fn tail_rows<B: Backend>(device: &B) -> Outcome {
         (matrix(device, F32, 4, &[1.0, 2.0, 3.0, 4.0])?, upload(device, F32, &[10.0, 100.0], &[2, 1, 1])?);
     let groups = Groups::from_sizes(device, &[1, 1], 4)?;
     expect(device, &moe_core::grouped_matmul(device, &x, &weights, &groups)?, &[10.0, 200.0, 0.0, 0.0])
+}
+
+fn empty_expert<B: Backend>(device: &B) -> Outcome {
+    let (x, ones) = (matrix(device, F32, 4, &[1.0, 2.0, 3.0, 4.0])?, matrix(device, F32, 4, &[1.0; 4])?);
+    let groups = Groups::from_sizes(device, &[2, 0, 1], 4)?;
+    for (mode, old, expected) in
+        [(OutputMode::Replace, NAN, [3.0, 0.0, 3.0]), (OutputMode::Add, 7.0, [10.0, 7.0, 10.0])]
+    {
+        let mut out = upload(device, F32, &[old; 3], &[3, 1, 1])?;
+        moe_core::weight_gradient_into(
+            device,
+            &mut out,
+            &ones,
+            &x,
+            &groups,
+            MatmulOptions::new().mode(mode),
+        )?;
+        expect(device, &out, &expected)?;
+    }
+    Ok(())
 }
 
 fn broadcast_operands<B: Backend>(device: &B) -> Outcome {

@@ -138,11 +138,23 @@ pub type Output<'a> = (DType, &'a [usize], Placement);
 pub fn run_twice<B: Device, const N: usize>(
     device: &B,
     outputs: [Output<'_>; N],
+    op: impl FnMut([ViewMut<'_, B>; N]) -> moe_core::Result<()>,
+) -> Outcome<[ArrayD<f64>; N]> {
+    run_twice_onto(device, outputs, None, op)
+}
+
+/// [`run_twice`], with outputs that start as `old` if that is given.
+pub fn run_twice_onto<B: Device, const N: usize>(
+    device: &B,
+    outputs: [Output<'_>; N],
+    old: Option<&ArrayD<f64>>,
     mut op: impl FnMut([ViewMut<'_, B>; N]) -> moe_core::Result<()>,
 ) -> Outcome<[ArrayD<f64>; N]> {
     let mut run = || -> Outcome<[Placed<B>; N]> {
-        let placed =
-            outputs.iter().map(|&(dtype, shape, placement)| Placed::output(device, dtype, shape, placement));
+        let placed = outputs.iter().map(|&(dtype, shape, placement)| match old {
+            Some(old) => Placed::input(device, dtype, old, placement),
+            None => Placed::output(device, dtype, shape, placement),
+        });
         let mut placed: [Placed<B>; N] = into_array(placed.collect::<Outcome<_>>()?);
         op(placed.each_mut().map(Placed::view_mut))?;
         Ok(placed)

@@ -200,17 +200,38 @@ fn bad_matmul<B: Backend>(device: &B) -> Outcome {
     type Shape = &'static [usize];
     let cases: [(Shape, Shape, Shape, &str); 5] = [
         (&[3, 5], &[4, 4], &[2, 5, 4], "`x` has shape [4, 4]"),
-        (&[3, 5], &[3, 4], &[3, 5, 4], "`weights` has shape [3, 5, 4]"),
+        (&[3, 5], &[3, 4], &[3, 5, 4], "`weights` has 3 matrices, but there are 2 groups"),
         (&[3, 5], &[3, 4], &[2, 4, 5], "inputs = 4"),
         (&[3, 5], &[3, 4], &[5, 4], "`weights` has shape [5, 4]"),
         (&[3, 4], &[3, 4], &[2, 5, 4], "`out` has shape [3, 4]"),
     ];
     for (out, x, weights, words) in cases {
         refuses(device, out, words, |out| {
-            grouped_matmul_into(device, out, &zeros(F32, x)?, &zeros(F32, weights)?, &groups)
+            grouped_matmul_into(
+                device,
+                out,
+                &zeros(F32, x)?,
+                &zeros(F32, weights)?,
+                &groups,
+                MatmulOptions::new(),
+            )
         })?;
     }
     let x = zeros(F32, &[3, 5])?;
+    let (one, options) = (zeros(F32, &[1, 2, 5])?, MatmulOptions::new());
+    for (options, words) in [
+        (options.group_offset(usize::MAX), "from `group_offset`"),
+        (options.group_offset(1).bias(&x), "`bias` has shape [3, 5]"),
+    ] {
+        refuses(device, &[3, 2], words, |out| grouped_matmul_into(device, out, &x, &one, &groups, options))?;
+    }
+    for (shape, options, words) in [
+        ([2, 5, 4], options, "`out` has shape [2, 5, 4]"),
+        ([1, 5, 5], options, "needs `group_offset`"),
+        ([2, 5, 5], options.bias(&x), "has a bias"),
+    ] {
+        refuses(device, &shape, words, |out| weight_gradient_into(device, out, &x, &x, &groups, options))?;
+    }
     expect_refusal(grouped_matmul(device, &x, &zeros(I32, &[2, 1, 5])?, &groups), "`weights` is i32")?;
     refuses(device, &[3, 2], "`weight` has shape [2, 4]", |out| {
         linear_into(device, out, &x, &zeros(F32, &[2, 4])?)

@@ -293,14 +293,35 @@ impl MatmulOps for Naive {
             }
             _ => {}
         }
-        let mut out = Array2::zeros((x.nrows(), weights.shape()[1]));
-        for (group, rows) in
-            request.groups.map_or(std::iter::once(0..x.nrows()).collect(), ranges).into_iter().enumerate()
-        {
-            let rows = s![rows, ..];
-            out.slice_mut(rows).assign(&x.slice(rows).dot(&floats(weights.select(group)?).t()));
+        let mut out = floats(request.out.view());
+        if request.mode == OutputMode::Replace {
+            out.fill(0.0);
+        }
+        let all = request.groups.map_or(std::iter::once(0..x.nrows()).collect(), ranges);
+        for (group, rows) in all[request.local].iter().enumerate() {
+            let rows = s![rows.clone(), ..];
+            let mut results = x.slice(rows).dot(&floats(weights.select(group)?).t());
+            if let Some(bias) = request.bias {
+                results += &floats(bias).row(group);
+            }
+            if request.mode == OutputMode::Add {
+                results += &out.slice(rows);
+            }
+            out.slice_mut(rows).assign(&results);
         }
         store(request.out, &out)
+    }
+
+    fn weight_gradient(&self, mut request: WeightGradientRequest<'_, Self>) -> Result<()> {
+        let (gradient, x) = (floats(request.gradient), floats(request.x));
+        let sums =
+            reference::weight_gradient(gradient.view(), x.view(), &ranges(request.groups)[request.local])?;
+        for (group, sums) in sums.outer_iter().enumerate() {
+            let out = request.out.view_mut().select(group)?;
+            let results = if request.add { floats(out.view()) + sums } else { sums.to_owned() };
+            store(out, &results)?;
+        }
+        Ok(())
     }
 
     fn activate(&self, mut request: ActivateRequest<'_, Self>) -> Result<()> {

@@ -27,14 +27,9 @@ pub trait ExpertsOps: PermuteOps + MatmulOps {
         let (groups, activation) = (Some(routing.groups()), experts.activation());
         let (gate_up, down) = (experts.gate_up(), experts.down());
         self.gather(PermuteRequest { out: rows.into(), x: x.into(), weights: None, routing })?;
-        self.grouped_matmul(MatmulRequest {
-            out: projected.into(),
-            x: rows.view(),
-            weights: gate_up,
-            groups,
-        })?;
+        self.grouped_matmul(MatmulRequest::plain(projected.into(), rows.view(), gate_up, groups))?;
         self.activate(ActivateRequest { out: activated.into(), x: projected.view(), activation })?;
-        self.grouped_matmul(MatmulRequest { out: rows.into(), x: activated.view(), weights: down, groups })?;
+        self.grouped_matmul(MatmulRequest::plain(rows.into(), activated.view(), down, groups))?;
         self.combine(PermuteRequest {
             out: out.into(),
             x: rows.view().into(),

@@ -19,7 +19,7 @@ mod routing;
 
 pub use experts::{ExpertsOps, ExpertsRequest, ExpertsShape};
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
-pub use matmul::{ActivateRequest, MatmulOps, MatmulRequest};
+pub use matmul::{ActivateRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
 pub use measure::Measure;
 pub use memory::{Device, HostBytes, Memory};
 pub use permute::{

@@ -2,9 +2,12 @@
 
 pub(crate) mod kernel;
 mod tile;
+mod words;
 
-use moe_core::contract::{ActivateRequest, MatmulOps, MatmulRequest};
-use moe_core::{Activation, Groups, Result, Routing, View, ViewMut, Weights};
+use std::ops::Range;
+
+use moe_core::contract::{ActivateRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
+use moe_core::{Activation, OutputMode, Result, Routing, View, Weights};
 
 use crate::floats::swiglu;
 use crate::matrix::{Matrix, MatrixMut, indices, row_ranges};
@@ -16,83 +19,133 @@ use tile::{CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
 /// With fewer tiles than this for each thread, threads idle at the end.
 const TILES_PER_THREAD: usize = 8;
 
-/// `out[r] = weights[g] * x[r]` for the rows of each group. Other rows are left alone.
+/// One group's product: `out[r] = weights * x[r]` for each of `rows`.
+#[derive(Clone)]
 pub(crate) struct Product<'a> {
     out: MatrixMut<'a>,
     x: Matrix<'a>,
+    weights: Matrix<'a>,
+    rows: Range<usize>,
+    /// One row, added to each result.
+    bias: Option<Matrix<'a>>,
+    /// Whether results are added to the output.
+    add: bool,
     /// Each row's pair, and the pairs of a token. If set, rows are gathered from their tokens in `x`, the
     /// weights have gate and up halves, and the results go through SwiGLU.
     tokens: Option<(&'a [i32], usize)>,
 }
 
 impl<'a> Product<'a> {
-    pub fn plain(out: ViewMut<'a, Cpu>, x: View<'a, Cpu>) -> Self {
-        Self { out: MatrixMut::new(out), x: Matrix::new(x), tokens: None }
+    fn new(out: MatrixMut<'a>, x: Matrix<'a>, weights: Matrix<'a>, rows: Range<usize>) -> Self {
+        Self { out, x, weights, rows, bias: None, add: false, tokens: None }
     }
 
-    pub fn fused(out: ViewMut<'a, Cpu>, x: View<'a, Cpu>, routing: &'a Routing<Cpu>) -> Self {
-        Self { tokens: Some((indices(routing.pair_of_row()), routing.top_k())), ..Self::plain(out, x) }
+    /// One for each matrix of `weights`, on its range of rows.
+    pub fn for_groups(
+        out: MatrixMut<'a>,
+        x: View<'a, Cpu>,
+        weights: Weights<'a, Cpu>,
+        ranges: &[Range<usize>],
+    ) -> Result<Vec<Self>> {
+        let Weights::Dense(weights) = weights else {
+            return Err(unsupported("grouped_matmul", "these weights"));
+        };
+        let product = |(group, rows): (usize, &Range<usize>)| {
+            Ok(Self::new(out, Matrix::new(x), Matrix::new(weights.select(group)?), rows.clone()))
+        };
+        ranges.iter().enumerate().map(product).collect()
+    }
+
+    pub fn fuse(&mut self, routing: &'a Routing<Cpu>) {
+        self.tokens = Some((indices(routing.pair_of_row()), routing.top_k()));
     }
 
     #[inline(always)]
     fn source_row(&self, row: usize) -> usize {
         self.tokens.map_or(row, |(pair_of_row, top_k)| pair_of_row[row] as usize / top_k)
     }
+}
 
-    /// Without `groups`, one has all the rows.
-    pub fn compute(&self, cpu: &Cpu, weights: Weights<'_, Cpu>, groups: Option<&Groups<Cpu>>) -> Result<()> {
-        let Weights::Dense(weights) = weights else {
-            return Err(unsupported("grouped_matmul", "these weights"));
-        };
-        let ranges = groups.map_or_else(|| std::iter::once(0..self.out.rows()).collect(), row_ranges);
-        let (outputs, wanted) = (self.out.columns(), TILES_PER_THREAD * rayon::current_num_threads());
+/// Computes `products`, which have as many outputs each.
+///
+/// # Safety
+/// No two of them may write the same element.
+pub(crate) unsafe fn compute(cpu: &Cpu, products: &[Product<'_>]) {
+    let Some(first) = products.first() else { return };
+    let (outputs, wanted) = (first.out.columns(), TILES_PER_THREAD * rayon::current_num_threads());
 
-        // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
-        let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS >> u8::from(self.tokens.is_some()));
-        let row_blocks = |height: usize| ranges.iter().map(|rows| rows.len().div_ceil(height)).sum::<usize>();
-        while row_blocks(height) * outputs.div_ceil(width) < wanted && height > 3 * MAX_LANES {
-            if width > CHUNK { width /= 2 } else { height /= 2 }
-        }
-        let mut blocks = Vec::new();
-        for (group, rows) in ranges.iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
-            let matrix = Matrix::new(weights.select(group)?);
-            let step = rows.len().div_ceil(rows.len().div_ceil(height)).next_multiple_of(MAX_LANES);
-            blocks
-                .extend(rows.clone().step_by(step).map(|start| (matrix, start..rows.end.min(start + step))));
-        }
-
-        let across = outputs.div_ceil(width);
-        for_each_task(blocks.len() * across, |index| {
-            let ((weights, rows), first) = (blocks[index / across].clone(), index % across * width);
-            let tile = Tile { weights, rows, outputs: first..outputs.min(first + width) };
-            tile::with_buffer(|buffer| {
-                // SAFETY: groups do not overlap, so neither do tiles, and each has one thread.
-                with_simd!(cpu, |simd| unsafe { tile::compute(simd, self, &tile, buffer) })
-            });
-        });
-        Ok(())
+    // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
+    let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS >> u8::from(first.tokens.is_some()));
+    let row_blocks =
+        |height: usize| products.iter().map(|product| product.rows.len().div_ceil(height)).sum::<usize>();
+    while row_blocks(height) * outputs.div_ceil(width) < wanted && height > 3 * MAX_LANES {
+        if width > CHUNK { width /= 2 } else { height /= 2 }
+    }
+    let mut blocks = Vec::new();
+    for product in products.iter().filter(|product| !product.rows.is_empty() && outputs > 0) {
+        let rows = &product.rows;
+        let step = rows.len().div_ceil(rows.len().div_ceil(height)).next_multiple_of(MAX_LANES);
+        blocks.extend(rows.clone().step_by(step).map(|start| (product, start..rows.end.min(start + step))));
     }
 
-    /// Zeroes the rows that belong to no group.
-    fn clear_gaps(&self, groups: &Groups<Cpu>) {
-        let mut end = 0;
-        for rows in row_ranges(groups).into_iter().chain(std::iter::once(groups.rows()..groups.rows())) {
-            for_each_range(rows.start - end, self.out.columns(), |gap| {
-                // SAFETY: each row is in one range, and so has one thread.
-                gap.for_each(|offset| unsafe { self.out.clear_row(end + offset) });
-            });
-            end = rows.end;
-        }
+    let across = outputs.div_ceil(width);
+    for_each_task(blocks.len() * across, |index| {
+        let ((product, rows), first) = (blocks[index / across].clone(), index % across * width);
+        let tile = Tile { rows, outputs: first..outputs.min(first + width) };
+        tile::with_buffer(|buffer| {
+            // SAFETY: products do not overlap, so neither do tiles, and each has one thread.
+            with_simd!(cpu, |simd| unsafe { tile::compute(simd, product, &tile, buffer) })
+        });
+    });
+}
+
+/// Zeroes the rows outside `ranges`, which are in order.
+fn clear_gaps(out: MatrixMut<'_>, ranges: &[Range<usize>]) {
+    let mut end = 0;
+    for rows in ranges.iter().chain([&(out.rows()..out.rows())]) {
+        for_each_range(rows.start - end, out.columns(), |gap| {
+            // SAFETY: each row is in one range, and so has one thread.
+            gap.for_each(|offset| unsafe { out.clear_row(end + offset) });
+        });
+        end = rows.end;
     }
 }
 
 impl MatmulOps for Cpu {
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
-        let product = Product::plain(request.out, request.x);
-        product.compute(self, request.weights, request.groups)?;
-        if let Some(groups) = request.groups {
-            product.clear_gaps(groups);
+        let MatmulRequest { out, x, weights, groups, local, bias, mode, .. } = request;
+        if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
+            return Err(unsupported("grouped_matmul", "this output mode"));
         }
+        let out = MatrixMut::new(out);
+        let ranges = &groups.map_or_else(|| std::iter::once(0..out.rows()).collect(), row_ranges)[local];
+        let mut products = Product::for_groups(out, x, weights, ranges)?;
+        for (group, product) in products.iter_mut().enumerate() {
+            product.bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
+            product.add = mode == OutputMode::Add;
+        }
+        // SAFETY: groups do not overlap.
+        unsafe { compute(self, &products) };
+        if mode == OutputMode::Replace {
+            clear_gaps(out, ranges);
+        }
+        Ok(())
+    }
+
+    fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
+        let WeightGradientRequest { out, gradient, x, groups, local, add, .. } = request;
+        // Transposed, a group's rows are the inputs of an ordinary product.
+        let mut products = Vec::new();
+        for (out, rows) in MatrixMut::stack(out).zip(&row_ranges(groups)[local]) {
+            let [left, right] =
+                [gradient, x].map(|view| view.narrow(0, rows.start, rows.len()).map(Matrix::new));
+            products.push(Product {
+                add,
+                ..Product::new(out, left?.transposed(), right?.transposed(), 0..out.rows())
+            });
+        }
+        // SAFETY: the matrices of a writable view do not overlap.
+        unsafe { compute(self, &products) };
         Ok(())
     }
 

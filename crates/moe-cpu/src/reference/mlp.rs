@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use moe_core::{Activation, Result};
-use ndarray::{Array2, ArrayView2, ArrayView3, s};
+use ndarray::{Array2, Array3, ArrayView2, ArrayView3, s};
 use num_traits::Float;
 
 use super::top_k::sigmoid;
@@ -30,6 +30,25 @@ pub fn grouped_matmul<F: Float + 'static>(
     let mut out = Array2::zeros((x.nrows(), outputs));
     for (rows, weight) in groups.iter().zip(weights.outer_iter()) {
         out.slice_mut(s![rows.clone(), ..]).assign(&linear(x.slice(s![rows.clone(), ..]), weight)?);
+    }
+    Ok(out)
+}
+
+/// `out[g] = transpose(gradient[rows of g]) * x[rows of g]`. See [`moe_core::weight_gradient_into`].
+pub fn weight_gradient<F: Float + 'static>(
+    gradient: ArrayView2<'_, F>,
+    x: ArrayView2<'_, F>,
+    groups: &[Range<usize>],
+) -> Result<Array3<F>> {
+    expect_shape("weight_gradient", "gradient", gradient.shape(), &[x.nrows(), gradient.ncols()])?;
+    expect_groups("weight_gradient", groups, x.nrows())?;
+    let mut out = Array3::zeros((groups.len(), gradient.ncols(), x.ncols()));
+    for (mut matrix, rows) in out.outer_iter_mut().zip(groups) {
+        for row in rows.clone() {
+            for (mut sums, &factor) in matrix.rows_mut().into_iter().zip(gradient.row(row)) {
+                sums.scaled_add(factor, &x.row(row));
+            }
+        }
     }
     Ok(out)
 }

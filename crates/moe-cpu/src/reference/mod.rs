@@ -13,7 +13,7 @@ use std::ops::Range;
 use moe_core::{Error, ErrorKind, Result};
 
 pub use index::{cumsum, histogram, replicate, replicate_backward, round_up, sort};
-pub use mlp::{activate, experts, grouped_matmul, linear, mlp};
+pub use mlp::{activate, experts, grouped_matmul, linear, mlp, weight_gradient};
 pub use permute::{combine, gather, pair_dot};
 pub use plan::{Plan, plan, plan_from_indices};
 pub use top_k::top_k;

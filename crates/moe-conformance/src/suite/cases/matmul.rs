@@ -1,14 +1,18 @@
 use std::ops::Range;
 
-use moe_core::{Backend, DType, Groups, grouped_matmul_into, linear_into};
+use moe_core::{
+    Backend, DType, Groups, MatmulOptions, OutputMode, grouped_matmul_into, linear_into, weight_gradient_into,
+};
 use moe_cpu::reference;
+use ndarray::{Array2, ArrayD, Axis, s};
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use super::plan::{Ids, Plan};
 use crate::random::Random;
 use crate::suite::compare::{expect_close, sum_error};
 use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
-use crate::suite::placed::{Placed, Placement, run_twice};
+use crate::suite::placed::{Placed, Placement, run_twice_onto};
 use crate::suite::{Case, Outcome};
 
 #[derive(Clone, Debug)]
@@ -21,6 +25,7 @@ enum Rows {
     All(usize),
 }
 
+/// A grouped matmul, and the gradients of its input and its weights.
 #[derive(Clone, Debug)]
 pub struct Matmul {
     rows: Rows,
@@ -29,6 +34,10 @@ pub struct Matmul {
     /// Of the input, the weights and the output, like the placements.
     dtypes: [DType; 3],
     placements: [Placement; 3],
+    /// The groups left out before the local ones, and after them.
+    skipped: [usize; 2],
+    mode: OutputMode,
+    bias: Option<DType>,
     seed: u64,
 }
 
@@ -42,6 +51,9 @@ impl Case for Matmul {
             outputs,
             dtypes: [dtype; 3],
             placements: [Placement::Packed; 3],
+            skipped: [0; 2],
+            mode: OutputMode::Replace,
+            bias: None,
             seed: 1,
         };
         let sizes = |sizes: &[usize], tail| Rows::Sizes(sizes.into(), tail);
@@ -74,6 +86,17 @@ impl Case for Matmul {
                     bf16,
                 ),
             ),
+            (
+                "shard_added_with_bias",
+                Self {
+                    skipped: [2, 3],
+                    mode: OutputMode::Add,
+                    bias: Some(f32),
+                    ..case(sizes(&edges, 3), 264, 328, bf16)
+                },
+            ),
+            ("wide_gradients", case(sizes(&[70, 0, 1, 64, 200, 33, 129, 5], 2), 776, 648, bf16)),
+            ("narrow_gradients", case(sizes(&[[9, 0, 70]; 40].concat(), 0), 264, 136, f16)),
             ("router", Self { dtypes: [bf16, bf16, f32], ..case(Rows::All(13_000), 40, 128, bf16) }),
         ]
     }
@@ -85,16 +108,25 @@ impl Case for Matmul {
             2 => Plan::up_to(150, 3, 40).prop_map(Rows::Routed),
             1 => extent(400).prop_map(Rows::All),
         ];
-        (rows, extent(150), extent(150), dtypes(&WIDE_FLOATS), Placement::strategy(), any::<u64>()).prop_map(
-            |(rows, inputs, outputs, dtypes, placements, seed)| Self {
+        let modes =
+            select(&[OutputMode::Replace, OutputMode::Replace, OutputMode::ReplaceLocal, OutputMode::Add]);
+        let options = (
+            prop_oneof![Just([0; 2]), [0..3usize, 0..3usize]],
+            modes,
+            prop::option::weighted(0.3, select(&WIDE_FLOATS)),
+        );
+        (rows, extent(150), extent(150), dtypes(&WIDE_FLOATS), Placement::strategy(), options, any::<u64>())
+            .prop_map(|(rows, inputs, outputs, dtypes, placements, (skipped, mode, bias), seed)| Self {
                 rows,
                 inputs,
                 outputs,
                 dtypes,
                 placements,
+                skipped,
+                mode,
+                bias,
                 seed,
-            },
-        )
+            })
     }
 
     fn check<B: Backend>(&self, device: &B) -> Outcome {
@@ -124,34 +156,112 @@ impl Matmul {
         ranges: &[Range<usize>],
         rows: usize,
     ) -> Outcome {
+        let ([of_x, of_weights, of_out], [at_x, at_weights, at_out]) = (self.dtypes, self.placements);
+        let plain = Self { skipped: [0; 2], mode: OutputMode::Replace, bias: None, ..self.clone() };
+        let Self { skipped, mode, bias, .. } = if groups.is_some() { self } else { &plain };
+        let first = skipped[0].min(ranges.len());
+        let ranges = &ranges[first..ranges.len().saturating_sub(skipped[1]).max(first)];
+        let options =
+            if *skipped == [0; 2] { MatmulOptions::new() } else { MatmulOptions::new().group_offset(first) }
+                .mode(*mode);
+
+        // What belongs to no product is NaN, and must not reach one.
         let mut random = Random::new(self.seed);
-        let mut x = random.array(self.dtypes[0], (rows, self.inputs), 1.0);
-        let mut weights = random.array(self.dtypes[1], (ranges.len(), self.outputs, self.inputs), 1.0);
-        // What belongs to no product must not reach one.
-        let mut end = 0;
-        for (group, range) in ranges.iter().chain([&(rows..rows)]).enumerate() {
-            x.slice_mut(ndarray::s![end..range.start, ..]).fill(f64::NAN);
-            end = range.end;
-            if range.is_empty() && group < ranges.len() {
-                weights.index_axis_mut(ndarray::Axis(0), group).fill(f64::NAN);
-            }
-        }
+        let mut is_local = Array2::from_elem((rows, 1), f64::NAN);
+        ranges.iter().for_each(|range| is_local.slice_mut(s![range.clone(), ..]).fill(1.0));
+        let x = random.array(of_x, (rows, self.inputs), 1.0) * &is_local;
+        let gradient = random.array(of_out, (rows, self.outputs), 1.0) * &is_local;
+        let mut weights = random.array(of_weights, (ranges.len(), self.outputs, self.inputs), 1.0);
+        weights
+            .outer_iter_mut()
+            .zip(ranges)
+            .filter(|(_, range)| range.is_empty())
+            .for_each(|(mut matrix, _)| matrix.fill(f64::NAN));
+        let biases = random.array(
+            bias.unwrap_or(of_out),
+            (ranges.len(), self.outputs),
+            if bias.is_some() { 3.0 } else { 0.0 },
+        );
+        let placed_x = Placed::input(device, of_x, &x, at_x)?;
+        let placed_gradient = Placed::input(device, of_out, &gradient, at_out)?;
+        let placed_weights = Placed::input(device, of_weights, &weights, at_weights)?;
+        let placed_bias = bias.map(|dtype| Placed::input(device, dtype, &biases, at_x)).transpose()?;
 
-        let placed_x = Placed::input(device, self.dtypes[0], &x, self.placements[0])?;
-        let placed_weights = Placed::input(device, self.dtypes[1], &weights, self.placements[1])?;
-        let [out] =
-            run_twice(device, [(self.dtypes[2], &[rows, self.outputs], self.placements[2])], |[out]| {
-                match groups {
-                    Some(groups) => {
-                        grouped_matmul_into(device, out, placed_x.view(), placed_weights.view(), groups)
-                    }
-                    None => linear_into(device, out, placed_x.view(), placed_weights.view().select(0)?),
+        // `sums(false)` is the result, and `sums(true)` that on magnitudes. `written` is NaN where nothing is.
+        type Sums<'a> = &'a dyn Fn(bool) -> Outcome<ArrayD<f64>>;
+        type Op<'a, B> = &'a dyn Fn(moe_core::ViewMut<'_, B>) -> moe_core::Result<()>;
+        let mut check =
+            |name, (dtype, placement), terms: usize, written: &ArrayD<f64>, sums: Sums<'_>, op: Op<'_, B>| {
+                let (mut expected, mut magnitudes) = (sums(false)?, sums(true)?);
+                let old =
+                    (*mode != OutputMode::Replace).then(|| random.array(dtype, expected.raw_dim(), 3.0));
+                if let Some(old) = &old {
+                    let kept = if *mode == OutputMode::Add {
+                        old.clone()
+                    } else {
+                        old * written.mapv(|one| f64::from(one.is_nan()))
+                    };
+                    (expected, magnitudes) = (expected + &kept, magnitudes + kept.abs());
                 }
-            })?;
+                let [out] =
+                    run_twice_onto(device, [(dtype, expected.shape(), placement)], old.as_ref(), |[out]| {
+                        op(out)
+                    })?;
+                expect_close(name, dtype, &out, &expected, &(magnitudes * sum_error(terms + 2)))
+            };
+        let pick =
+            |array: &Array2<f64>, magnitudes: bool| if magnitudes { array.abs() } else { array.clone() };
+        let product = |x: &Array2<f64>, axes: [usize; 3], magnitudes: bool| {
+            let weights = if magnitudes { weights.abs() } else { weights.clone() }.permuted_axes(axes);
+            reference::grouped_matmul(pick(x, magnitudes).view(), weights.as_standard_layout().view(), ranges)
+        };
+        let written = is_local.clone().into_dyn();
 
-        let expected = reference::grouped_matmul(x.view(), weights.view(), ranges)?;
-        let slack =
-            reference::grouped_matmul(x.abs().view(), weights.abs().view(), ranges)? * sum_error(self.inputs);
-        expect_close("out", self.dtypes[2], &out, &expected, &slack)
+        let forward = |magnitudes| {
+            let mut out = product(&x, [0, 1, 2], magnitudes)?;
+            for (range, bias) in ranges.iter().zip(pick(&biases, magnitudes).axis_iter(Axis(0))) {
+                out.slice_mut(s![range.clone(), ..]).scaled_add(1.0, &bias);
+            }
+            Ok(out.into_dyn())
+        };
+        let with_bias = placed_bias.as_ref().map_or(options, |bias| options.bias(bias.view()));
+        check("out", (of_out, at_out), self.inputs, &written, &forward, &|out| match groups {
+            Some(groups) => {
+                grouped_matmul_into(device, out, placed_x.view(), placed_weights.view(), groups, with_bias)
+            }
+            None => linear_into(device, out, placed_x.view(), placed_weights.view().select(0)?),
+        })?;
+        let Some(groups) = groups else { return Ok(()) };
+
+        let backward = |magnitudes| Ok(product(&gradient, [0, 2, 1], magnitudes)?.into_dyn());
+        check("the input's gradient", (of_x, at_x), self.outputs, &written, &backward, &|out| {
+            grouped_matmul_into(
+                device,
+                out,
+                placed_gradient.view(),
+                placed_weights.view().transpose(1, 2)?,
+                groups,
+                options,
+            )
+        })?;
+        let outer = |magnitudes| {
+            Ok(reference::weight_gradient(
+                pick(&gradient, magnitudes).view(),
+                pick(&x, magnitudes).view(),
+                ranges,
+            )?
+            .into_dyn())
+        };
+        let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
+        check(
+            "the weights' gradient",
+            (of_weights, at_weights),
+            longest,
+            &ndarray::arr0(1.0).into_dyn(),
+            &outer,
+            &|out| {
+                weight_gradient_into(device, out, placed_gradient.view(), placed_x.view(), groups, options)
+            },
+        )
     }
 }

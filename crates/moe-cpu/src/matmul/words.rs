@@ -1,0 +1,156 @@
+//! Bringing operands to the micro-kernel's form: runs of words, and for tokens words by lanes.
+
+use std::ops::Range;
+
+use moe_core::DType;
+
+use crate::matrix::Matrix;
+use crate::simd::{MAX_LANES, Simd};
+
+/// The inputs taken at a time, in words.
+pub(super) const BLOCK_WORDS: usize = 512;
+
+/// Where the rows of an operand come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// The matrix holds them as words.
+    InPlace,
+    /// It is column-major, so adjacent rows are read together and transposed.
+    Columns,
+    /// Each is converted to f32. This cannot give pairs.
+    Converted,
+}
+
+impl Source {
+    /// Rows that are `gathered` are not adjacent.
+    pub fn of(matrix: &Matrix<'_>, pairs: bool, gathered: bool) -> Self {
+        let holds_words = if pairs { matrix.columns.is_multiple_of(2) } else { matrix.dtype == DType::F32 };
+        if matrix.has_contiguous_rows() && holds_words {
+            Self::InPlace
+        } else if !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows() && !gathered {
+            Self::Columns
+        } else {
+            Self::Converted
+        }
+    }
+}
+
+/// The words `span` of `LANES` rows: `row_of` each of `rows`, and then the last again. Unless they are in place,
+/// they are in `staging`.
+#[inline(always)]
+pub(super) fn words_of<S: Simd, const PAIRS: bool>(
+    simd: S,
+    (matrix, source): (&Matrix<'_>, Source),
+    rows: Range<usize>,
+    row_of: impl Fn(usize) -> usize,
+    span: Range<usize>,
+    staging: &mut [f32],
+) -> [*const f32; MAX_LANES] {
+    if source == Source::Columns {
+        transpose_columns::<S, PAIRS>(
+            simd,
+            &matrix.transposed(),
+            row_of(rows.start),
+            rows.len(),
+            span.clone(),
+            staging,
+        );
+    }
+    let mut words = [std::ptr::null(); MAX_LANES];
+    for (lane, staging) in staging.chunks_exact_mut(BLOCK_WORDS).take(S::LANES).enumerate() {
+        words[lane] = match source {
+            _ if lane >= rows.len() => words[lane - 1],
+            Source::InPlace => matrix
+                .run(row_of(rows.start + lane), span.start << u8::from(PAIRS), span.len() << u8::from(PAIRS))
+                .cast(),
+            Source::Columns => staging.as_ptr(),
+            Source::Converted => {
+                matrix.read(simd, row_of(rows.start + lane), span.start, &mut staging[..span.len()]);
+                staging.as_ptr()
+            }
+        };
+    }
+    words
+}
+
+/// Row `lane` of `staging` gets the words `span` of column `first + lane` of `stored`, for `count` lanes.
+#[inline(always)]
+fn transpose_columns<S: Simd, const PAIRS: bool>(
+    simd: S,
+    stored: &Matrix<'_>,
+    first: usize,
+    count: usize,
+    span: Range<usize>,
+    staging: &mut [f32],
+) {
+    let staging = &mut staging[..S::LANES * BLOCK_WORDS];
+    for start in (0..span.len().min(BLOCK_WORDS)).step_by(S::LANES) {
+        let mut square = [simd.splat(0.0); MAX_LANES];
+        for (vector, word) in square[..S::LANES].iter_mut().zip(span.start + start..span.end) {
+            let mut lanes = [0.0f32; MAX_LANES];
+            // With a constant length, the usual case becomes single vector instructions.
+            if count == S::LANES {
+                read_word::<PAIRS>(simd, stored, word, first, &mut lanes[..S::LANES]);
+            } else {
+                read_word::<PAIRS>(simd, stored, word, first, &mut lanes[..count]);
+            }
+            // SAFETY: `lanes` holds a vector.
+            *vector = unsafe { simd.load(lanes.as_ptr()) };
+        }
+        simd.transpose(&mut square);
+        for (lane, &vector) in square[..S::LANES].iter().enumerate() {
+            // SAFETY: `start` is a multiple of `LANES` below `BLOCK_WORDS`, so the vector lies inside its row.
+            unsafe { simd.store(staging.as_mut_ptr().add(lane * BLOCK_WORDS + start), vector) };
+        }
+    }
+}
+
+/// One word for each column from `first` on. An odd last input is paired with zero.
+#[inline(always)]
+fn read_word<const PAIRS: bool>(
+    simd: impl Simd,
+    stored: &Matrix<'_>,
+    word: usize,
+    first: usize,
+    lanes: &mut [f32],
+) {
+    if !PAIRS {
+        return stored.read(simd, word, first, lanes);
+    }
+    stored.merge_raw(2 * word, first, lanes, |_, low: u16| f32::from_bits(low.into()));
+    if 2 * word + 1 < stored.rows {
+        stored.merge_raw(2 * word + 1, first, lanes, |low, high: u16| {
+            f32::from_bits(low.to_bits() | u32::from(high) << 16)
+        });
+    }
+}
+
+/// `packed[word][lane] = sources[lane][word]`.
+///
+/// # Safety
+/// The first `LANES` sources must have `words` words each.
+#[inline(always)]
+pub(super) unsafe fn pack<S: Simd>(
+    simd: S,
+    sources: &[*const f32; MAX_LANES],
+    words: usize,
+    packed: &mut [f32],
+) {
+    let (packed, whole) = (&mut packed[..words * S::LANES], words / S::LANES * S::LANES);
+    // SAFETY: all reads are below `words`, and all writes inside `packed` as it was just cut.
+    unsafe {
+        for first in (0..whole).step_by(S::LANES) {
+            let mut square = [simd.splat(0.0); MAX_LANES];
+            for lane in 0..S::LANES {
+                square[lane] = simd.load(sources[lane].add(first));
+            }
+            simd.transpose(&mut square);
+            for (word, &vector) in square[..S::LANES].iter().enumerate() {
+                simd.store(packed.as_mut_ptr().add((first + word) * S::LANES), vector);
+            }
+        }
+        for (index, slot) in packed.iter_mut().enumerate().skip(whole * S::LANES) {
+            *slot = sources[index % S::LANES].add(index / S::LANES).read_unaligned();
+        }
+    }
+}
