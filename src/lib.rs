@@ -35,7 +35,7 @@ pub use moe_core::*;
 #[cfg(feature = "cpu")]
 pub use moe_cpu::Cpu;
 #[cfg(feature = "cuda")]
-pub use moe_cuda::{Cuda, CudaOptions};
+pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaOptions};
 #[cfg(feature = "models")]
 pub use moe_models as models;
 

@@ -1,6 +1,12 @@
 //! What only the CUDA back end can get wrong.
 
-use moekit::{Cuda, DType, ErrorKind, Tensor};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+use moe_conformance::bench::{LayerShape, random_tensor};
+use moekit::DType::{BF16, F32};
+use moekit::contract::{Device, Memory};
+use moekit::{Cuda, DType, ErrorKind, Groups, MatmulOptions, RouterLosses, Tensor, convert_into};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -28,4 +34,151 @@ fn memory_of_another_stream_is_refused() {
 fn a_missing_gpu_is_an_error() {
     let error = Cuda::new(usize::MAX).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_follows_the_sizes_on_the_device() {
+    let device = Cuda::new(0).unwrap();
+    let x = Tensor::from_slice(&device, &[1f32, 2.0, 3.0], &[3, 1]).unwrap();
+    let weights = Tensor::from_slice(&device, &[10f32, 100.0], &[2, 1, 1]).unwrap();
+    let mut sizes = Tensor::from_slice(&device, &[2i32, 1], &[2]).unwrap();
+    let mut groups = Groups::from_device_sizes(&device, &sizes, 3).unwrap();
+    let mut y = Tensor::zeros(&device, F32, &[3, 1]).unwrap();
+    let work = || {
+        groups.set_sizes(&sizes)?;
+        moekit::grouped_matmul_into(&device, &mut y, &x, &weights, &groups, MatmulOptions::new())
+    };
+    // SAFETY: the groups always have three rows.
+    let mut graph = unsafe { device.capture(work) }.unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [0.0; 3]);
+    drop((x, weights, groups));
+    let _in_their_place = Tensor::zeros(&device, F32, &[3]).unwrap();
+    graph.replay().unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [10.0, 20.0, 300.0]);
+    convert_into(&device, &mut sizes, &Tensor::from_slice(&device, &[0i32, 3], &[2]).unwrap()).unwrap();
+    graph.replay().unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [100.0, 200.0, 300.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_larger_call_leaves_a_graph_intact() {
+    let device = Cuda::new(0).unwrap();
+    let layer = LayerShape::new([1, 256, 128, 8, 2]).random_layer(&device, BF16, 0).unwrap();
+    let [x, many] =
+        [1, 4096].map(|tokens| random_tensor(&device, BF16, &[tokens, 256], 1.0, tokens as u64).unwrap());
+    let [mut y, mut of_many] = [&x, &many].map(|x| Tensor::empty(&device, BF16, x.shape()).unwrap());
+    let mut workspace = layer.workspace(4096, BF16).unwrap();
+    // SAFETY: each call plans before it reads its routing, and nothing else does.
+    let graphs = unsafe {
+        [
+            device.capture(|| layer.forward_into(&mut y, &x, &mut workspace)),
+            device.capture(|| convert_into(&device, &mut y, &layer.forward(&x)?)),
+        ]
+    };
+    layer.forward_into(&mut of_many, &many, &mut workspace).unwrap();
+    drop(workspace);
+    let bystanders: Vec<_> =
+        (0..24).map(|power| Tensor::zeros(&device, DType::U8, &[1 << power]).unwrap()).collect();
+    for mut graph in graphs.map(Result::unwrap) {
+        convert_into(&device, &mut y, &x).unwrap();
+        (0..2).for_each(|_| graph.replay().unwrap());
+        assert!(y.to_bytes().unwrap() == layer.forward(&x).unwrap().to_bytes().unwrap());
+    }
+    assert!(of_many.to_bytes().unwrap() == layer.forward(&many).unwrap().to_bytes().unwrap());
+    assert!(bystanders.iter().all(|zeros| zeros.to_bytes().unwrap().iter().all(|&byte| byte == 0)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_whole_step_replays_with_other_routings() {
+    let device = Cuda::new(0).unwrap();
+    let layer = LayerShape::new([1000, 256, 128, 16, 4]).random_layer(&device, BF16, 0).unwrap();
+    let tokens = |spread, seed| random_tensor(&device, BF16, &[1000, 256], spread, seed).unwrap();
+    let (mut x, gradient) = (tokens(1.0, 0), tokens(1.0, 1));
+    let (mut y, mut tape) = layer.forward_taped(&x).unwrap();
+    let mut gradients = layer.backward(&gradient, &x, &tape).unwrap();
+    let mut scratch = layer.training_scratch(1000, BF16).unwrap();
+    let mut losses = RouterLosses::new(&device, 16, layer.gate()).unwrap();
+    let mut of_logits = Tensor::empty(&device, F32, &[1000, 16]).unwrap();
+    let mut step = |x: &Tensor<Cuda>, gradients: &mut moekit::LayerGradients<Cuda>| {
+        layer.forward_taped_into(&mut y, x, &mut tape, &mut scratch)?;
+        losses.measure(tape.logits(), tape.expert_ids(), None)?;
+        losses.gradient_into(&mut of_logits, tape.logits(), None, 10.0, 1.0)?;
+        layer.backward_into(gradients.into(), &gradient, Some(of_logits.view()), x, &tape, &mut scratch)
+    };
+    let bytes = |gradients: &moekit::LayerGradients<Cuda>| -> Vec<_> {
+        let all = gradients.parameters.iter().map(|(_, gradient)| gradient).chain([&gradients.input]);
+        all.map(|gradient| gradient.to_bytes().unwrap()).collect()
+    };
+    // SAFETY: every pass has 1000 tokens.
+    let mut graph = unsafe { device.capture(|| step(&x, &mut gradients)) }.unwrap();
+    // Tokens of zeros all go to the first four experts.
+    for (spread, seed) in [(1.0, 2), (0.0, 3), (3.0, 4)] {
+        convert_into(&device, &mut x, &tokens(spread, seed)).unwrap();
+        graph.replay().unwrap();
+        let replayed = bytes(&gradients);
+        step(&x, &mut gradients).unwrap();
+        assert!(replayed == bytes(&gradients), "seed {seed}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_capture_refuses_to_wait_and_recovers() {
+    let device = Cuda::new(0).unwrap();
+    let x = Tensor::from_slice(&device, &[1f32], &[1]).unwrap();
+    let works: [&dyn Fn() -> moekit::Result<()>; 3] =
+        [&|| x.to_bytes().map(drop), &|| device.synchronize(), &|| {
+            Tensor::from_slice(&device, &[1f32], &[1]).map(drop)
+        }];
+    for work in works {
+        // SAFETY: there is no routing.
+        let error = unsafe { device.capture(work) }.unwrap_err();
+        assert!(error.to_string().contains("cannot be captured"), "{error}");
+        work().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_callers_stream_and_memory_are_used_in_order() {
+    let device = Cuda::new(0).unwrap();
+    let (mut context, mut stream, mut address, mut results) = (null_mut(), null_mut(), 0, [0f32; 2]);
+    let succeeds = |status| assert_eq!(status, sys::CUresult::CUDA_SUCCESS);
+    // SAFETY: the stream and the 16 bytes are freed only after the wait, and the two halves do not overlap.
+    unsafe {
+        succeeds(sys::cuDevicePrimaryCtxRetain(&mut context, 0));
+        succeeds(sys::cuCtxSetCurrent(context));
+        succeeds(sys::cuStreamCreate(&mut stream, 1));
+        succeeds(sys::cuMemAlloc_v2(&mut address, 16));
+        for stream in [stream, null_mut()] {
+            let guest = device.on_stream(stream.cast()).unwrap();
+            assert_eq!(guest.raw_stream(), stream.cast());
+            let half = |start| {
+                Tensor::from_buffer(&guest, F32, guest.borrow_memory(start, 8).unwrap(), &[1, 2]).unwrap()
+            };
+            let (x, mut y) = (half(address), half(address + 8));
+            assert_eq!(y.view().memory().address() as u64, address + 8);
+            succeeds(sys::cuMemsetD32Async(address, 3f32.to_bits(), 4, stream));
+            moekit::activate_into(&guest, &mut y, &x, moekit::Activation::ReluSquared).unwrap();
+            drop((x, y, guest));
+            succeeds(sys::cuMemcpyDtoHAsync_v2(results.as_mut_ptr().cast(), address + 8, 8, stream));
+            succeeds(sys::cuStreamSynchronize(stream));
+            assert_eq!(results, [9.0; 2]);
+        }
+        for (address, bytes) in
+            [(results.as_ptr() as u64, 8), (0, 8), (address, 1 << 44), (address, usize::MAX)]
+        {
+            assert!(
+                device
+                    .borrow_memory(address, bytes)
+                    .is_err_and(|error| error.kind() == ErrorKind::InvalidArgument)
+            );
+        }
+        succeeds(sys::cuMemFree_v2(address));
+        succeeds(sys::cuStreamDestroy_v2(stream));
+        succeeds(sys::cuDevicePrimaryCtxRelease_v2(0));
+    }
 }

@@ -51,17 +51,22 @@ fn shard(folder: &Path, file_of: impl Fn(&str) -> Option<&'static str>) {
     fs::write(folder.join(INDEX), json!({ "weight_map": map }).to_string()).unwrap();
 }
 
-/// The largest error of the layer on the folder's `x`, relative to the largest `y`.
+/// The largest error of the layer's `y` and `dx` on the folder's `x` and `dy`, relative to the largest of each.
 fn error_of(folder: &Path, dtype: Option<DType>) -> f32 {
     let cpu = Cpu::new();
     let layer = Checkpoint::open(folder).unwrap().load(&cpu, 0, dtype).unwrap();
     let io = TensorFile::open(folder.join("io.safetensors")).unwrap();
-    let y = layer.forward(&io.load(&cpu, "x", DType::F32).unwrap()).unwrap();
+    let load = |name| io.load(&cpu, name, DType::F32).unwrap();
+    let (y, tape) = layer.forward_taped(&load("x")).unwrap();
+    let dx = layer.backward(&load("dy"), &load("x"), &tape).unwrap().input;
     assert_eq!((y.shape(), layer.dtype()), (&[2, 17, 16][..], dtype.unwrap_or(DType::F32)));
-    let expected = io.load(&cpu, "y", DType::F32).unwrap().to_vec::<f32>().unwrap();
-    let errors =
-        y.to_vec::<f32>().unwrap().into_iter().zip(&expected).map(|(y, expected)| (y - expected).abs());
-    errors.max_by(f32::total_cmp).unwrap() / expected.iter().fold(0.0, |largest, y| y.abs().max(largest))
+    let errors = [(y, load("y")), (dx, load("dx"))].map(|(result, expected)| {
+        let [result, expected] = [result, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());
+        let errors = result.iter().zip(&expected).map(|(result, expected)| (result - expected).abs());
+        errors.max_by(f32::total_cmp).unwrap()
+            / expected.iter().fold(0.0, |largest, value| value.abs().max(largest))
+    });
+    errors.into_iter().max_by(f32::total_cmp).unwrap()
 }
 
 #[test]

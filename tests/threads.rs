@@ -2,18 +2,26 @@
 
 use moe_conformance::bench::{LayerShape, random_tensor};
 use moekit::contract::Device;
-use moekit::{Cpu, DType};
+use moekit::{Cpu, DType, RouterLosses};
 
 #[test]
 fn results_do_not_depend_on_the_threads() {
-    let (cpu, shape) = (Cpu::new(), LayerShape::new([333, 1100, 200, 5, 2]));
+    let (cpu, shape) = (Cpu::new(), LayerShape::new([1333, 600, 200, 5, 2]));
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         let layer = shape.random_layer(&cpu, dtype, 0).unwrap();
         let x = random_tensor(&cpu, dtype, &[shape.tokens, shape.hidden], 1.0, 0).unwrap();
         let [one, three, many] = [1, 3, 16].map(|threads| {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
                 assert!(cpu.description().starts_with(&format!("{threads} thread")));
-                layer.forward(&x).unwrap().to_bytes().unwrap()
+                let (y, tape) = layer.forward_taped(&x).unwrap();
+                let gradients = layer.backward(&y, &x, &tape).unwrap();
+                let mut losses = RouterLosses::new(&cpu, shape.experts, layer.gate()).unwrap();
+                losses.measure(tape.logits(), tape.expert_ids(), None).unwrap();
+                let sums = moekit::convert(&cpu, losses.probability_sums(), DType::F32).unwrap();
+                let parameters = gradients.parameters.into_iter().map(|(_, gradient)| gradient);
+                let all =
+                    [layer.forward(&x).unwrap(), y, gradients.input, sums].into_iter().chain(parameters);
+                all.map(|tensor| tensor.to_bytes().unwrap()).collect::<Vec<_>>()
             })
         });
         assert!(one == three && one == many, "{dtype}");

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from common import GRANITE, report, selected
-from torch_layer import layer, random_weights
+from torch_layer import gradients, layer, random_weights
 
 
 def median_us(work: Callable[[], object], runs: int = 15) -> float:
@@ -22,13 +22,16 @@ def median_us(work: Callable[[], object], runs: int = 15) -> float:
 
 
 def layers() -> None:
-    if not selected("layer/granite"):
-        return
     for dtype in (torch.bfloat16, torch.float32):
         x = torch.randn(GRANITE.tokens, GRANITE.hidden, dtype=dtype)
         router, gate_up, down = random_weights(GRANITE, dtype, "cpu")
-        work = partial(layer, x, router, gate_up, down, GRANITE.top_k)
-        report("layer/granite", "torch", dtype, median_us(work), GRANITE.flops)
+        if selected("layer/granite"):
+            time = median_us(partial(layer, x, router, gate_up, down, GRANITE.top_k))
+            report("layer/granite", "torch", dtype, time, flops=GRANITE.flops)
+        if selected("train/granite"):
+            inputs = [tensor.clone().requires_grad_() for tensor in (x, router, gate_up, down)]
+            time = median_us(partial(gradients, layer, inputs, GRANITE.top_k, x))
+            report("train/granite", "torch", dtype, time, flops=3 * GRANITE.flops)
 
 
 def permutations() -> None:

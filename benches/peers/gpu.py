@@ -6,7 +6,7 @@ import torch
 
 from common import GRANITE, LARGE_SHAPES, report, selected
 from gpu_timing import as_graph, median_us
-from torch_layer import layer, random_weights
+from torch_layer import gradients, layer, random_weights
 
 BF16 = torch.bfloat16
 randn = partial(torch.randn, dtype=BF16, device="cuda")
@@ -15,7 +15,7 @@ randn = partial(torch.randn, dtype=BF16, device="cuda")
 def dense() -> None:
     if selected("dense/8192"):
         left, right = randn(2, 8192, 8192)
-        report("dense/8192", "cuBLAS", BF16, median_us(lambda: left @ right.T), 2 * 8192**3)
+        report("dense/8192", "cuBLAS", BF16, median_us(lambda: left @ right.T), flops=2 * 8192**3)
 
 
 def layers() -> None:
@@ -27,7 +27,27 @@ def layers() -> None:
             torch.compiler.reset()
             inputs = randn(shape.tokens, shape.hidden), *random_weights(shape, BF16, "cuda"), shape.top_k
             work = partial(torch.compile(layer, dynamic=False), *inputs)
-            report(name, "torch.compile", BF16, median_us(as_graph(work) if shape.tokens <= 512 else work), shape.flops)
+            report(
+                name,
+                "torch.compile",
+                BF16,
+                median_us(as_graph(work) if shape.tokens <= 512 else work),
+                flops=shape.flops,
+            )
+
+
+def training() -> None:
+    for name, shape in ({"granite": GRANITE} | LARGE_SHAPES).items():
+        if selected(workload := f"train/{name}"):
+            torch.compiler.reset()
+            x, gradient = randn(2, shape.tokens, shape.hidden)
+            inputs = [tensor.clone().requires_grad_() for tensor in (x, *random_weights(shape, BF16, "cuda"))]
+            compiled = torch.compile(layer, dynamic=False)
+            time = median_us(partial(gradients, compiled, inputs, shape.top_k, gradient))
+            before = torch.cuda.memory_allocated()
+            y = compiled(*inputs, shape.top_k)
+            kept = torch.cuda.memory_allocated() - before - y.nbytes
+            report(workload, "torch.compile", BF16, time, flops=3 * shape.flops, kept_bytes=kept)
 
 
 def grouped_matmuls() -> None:
@@ -36,15 +56,20 @@ def grouped_matmuls() -> None:
             ids = torch.randn(tokens, experts, device="cuda").topk(top_k).indices.flatten()
             ends = torch.bincount(ids, minlength=experts).cumsum(0).int()
             x, gradient, weights = randn(len(ids), inputs), randn(len(ids), outputs), randn(experts, outputs, inputs)
-            steps = {"forward": (x, weights.mT), "input-gradient": (gradient, weights), "weight-gradient": (gradient.T, x)}
+            steps = {
+                "forward": (x, weights.mT),
+                "input-gradient": (gradient, weights),
+                "weight-gradient": (gradient.T, x),
+            }
             for step, operands in steps.items():
                 if selected(workload := f"gmm/{name}-{projection}/{step}"):
                     time = median_us(partial(torch._grouped_mm, *operands, ends))
-                    report(workload, "torch grouped_mm", BF16, time, 2 * len(ids) * inputs * outputs)
+                    report(workload, "torch grouped_mm", BF16, time, flops=2 * len(ids) * inputs * outputs)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     dense()
     layers()
+    training()
     grouped_matmuls()

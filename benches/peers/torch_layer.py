@@ -1,5 +1,7 @@
 """The MoE layer in PyTorch, on its grouped matmul."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,3 +25,8 @@ def layer(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, top_k: int) 
     rows = torch._grouped_mm(functional.silu(gate) * up, down.mT, ends)
     row_of_pair = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     return (rows[row_of_pair].view(len(x), top_k, -1) * weights[..., None]).sum(1)
+
+
+def gradients(forward: Callable[..., Tensor], inputs: list[Tensor], top_k: int, gradient: Tensor) -> tuple[Tensor, ...]:
+    """Both passes, with the gradients of the tokens and of every weight."""
+    return tuple(torch.autograd.grad(forward(*inputs, top_k), inputs, gradient))

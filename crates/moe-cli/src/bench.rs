@@ -78,7 +78,7 @@ fn time_all<B: Backend + Measure>(
         let median = median_time(device, || prepared.run())?;
         let limit = limits.time_of(&prepared, dtype)?;
         if json {
-            let line = serde_json::json!({
+            let mut line = serde_json::json!({
                 "workload": name,
                 "backend": backend,
                 "device": device.description(),
@@ -88,6 +88,9 @@ fn time_all<B: Backend + Measure>(
                 "flops": prepared.flops,
                 "bytes": prepared.bytes,
             });
+            if let Some(bytes) = prepared.kept_bytes {
+                line["kept_bytes"] = bytes.into();
+            }
             writeln!(out, "{line}")?;
         } else {
             let moves_bytes =
@@ -99,7 +102,14 @@ fn time_all<B: Backend + Measure>(
             };
             let (share, median, limit) =
                 (100.0 * limit.div_duration_f64(median), report::time(median), report::time(limit));
-            writeln!(out, "{name:width$}  {dtype:5} {median:>10} {limit:>10}  {share:7.0}% {rate:>15}")?;
+            let kept = prepared
+                .kept_bytes
+                .map(|bytes| format!("  keeps {:.1} MiB", bytes as f64 / f64::from(1 << 20)))
+                .unwrap_or_default();
+            writeln!(
+                out,
+                "{name:width$}  {dtype:5} {median:>10} {limit:>10}  {share:7.0}% {rate:>15}{kept}"
+            )?;
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use moe_conformance::bench::{LayerShape, median_time, random_tensor, verify_layer};
 use moekit::contract::Measure;
 use moekit::models::TensorFile;
-use moekit::{Backend, Cpu, DType, Layer, Tensor, f16};
+use moekit::{Backend, Cpu, DType, Gradients, Layer, Tensor, f16};
 
 use crate::device::{AnyDevice, with_device};
 use crate::options::RunOptions;
@@ -41,19 +41,45 @@ fn open_input(path: &Path) -> Result<TensorFile> {
     }
 }
 
-fn load_input<B: Backend>(device: &B, file: &TensorFile, dtype: DType) -> Result<Tensor<B>> {
+fn load_input<B: Backend>(device: &B, file: &TensorFile, name: &str, dtype: DType) -> Result<Tensor<B>> {
     if dtype == DType::F16 {
-        let values = file.load(&Cpu::new(), "x", DType::F32)?.to_vec::<f32>()?;
+        let values = file.load(&Cpu::new(), name, DType::F32)?.to_vec::<f32>()?;
         if let Some(value) =
             values.iter().find(|&&value| value.is_finite() && f16::from_f32(value).is_infinite())
         {
             return Err(format!(
-                "`x` of --input has {value}, which f16 cannot hold; use --dtype bf16 or f32"
+                "`{name}` of --input has {value}, which f16 cannot hold; use --dtype bf16 or f32"
             )
             .into());
         }
     }
-    Ok(file.load(device, "x", dtype)?)
+    Ok(file.load(device, name, dtype)?)
+}
+
+/// The gradient of `x`, and the time of both passes.
+fn input_gradient<B: Backend + Measure>(
+    layer: &Layer<B>,
+    x: &Tensor<B>,
+    dy: &Tensor<B>,
+) -> Result<(Tensor<B>, Duration)> {
+    if dy.shape() != x.shape() {
+        return Err(format!("`dy` of --input has shape {:?}, but `x` has {:?}", dy.shape(), x.shape()).into());
+    }
+    let (mut y, mut tape) = layer.forward_taped(x)?;
+    let mut scratch = layer.training_scratch(tape.routing().tokens(), x.dtype())?;
+    let mut dx = Tensor::empty(layer.device(), x.dtype(), x.shape())?;
+    let time = time_of(layer.device(), || {
+        layer.forward_taped_into(&mut y, x, &mut tape, &mut scratch)?;
+        layer.backward_into(Gradients::new().input(&mut dx), dy, None, x, &tape, &mut scratch)
+    })?;
+    Ok((dx, time))
+}
+
+fn time_of(device: &impl Measure, mut work: impl FnMut() -> moekit::Result<()>) -> Result<Duration> {
+    // The first call compiles kernels and pages the weights in.
+    work()?;
+    let once = device.time(&mut work)?;
+    Ok(if once < LONG_RUN { median_time(device, work)? } else { once })
 }
 
 /// The layer, and what to call it.
@@ -79,7 +105,14 @@ fn run_on<B: Backend + Measure>(
     let (layer, name) = load_layer(device, options)?;
     let (experts, dtype) = (layer.experts(), layer.dtype());
     let hidden = experts.hidden();
-    let x = input.map(|file| load_input(device, &file, dtype)).transpose()?;
+    let [x, dy] = ["x", "dy"].map(|name| {
+        input
+            .iter()
+            .find(|file| file.contains(name))
+            .map(|file| load_input(device, file, name, dtype))
+            .transpose()
+    });
+    let (x, dy) = (x?, dy?);
     let tokens = match x.as_ref().map(Tensor::shape) {
         Some([leading @ .., last]) if *last == hidden => leading.iter().product(),
         Some(shape) => {
@@ -94,25 +127,21 @@ fn run_on<B: Backend + Measure>(
     let x = x.map_or_else(|| random_tensor(device, dtype, &[tokens, hidden], 1.0, 0), Ok)?;
     let mut y = Tensor::empty(device, dtype, x.shape())?;
 
-    // The first call compiles kernels and pages the weights in.
-    let mut forward = || layer.forward_into(&mut y, &x, &mut workspace);
-    forward()?;
-    let once = device.time(&mut forward)?;
-    let time = if once < LONG_RUN { median_time(device, forward)? } else { once };
+    let backward = dy.map(|dy| input_gradient(&layer, &x, &dy)).transpose()?;
+    let time = time_of(device, || layer.forward_into(&mut y, &x, &mut workspace))?;
     let error = options
         .model
         .is_none()
         .then(|| verify_layer(&layer, x.view(), y.view(), &workspace, CHECKED_TOKENS))
         .transpose()?;
     if let Some(output) = output {
-        output.write(
-            device,
-            &[
-                ("expert_ids", workspace.expert_ids()),
-                ("expert_weights", workspace.expert_weights()),
-                ("y", y.view()),
-            ],
-        )?;
+        let mut tensors = vec![
+            ("expert_ids", workspace.expert_ids()),
+            ("expert_weights", workspace.expert_weights()),
+            ("y", y.view()),
+        ];
+        tensors.extend(backward.iter().map(|(dx, _)| ("dx", dx.view())));
+        output.write(device, &tensors)?;
     }
 
     let shape = LayerShape::new([tokens, hidden, experts.width(), experts.count(), layer.gate().top_k()]);
@@ -129,6 +158,9 @@ fn run_on<B: Backend + Measure>(
         report::rate(shape.flops(), "FLOP", time),
         tokens as f64 / time.as_secs_f64().max(1e-9)
     )?;
+    if let Some((_, time)) = backward {
+        writeln!(out, "with dx  {}", report::time(time))?;
+    }
     if let Some(error) = error {
         writeln!(
             out,

@@ -1,27 +1,68 @@
 //! The function between an expert's two projections.
 
 use crate::check::{Check, WIDE_FLOATS, any, is};
-use crate::contract::{ActivateRequest, Device};
+use crate::contract::{ActivateBackwardRequest, ActivateRequest, Device};
 use crate::{Backend, Result, Tensor, View, ViewMut};
 
 const CHECK: Check = Check("activate");
+const BACKWARD: Check = Check("activate_backward");
 
 /// The function between an expert's two projections.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+///
+/// A gated one takes a row of `I` gate values and then `I` up values. The others take `I` values.
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// `silu(gate) * up`, of a row that holds `I` gate values and then `I` up values.
+    /// `silu(gate) * up`.
     SwiGlu,
+    /// `gelu(gate) * up`.
+    GeGlu,
+    /// [`GeGlu`](Self::GeGlu) with the tanh approximation.
+    GeGluTanh,
+    /// GPT-OSS's `g * sigmoid(alpha * g) * (u + 1)`, with `g = min(gate, limit)` and `u = clamp(up, -limit, limit)`.
+    ///
+    /// A value at the limit itself still has a gradient, as in PyTorch.
+    ClampedSwiGlu {
+        /// Above zero; GPT-OSS has 7.
+        limit: f32,
+        /// Finite; GPT-OSS has 1.702.
+        alpha: f32,
+    },
+    /// `x` times the normal distribution function of `x`.
+    Gelu,
+    /// [`Gelu`](Self::Gelu) with the tanh approximation.
+    GeluTanh,
+    /// `max(x, 0)`, whose gradient at zero is zero.
+    Relu,
+    /// `max(x, 0)^2`.
+    ReluSquared,
 }
 
-/// `activation` of each row of `x`, `[rows, 2I]`: `[rows, I]`.
+impl Activation {
+    /// The values that make one result: 2 if it is gated, or else 1.
+    pub const fn operands(self) -> usize {
+        match self {
+            Self::SwiGlu | Self::GeGlu | Self::GeGluTanh | Self::ClampedSwiGlu { .. } => 2,
+            Self::Gelu | Self::GeluTanh | Self::Relu | Self::ReluSquared => 1,
+        }
+    }
+
+    pub(crate) fn validate(self, check: Check) -> Result<()> {
+        let Self::ClampedSwiGlu { limit, alpha } = self else { return Ok(()) };
+        check.that(limit > 0.0 && alpha.is_finite(), || {
+            format!("`activation` has limit {limit} and alpha {alpha}, expected one above 0 and one finite")
+        })
+    }
+}
+
+/// `activation` of each row of `x`, which is `[rows, 2I]` for a gated one and `[rows, I]` otherwise: `[rows, I]`.
 pub fn activate<'a, B: Backend>(
     device: &B,
     x: impl Into<View<'a, B>>,
     activation: Activation,
 ) -> Result<Tensor<B>> {
     let x = x.into();
-    let mut out = Tensor::empty(device, x.dtype(), &output_shape(x)?)?;
+    let mut out = Tensor::empty(device, x.dtype(), &output_shape(CHECK, x, activation)?)?;
     activate_into(device, &mut out, x, activation)?;
     Ok(out)
 }
@@ -34,15 +75,46 @@ pub fn activate_into<'o, 'x, B: Backend>(
     activation: Activation,
 ) -> Result<()> {
     let (out, x) = (out.into(), x.into());
-    let [rows, width] = output_shape(x)?;
+    let [rows, width] = output_shape(CHECK, x, activation)?;
     CHECK.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", rows), is("width", width)])?;
     device.activate(ActivateRequest { out, x, activation })
 }
 
-fn output_shape<B: Device>(x: View<'_, B>) -> Result<[usize; 2]> {
-    let [rows, columns] = CHECK.tensor("x", x.layout(), WIDE_FLOATS, [any("rows"), any("2 * width")])?;
-    CHECK.that(columns.is_multiple_of(2), || {
+/// The gradient of [`activate`]'s `x`, in its shape and dtype, from the `gradient` of the result.
+pub fn activate_backward<'g, 'x, B: Backend>(
+    device: &B,
+    gradient: impl Into<View<'g, B>>,
+    x: impl Into<View<'x, B>>,
+    activation: Activation,
+) -> Result<Tensor<B>> {
+    let x = x.into();
+    output_shape(BACKWARD, x, activation)?;
+    let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
+    activate_backward_into(device, &mut out, gradient, x, activation)?;
+    Ok(out)
+}
+
+/// [`activate_backward`] into `out`.
+pub fn activate_backward_into<'o, 'g, 'x, B: Backend>(
+    device: &B,
+    out: impl Into<ViewMut<'o, B>>,
+    gradient: impl Into<View<'g, B>>,
+    x: impl Into<View<'x, B>>,
+    activation: Activation,
+) -> Result<()> {
+    let (out, gradient, x) = (out.into(), gradient.into(), x.into());
+    let [rows, width] = output_shape(BACKWARD, x, activation)?;
+    BACKWARD.tensor("gradient", gradient.layout(), WIDE_FLOATS, [is("rows", rows), is("width", width)])?;
+    BACKWARD.dtype("out", out.dtype(), WIDE_FLOATS)?;
+    BACKWARD.same_shape(out.layout(), x.layout())?;
+    device.activate_backward(ActivateBackwardRequest { out, gradient, x, activation, routed: None })
+}
+
+fn output_shape<B: Device>(check: Check, x: View<'_, B>, activation: Activation) -> Result<[usize; 2]> {
+    activation.validate(check)?;
+    let [rows, columns] = check.tensor("x", x.layout(), WIDE_FLOATS, [any("rows"), any("columns")])?;
+    check.that(columns.is_multiple_of(activation.operands()), || {
         format!("`x` has {columns} columns, which cannot be gate and up halves")
     })?;
-    Ok([rows, columns / 2])
+    Ok([rows, columns / activation.operands()])
 }

@@ -53,6 +53,11 @@ impl Layout {
         Ok(layout)
     }
 
+    /// A matrix whose rows start on 16 bytes whatever their width, as fast kernels need.
+    pub(crate) fn padded(dtype: DType, rows: usize, columns: usize) -> Result<Self> {
+        Self::strided(dtype, &[rows, columns], &[columns.next_multiple_of(16 / dtype.size()), 1], 0)
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

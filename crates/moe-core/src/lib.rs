@@ -20,9 +20,11 @@ mod dtype;
 mod error;
 mod experts;
 mod gate;
+mod gradients;
 mod groups;
 mod layer;
 mod layout;
+mod losses;
 mod matmul;
 mod matmul_options;
 mod pair_values;
@@ -41,7 +43,7 @@ mod view;
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 
-pub use activation::{Activation, activate, activate_into};
+pub use activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};
 pub use contract::Backend;
 pub use convert::{convert, convert_into};
 pub use counting::{
@@ -50,12 +52,16 @@ pub use counting::{
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub use experts::{Experts, experts, experts_into};
+pub use experts::{Experts, ExpertsPass, experts, experts_into};
 pub use gate::{BiasedGate, Gate, GroupScore};
+pub use gradients::{Gradients, Parameter};
 pub use groups::Groups;
-pub use layer::{Layer, Workspace};
+pub use layer::{Layer, LayerGradients, Tape, Workspace};
 pub use layout::Layout;
-pub use matmul::{Weights, grouped_matmul, grouped_matmul_into, linear_into, weight_gradient_into};
+pub use losses::RouterLosses;
+pub use matmul::{
+    Weights, bias_gradient_into, grouped_matmul, grouped_matmul_into, linear_into, weight_gradient_into,
+};
 pub use matmul_options::{MatmulOptions, OutputMode};
 pub use pair_values::{gather_weights, gather_weights_into, scatter_weights, scatter_weights_into};
 pub use permute::{combine, combine_into, gather, gather_into, scatter};
@@ -67,5 +73,5 @@ pub use scaled::{Scaled, ScaledMut};
 pub use scratch::Scratch;
 pub use sort::{Sorted, sort, sort_into};
 pub use tensor::Tensor;
-pub use top_k::{TopK, top_k, top_k_into};
+pub use top_k::{TopK, top_k, top_k_backward, top_k_backward_into, top_k_into};
 pub use view::{View, ViewMut};

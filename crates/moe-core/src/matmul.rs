@@ -1,7 +1,9 @@
 //! Matrix products, with one weight for each group of rows or one for all.
 
+use std::ops::Range;
+
 use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
-use crate::contract::{Device, MatmulRequest, WeightGradientRequest};
+use crate::contract::{BiasGradientRequest, Device, MatmulRequest, Runs, WeightGradientRequest};
 use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut};
 
 const CHECK: Check = Check("grouped_matmul");
@@ -17,6 +19,12 @@ impl<B: Device> Weights<'_, B> {
     pub(crate) fn shape(&self, check: Check, name: &str, expected: [Axis; 3]) -> Result<[usize; 3]> {
         let Self::Dense(view) = self;
         check.tensor(name, view.layout(), WIDE_FLOATS, expected)
+    }
+
+    /// With inputs and outputs swapped, to carry a gradient back.
+    pub(crate) fn transposed(self) -> Result<Self> {
+        let Self::Dense(view) = self;
+        Ok(Self::Dense(view.transpose(1, 2)?))
     }
 }
 
@@ -63,7 +71,7 @@ pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
         out,
         x,
         weights,
-        groups: Some(groups),
+        runs: Runs::Groups(groups),
         local,
         bias: options.bias,
         mode: options.mode,
@@ -86,8 +94,7 @@ fn check_inputs<B: Device>(
 /// The gradient of a grouped matmul's weights: `out[g] = transpose(gradient[rows of g]) * x[rows of g]`.
 ///
 /// `gradient` is `[rows, outputs]`, `x` is `[rows, inputs]` and `out` is `[matrices, outputs, inputs]`, each f32,
-/// f16 or bf16. An empty group's result is zero. The gradient of a bias is
-/// [`replicate_backward`](crate::replicate_backward) of the transposed `gradient`.
+/// f16 or bf16. An empty group's result is zero.
 pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
     device: &B,
     out: impl Into<ViewMut<'o, B>>,
@@ -102,16 +109,45 @@ pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
     let [_, inputs] = check.tensor("x", x.layout(), WIDE_FLOATS, [rows, any("inputs")])?;
     let shape = [any("matrices"), is("outputs", outputs), is("inputs", inputs)];
     let [matrices, ..] = check.tensor("out", out.layout(), WIDE_FLOATS, shape)?;
-    let local = options.local_groups(check, "out", matrices, groups)?;
-    check.that(options.bias.is_none(), || "`options` has a bias, which this op does not take".into())?;
-    device.weight_gradient(WeightGradientRequest {
-        out,
-        gradient,
-        x,
-        groups,
+    let (local, add) = gradient_options(check, &options, matrices, groups)?;
+    device.weight_gradient(WeightGradientRequest { out, gradient, x, runs: Runs::Groups(groups), local, add })
+}
+
+/// The gradient of a grouped matmul's bias: `out[g]` is the sum of the rows of group `g` in `gradient`.
+///
+/// `gradient` is `[rows, outputs]` and `out` is `[matrices, outputs]`, each f32, f16 or bf16.
+pub fn bias_gradient_into<'o, 'g, B: Backend>(
+    device: &B,
+    out: impl Into<ViewMut<'o, B>>,
+    gradient: impl Into<View<'g, B>>,
+    groups: &Groups<B>,
+    options: MatmulOptions<'_, B>,
+) -> Result<()> {
+    let (check, out, gradient) = (Check("bias_gradient"), out.into(), gradient.into());
+    let [_, outputs] = check.tensor(
+        "gradient",
+        gradient.layout(),
+        WIDE_FLOATS,
+        [is("rows", groups.rows()), any("outputs")],
+    )?;
+    let [matrices, _] =
+        check.tensor("out", out.layout(), WIDE_FLOATS, [any("matrices"), is("outputs", outputs)])?;
+    let (local, add) = gradient_options(check, &options, matrices, groups)?;
+    device.bias_gradient(BiasGradientRequest {
         local,
-        add: options.mode == OutputMode::Add,
+        ..BiasGradientRequest::new(out, gradient, Runs::Groups(groups), add)
     })
+}
+
+/// The local groups, and whether to add.
+fn gradient_options<B: Device>(
+    check: Check,
+    options: &MatmulOptions<'_, B>,
+    matrices: usize,
+    groups: &Groups<B>,
+) -> Result<(Range<usize>, bool)> {
+    check.that(options.bias.is_none(), || "`options` has a bias, which this op does not take".into())?;
+    Ok((options.local_groups(check, "out", matrices, groups)?, options.mode == OutputMode::Add))
 }
 
 /// `out[r] = weight * x[r]` with one `weight`, `[outputs, inputs]`, for all rows: a router's logits, for one.
@@ -126,8 +162,7 @@ pub fn linear_into<'o, 'x, 'w, B: Backend>(
     let [outputs, _] =
         check.tensor("weight", weight.layout(), WIDE_FLOATS, [any("outputs"), is("inputs", inputs)])?;
     check.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", rows), is("outputs", outputs)])?;
-    let weights = Weights::Dense(weight.reshape(&[1, outputs, inputs])?);
-    device.grouped_matmul(MatmulRequest::plain(out, x, weights, None))
+    device.grouped_matmul(MatmulRequest::linear(out, x, weight)?)
 }
 
 impl<B: Device> Clone for Weights<'_, B> {

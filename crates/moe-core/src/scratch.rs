@@ -1,6 +1,6 @@
 //! Memory for an op's intermediate results.
 
-use crate::contract::{Device, ExpertsShape};
+use crate::contract::Device;
 use crate::{Backend, DType, Error, Experts, Layout, Result, Tensor, ViewMut};
 
 /// Buffers that an op overwrites and the caller keeps between calls. They never grow or move.
@@ -12,17 +12,26 @@ pub struct Scratch<B: Device> {
 impl<B: Backend> Scratch<B> {
     /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
     pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
-        let shape = ExpertsShape { rows, hidden: experts.hidden(), width: experts.width(), dtype };
-        Self::allocate(device, device.experts_scratch(shape)?)
+        Self::allocate(device, &[device.experts_scratch(experts.shape(rows, dtype))?])
+    }
+
+    /// Room for both passes of an [`ExpertsPass`](crate::ExpertsPass) on up to `rows` rows, with tokens of `dtype`.
+    pub fn for_training(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
+        let shape = experts.shape(rows, dtype);
+        Self::allocate(device, &[device.experts_scratch(shape)?, device.experts_backward_scratch(shape)?])
     }
 
     /// Room for [`sort_into`](crate::sort_into) on up to `length` keys of `dtype`.
     pub fn for_sort(device: &B, length: usize, dtype: DType) -> Result<Self> {
-        Self::allocate(device, device.sort_scratch(dtype, length)?)
+        Self::allocate(device, &[device.sort_scratch(dtype, length)?])
     }
 
-    fn allocate(device: &B, layouts: Vec<Layout>) -> Result<Self> {
-        let buffers = layouts.iter().map(|layout| Tensor::empty(device, DType::U8, &[layout.byte_end()]));
+    /// Buffers that are large enough for each of `uses`, one at a time.
+    pub(crate) fn allocate(device: &B, uses: &[Vec<Layout>]) -> Result<Self> {
+        let buffers = (0..uses.iter().map(Vec::len).max().unwrap_or(0)).map(|index| {
+            let bytes = uses.iter().filter_map(|layouts| layouts.get(index)).map(Layout::byte_end).max();
+            Tensor::empty(device, DType::U8, &[bytes.unwrap_or(0)])
+        });
         Ok(Self { buffers: buffers.collect::<Result<_>>()? })
     }
 }
@@ -38,10 +47,18 @@ impl<B: Device> Scratch<B> {
         self.buffers.iter_mut().map(Tensor::view_mut)
     }
 
-    /// One view a buffer, or an error if any is too small.
-    pub(crate) fn views(&mut self, op: &'static str, layouts: Vec<Layout>) -> Result<Vec<ViewMut<'_, B>>> {
+    /// A view for each layout, or an error if its buffer is too small.
+    pub(crate) fn views(
+        &mut self,
+        device: &B,
+        op: &'static str,
+        layouts: Vec<Layout>,
+    ) -> Result<Vec<ViewMut<'_, B>>> {
+        self.buffers
+            .iter()
+            .try_for_each(|buffer| device.check_memory(op, "scratch", buffer.view().memory()))?;
         let fits = |(buffer, layout): (&Tensor<B>, &Layout)| layout.byte_end() <= buffer.shape()[0];
-        if self.buffers.len() != layouts.len() || !self.buffers.iter().zip(&layouts).all(fits) {
+        if self.buffers.len() < layouts.len() || !self.buffers.iter().zip(&layouts).all(fits) {
             let present: Vec<_> = self.buffers.iter().map(|buffer| buffer.shape()[0]).collect();
             let needed: Vec<_> = layouts.iter().map(Layout::byte_end).collect();
             let message =

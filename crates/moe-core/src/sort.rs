@@ -47,7 +47,7 @@ pub fn sort_into<'s, 'p, 'k, B: Backend>(
     let (length, bits) = check_inputs(keys, end_bit)?;
     CHECK.tensor("sorted", sorted.layout(), &[keys.dtype()], [is("length", length)])?;
     CHECK.tensor("positions", positions.layout(), &[DType::I32], [is("length", length)])?;
-    let scratch = scratch.views(CHECK.0, device.sort_scratch(keys.dtype(), length)?)?;
+    let scratch = scratch.views(device, CHECK.0, device.sort_scratch(keys.dtype(), length)?)?;
     device.sort(SortRequest { sorted, positions, keys, bits, scratch })
 }
 

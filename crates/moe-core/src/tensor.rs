@@ -48,6 +48,12 @@ impl<B: Device> Tensor<B> {
         Self::own(device, device.adopt(Box::new(bytes))?, layout)
     }
 
+    /// A row-major tensor in `buffer`, which must be large enough and aligned for `dtype`.
+    pub fn from_buffer(device: &B, dtype: DType, buffer: B::Buffer, shape: &[usize]) -> Result<Self> {
+        device.check_memory("tensor", "buffer", &buffer)?;
+        Self::own(device, buffer, Layout::contiguous(dtype, shape)?)
+    }
+
     fn own(device: &B, buffer: B::Buffer, layout: Layout) -> Result<Self> {
         View::<B>::new(&buffer, layout)?;
         Ok(Self { buffer, layout, device: device.clone() })

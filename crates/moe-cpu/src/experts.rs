@@ -1,38 +1,49 @@
 //! The expert MLP in three passes: gather + matmul + activation, matmul, combine.
 
-use moe_core::contract::{ExpertsOps, ExpertsRequest, ExpertsShape};
-use moe_core::{Activation, Layout, Result};
+use moe_core::contract::{ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, Runs};
+use moe_core::{Layout, Result};
 
-use crate::matmul::{Product, compute};
-use crate::matrix::{MatrixMut, row_ranges};
+use crate::activation::Function;
+use crate::matmul::{Fusion, Product, Rows, compute};
+use crate::matrix::MatrixMut;
 use crate::permute::combine;
 use crate::{Cpu, unsupported};
 
 impl ExpertsOps for Cpu {
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        [shape.width, shape.hidden]
-            .into_iter()
-            .map(|columns| Layout::contiguous(shape.dtype, &[shape.rows, columns]))
-            .collect()
+        Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?])
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, x, experts, weights, routing, mut scratch, .. } = request;
-        let ([activated, results], Activation::SwiGlu) = (scratch.as_mut_slice(), experts.activation())
-        else {
-            return Err(unsupported("experts", "this activation"));
+        let ExpertsRequest { out, pre_activation, inputs, mut scratch, .. } = request;
+        let ExpertsInputs { x, experts, weights, routing, .. } = inputs;
+        let [activated, results] = scratch.as_mut_slice() else {
+            return Err(unsupported("experts", "this scratch"));
         };
-        let ranges = row_ranges(routing.groups());
-        let mut first =
-            Product::for_groups(MatrixMut::new(activated.view_mut()), x, experts.gate_up(), &ranges)?;
-        first.iter_mut().for_each(|product| product.fuse(routing));
+        let fusion = Fusion {
+            function: Function::new("experts", experts.activation())?,
+            kept: pre_activation.map(MatrixMut::new),
+        };
+
+        let rows = Rows::new(Runs::Gathered(routing), 0..experts.count());
+        let mut first = Product::for_groups(
+            MatrixMut::new(activated.view_mut()),
+            x,
+            experts.gate_up(),
+            experts.gate_up_bias(),
+            &rows,
+        )?;
+        first.iter_mut().for_each(|product| product.fusion = Some(fusion));
         // SAFETY: groups do not overlap.
         unsafe { compute(self, &first) };
+
+        let rows = Rows { tokens: None, ..rows };
         let second = Product::for_groups(
             MatrixMut::new(results.view_mut()),
             activated.view(),
             experts.down(),
-            &ranges,
+            experts.down_bias(),
+            &rows,
         )?;
         // SAFETY: as above.
         unsafe { compute(self, &second) };

@@ -79,7 +79,7 @@ impl Fp8 {
 
 /// `e^x` to about one ulp. It is infinite above 88.4, and never less than `e^-87`.
 #[inline(always)]
-fn exp(simd: impl Simd, x: f32) -> f32 {
+pub(crate) fn exp(simd: impl Simd, x: f32) -> f32 {
     // e^x = 2^n * e^r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.
     const SHIFTER: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -95,12 +95,9 @@ fn exp(simd: impl Simd, x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
-/// `gates[i] = silu(gates[i]) * ups[i]`.
 #[inline(always)]
-pub(crate) fn swiglu(simd: impl Simd, gates: &mut [f32], ups: &[f32]) {
-    for (gate, up) in gates.iter_mut().zip(ups) {
-        *gate = *gate / (1.0 + exp(simd, -*gate)) * up;
-    }
+pub(crate) fn sigmoid(simd: impl Simd, x: f32) -> f32 {
+    1.0 / (1.0 + exp(simd, -x))
 }
 
 #[cfg(test)]

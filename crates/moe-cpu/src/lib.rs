@@ -22,9 +22,11 @@
 pub mod array;
 pub mod reference;
 
+mod activation;
 mod experts;
 mod floats;
 mod index;
+mod losses;
 mod matmul;
 mod matrix;
 mod measure;

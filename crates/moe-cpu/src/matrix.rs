@@ -341,17 +341,26 @@ unsafe fn copy_strided<T>(to: *mut u8, from: *const u8, [to_stride, from_stride]
     }
 }
 
-/// The elements of one of the core's contiguous i32 tensors.
-pub(crate) fn indices(view: View<'_, Cpu>) -> &[i32] {
-    let bytes = &view.memory()[view.layout().byte_offset()..][..4 * view.layout().element_count()];
+/// The elements of one of the core's contiguous tensors.
+pub(crate) fn elements<T: Element>(view: View<'_, Cpu>) -> &[T] {
+    let bytes =
+        &view.memory()[view.layout().byte_offset()..][..size_of::<T>() * view.layout().element_count()];
     if bytes.is_empty() { &[] } else { bytemuck::cast_slice(bytes) }
 }
 
-/// See [`indices`].
-pub(crate) fn indices_mut(view: ViewMut<'_, Cpu>) -> &mut [i32] {
+/// See [`elements`].
+pub(crate) fn elements_mut<T: Element>(view: ViewMut<'_, Cpu>) -> &mut [T] {
     let layout = *view.layout();
-    let bytes = &mut view.into_memory()[layout.byte_offset()..][..4 * layout.element_count()];
+    let bytes = &mut view.into_memory()[layout.byte_offset()..][..size_of::<T>() * layout.element_count()];
     if bytes.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(bytes) }
+}
+
+pub(crate) fn indices(view: View<'_, Cpu>) -> &[i32] {
+    elements(view)
+}
+
+pub(crate) fn indices_mut(view: ViewMut<'_, Cpu>) -> &mut [i32] {
+    elements_mut(view)
 }
 
 /// Each group's rows.

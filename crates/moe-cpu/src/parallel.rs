@@ -1,8 +1,10 @@
 //! Sharing work among the threads of the current rayon pool.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use moe_core::Result;
 use rayon::prelude::*;
 
 /// Less work than this, in bytes moved, is not worth another thread.
@@ -29,4 +31,15 @@ pub(crate) fn for_each_range(rows: usize, row_bytes: usize, task: impl Fn(Range<
     // Long ranges keep the prefetchers running; 32 for each thread still balance.
     let step = BYTES_PER_TASK.div_ceil(row_bytes.max(16)).max(rows / (32 * rayon::current_num_threads()));
     for_each_task(rows.div_ceil(step), |index| task(index * step..rows.min((index + 1) * step)));
+}
+
+/// [`for_each_range`] for tasks that can fail. Returns one of their errors.
+pub(crate) fn try_for_each_range(
+    rows: usize,
+    row_bytes: usize,
+    task: impl Fn(Range<usize>) -> Result<()> + Sync,
+) -> Result<()> {
+    let failure = OnceLock::new();
+    for_each_range(rows, row_bytes, |range| drop(task(range).map_err(|error| failure.set(error))));
+    failure.into_inner().map_or(Ok(()), Err)
 }

@@ -2,10 +2,14 @@
 #pragma once
 #include "prelude.cuh"
 
-// With null arrays, which only the matmuls take, one group has all the rows.
+// With null arrays, which only the ops on `Runs` take, the rows are cut evenly.
 struct Groups {
     const int *starts, *lengths;
     int count, rows;
+
+    int even_start(int group) const { return min((uint32)rows, group * (((uint32)rows + count - 1) / count)); }
+    int start(int group) const { return starts ? starts[group] : even_start(group); }
+    int length(int group) const { return starts ? lengths[group] : even_start(group + 1) - even_start(group); }
 };
 
 // How many of `count` rising ends are at most `position`: the index of the run that it is in or before.

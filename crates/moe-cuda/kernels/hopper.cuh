@@ -83,9 +83,13 @@ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 // Waits until all but PENDING of this thread's committed stores have left shared memory.
 template <int PENDING> void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
-inline void store_fragments(uint32 address, const uint32 (&fragments)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address), "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) : "memory");
+template <bool TRANSPOSED> void store_fragments(uint32 address, const uint32 (&fragments)[4]) {
+#define STORE(SUFFIX)                                                                         \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" SUFFIX ".shared.b16 [%0], {%1, %2, %3, %4};" \
+                 ::"r"(address), "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3]) : "memory")
+    if constexpr (TRANSPOSED) STORE(".trans");
+    else STORE("");
+#undef STORE
 }
 
 // Describes a `swizzled` tile of 64 inputs to wgmma, with 1024 bytes from one 8 rows to the next. Its rows are lines;

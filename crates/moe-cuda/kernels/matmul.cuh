@@ -1,37 +1,44 @@
 // What the three matmul kernels share: the problem, and how a tile index finds its group.
 //
-// The host defines FORM, and EXTRAS if there may be a bias or an output to add to.
+// The host defines FORM; GATHERED, set if a row of x is its pair's token; EXTRAS, set if there may be a bias or an
+// output to add to; and the activation that results go through, if any. With a gate, weights[g] has `outputs` gate
+// rows and as many up rows.
 #pragma once
+#include "activation.cuh"
 #include "groups.cuh"
 
 // The order of `Form` in matmul.rs.
 enum Form : int {
     // out[r] = weights[g] * x[r] for each row r of each group g.
     PLAIN,
-    // Row r of x is its pair's token, weights[g] has `outputs` gate rows and as many up rows, and out = silu(gate) * up.
-    GATHERED_SWIGLU,
     // As PLAIN, with each matrix of weights stored [inputs, outputs].
     TRANSPOSED_WEIGHTS,
     // out[g] = transpose(x[rows of g]) * weights[rows of g]: a group's rows are the inputs of a product of its own,
     // `height` by `outputs`, and both operands are stored with the inputs first.
     WEIGHT_GRADIENT,
 };
-constexpr bool FUSED = FORM == GATHERED_SWIGLU, RAGGED_INPUTS = FORM == WEIGHT_GRADIENT;
-constexpr bool X_TRANSPOSED = RAGGED_INPUTS, WEIGHTS_TRANSPOSED = RAGGED_INPUTS || FORM == TRANSPOSED_WEIGHTS;
+constexpr bool RAGGED_INPUTS = FORM == WEIGHT_GRADIENT;
+constexpr bool X_TRANSPOSED = RAGGED_INPUTS, WEIGHTS_TRANSPOSED = FORM != PLAIN;
 
 struct Matmul {
-    Matrix out, x, weights, bias;
+    // `kept` gets the results as they were before the activation.
+    Matrix out, x, weights, bias, kept;
     // Bytes from one group's matrix to the next: of the weights, or of the output if the inputs are ragged.
     int64 group_stride;
     Groups groups;
     const int* pair_of_row;
+    Activation activation;
     int top_k, inputs, outputs, height, add;
 
-    int source_row(int row) const { return FUSED ? pair_of_row[row] / top_k : row; }
+    int source_row(int row) const { return GATHERED ? (uint32)pair_of_row[row] / top_k : row; }
     // The rows of output that a group of this length has.
     int rows_of(int length) const { return RAGGED_INPUTS ? height : length; }
     const char* weights_of(int group) const { return weights.data + (RAGGED_INPUTS ? 0 : group * group_stride); }
-    char* out_at(int group, int row, int column) const { return out.at(row, column) + (RAGGED_INPUTS ? group * group_stride : 0); }
+    Matrix out_of(int group) const {
+        Matrix matrix = out;
+        if (RAGGED_INPUTS) matrix.data += group * group_stride;
+        return matrix;
+    }
 };
 
 // A group, and a position among its units of work.
@@ -52,10 +59,7 @@ struct GroupCursor {
             if (first_group >= groups.count) return false;
             const int group = first_group + lane_index();
             start = length = 0;
-            if (group < groups.count) {
-                start = groups.starts ? groups.starts[group] : 0;
-                length = groups.starts ? groups.lengths[group] : groups.rows;
-            }
+            if (group < groups.count) start = groups.start(group), length = groups.length(group);
             const int units = group < groups.count ? units_of(length) : 0;
             units_through = units_through_chunk + warp_inclusive_sum(units);
             units_before = units_through - units;
@@ -93,37 +97,5 @@ template <int ROWS, int COLUMNS, class Body> void for_each_tile(const Matmul& pr
         const int top = place.unit / (BAND * across) * BAND, within = place.unit - top * across;
         const int height = min(BAND, blocks_of(place.length) - top);
         body(Tile(problem, place, (top + within % height) * ROWS, within / height * COLUMNS));
-    }
-}
-
-inline float load_wide(const char* address, int dtype) { return dtype == F32 ? *(const float*)address : load_16_bits(address, dtype); }
-
-// Stores two adjacent results, the first at an even column, as far as they are inside the output.
-inline void store_pair(const Matmul& problem, int group, int row, int column, float first, float second) {
-    const Matrix& out = problem.out;
-    char* address = problem.out_at(group, row, column);
-    if (EXTRAS && problem.add && !problem.bias.data && out.aligned && out.dtype == F32 && column + 1 < problem.outputs) {
-        // Summing gradients in f32 is the usual case.
-        const float2 old = *(const float2*)address;
-        first += old.x, second += old.y;
-    } else if (EXTRAS) {
-        auto complete = [&](float& value, int offset) {
-            if (column + offset >= problem.outputs) return;
-            if (problem.bias.data) value += load_wide(problem.bias.at(group, column + offset), problem.bias.dtype);
-            if (problem.add) value += load_wide(address + offset * out.column_stride, out.dtype);
-        };
-        complete(first, 0);
-        complete(second, 1);
-    }
-    if (out.aligned && column + 1 < problem.outputs) {
-        if (out.dtype == F32) *(float2*)address = {first, second};
-        else *(uint32*)address = out.dtype == BF16 ? encode_pair<BF16>(first, second) : encode_pair<F16>(first, second);
-    } else if (column < problem.outputs) {
-        auto store = [&](char* to, float value) {
-            if (out.dtype == F32) *(float*)to = value;
-            else *(uint16*)to = out.dtype == BF16 ? encode_pair<BF16>(value, 0) : encode_pair<F16>(value, 0);
-        };
-        store(address, first);
-        if (column + 1 < problem.outputs) store(address + out.column_stride, second);
     }
 }

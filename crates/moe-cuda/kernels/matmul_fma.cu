@@ -1,15 +1,15 @@
 // The matmul for f32, for mixed dtypes and for cards before sm_80: true f32 multiply-adds, at any strides.
 //
 // A block computes 128 x 128 products, 16 inputs a step, and a thread two by two squares of 4 x 4.
-#include "matmul.cuh"
+#include "epilogue.cuh"
 
 constexpr int THREADS = 256, TILE = 128, HALF = TILE / 2, STEP = 16;
-// When fused, a tile's left half is gate rows and its right half the matching up rows.
-constexpr int TILE_OUTPUTS = FUSED ? HALF : TILE;
+// With a gate, a tile's left half is gate rows and its right half the matching up rows.
+constexpr int TILE_OUTPUTS = TILE / OPERANDS;
 
 // Four elements of the row at `row`, from `column` on. A null row, and columns past `end`, are zero.
 inline float4 load_four(const Matrix& matrix, const char* row, int column, int end) {
-    if (row && matrix.aligned && matrix.dtype == F32 && column + 4 <= end) return *(const float4*)(row + (int64)column * 4);
+    if (row && matrix.aligned && matrix.dtype == F32 && column + 4 <= end && (!GATED || column % 4 == 0)) return *(const float4*)(row + (int64)column * 4);
     auto element = [&](int index) { return row && index < end ? load_wide(row + index * matrix.column_stride, matrix.dtype) : 0.0f; };
     return {element(column), element(column + 1), element(column + 2), element(column + 3)};
 }
@@ -24,13 +24,14 @@ template <bool TRANSPOSED> struct Loader {
     static int line() { return TRANSPOSED ? threadIdx.x % 16 * 4 : threadIdx.x / 4; }
     static int input() { return TRANSPOSED ? threadIdx.x / 16 : threadIdx.x % 4 * 4; }
 
+    // `row_of` finds the stored row of a line, or if TRANSPOSED that of an input.
     template <class RowOf> void start(const Matrix& matrix, const char* base, int first, int lines_end, RowOf row_of) {
         first_line = first + line(), end = lines_end;
         source = TRANSPOSED ? base : first_line < end ? base + row_of(first_line) * matrix.row_stride : nullptr;
     }
-    void fetch(const Matrix& matrix, int first_input, int input_end) {
+    template <class RowOf> void fetch(const Matrix& matrix, int first_input, int input_end, RowOf row_of) {
         const int own = first_input + input();
-        if (TRANSPOSED) fetched = load_four(matrix, own < input_end ? source + own * matrix.row_stride : nullptr, first_line, end);
+        if (TRANSPOSED) fetched = load_four(matrix, own < input_end ? source + row_of(own) * matrix.row_stride : nullptr, first_line, end);
         else fetched = load_four(matrix, source, own, input_end);
     }
     void store(float (&stage)[STEP][TILE + 4], int half) const {
@@ -49,17 +50,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_fma(const Matmul
     for_each_tile<TILE, TILE_OUTPUTS>(problem, [&](const Tile& tile) {
         Loader<X_TRANSPOSED> x[2];
         Loader<WEIGHTS_TRANSPOSED> weights[2];
+        auto source_row = [&](int row) { return problem.source_row(row); };
+        auto same_row = [](int row) { return row; };
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            x[half].start(problem.x, problem.x.data, tile.row + half * HALF, tile.end, [&](int row) { return problem.source_row(row); });
-            weights[half].start(problem.weights, problem.weights_of(tile.group), tile.column + (FUSED ? 0 : half * HALF), problem.outputs,
-                                [&](int output) { return output + FUSED * half * problem.outputs; });
+            const int top = GATED * half * problem.outputs;
+            x[half].start(problem.x, problem.x.data, tile.row + half * HALF, tile.end, source_row);
+            weights[half].start(problem.weights, problem.weights_of(tile.group), top + tile.column + (GATED ? 0 : half * HALF), top + problem.outputs, same_row);
         }
         auto fetch = [&](int step) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                x[half].fetch(problem.x, tile.input + step * STEP, tile.input_end);
-                weights[half].fetch(problem.weights, tile.input + step * STEP, tile.input_end);
+                x[half].fetch(problem.x, tile.input + step * STEP, tile.input_end, source_row);
+                weights[half].fetch(problem.weights, tile.input + step * STEP, tile.input_end, same_row);
             }
         };
 
@@ -86,18 +89,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_fma(const Matmul
         }
         __syncthreads();
 
+        auto each = [&](auto body) {
 #pragma unroll
-        for (int line = 0; line < 8; ++line) {
-            const int row = tile.row + line / 4 * HALF + own_row + line % 4;
-            if (row >= tile.end) continue;
-            auto result = [&](int index) {
-                const float value = sums[line][index];
-                return FUSED ? value * sigmoid(value) * sums[line][index % 4 + 4] : value;
-            };
+            for (int line = 0; line < 8; ++line) {
+                auto output = [&](int index) { return Output{sums[line][index], sums[line][index + GATED * 4]}; };
 #pragma unroll
-            for (int index = 0; index < (FUSED ? 4 : 8); index += 2) {
-                store_pair(problem, tile.group, row, tile.column + index / 4 * HALF + own_column + index % 4, result(index), result(index + 1));
+                for (int index = 0; index < 8 / OPERANDS; index += 2) {
+                    body(tile.row + line / 4 * HALF + own_row + line % 4, tile.column + index / 4 * HALF + own_column + index % 4, output(index), output(index + 1));
+                }
             }
-        }
+        };
+        add_extras(problem, tile, each);
+        store_directly<false>(problem, tile, each);
     });
 }

@@ -5,18 +5,21 @@
 // weights, each loading half of them for both.
 //
 // The host defines ELEMENT (the dtype of both operands), TILE_WEIGHTS (64, 128 or 256), CLUSTER (1 or 2), STAGES, and
-// STAGED, set when the output is ELEMENT with aligned rows and no EXTRAS, so that it can leave through shared memory and TMA.
-#include "hopper.cuh"
-#include "matmul.cuh"
+// EXIT, the way that results leave.
+#include "epilogue.cuh"
+#include "hopper_gather.cuh"
+#include "hopper_strips.cuh"
+
+// The order of `Exit` in hopper.rs. Strips need outputs of ELEMENT whose rows, or columns, are aligned.
+enum Exit : int { DIRECT, STRIPS, TRANSPOSED_STRIPS };
 
 constexpr int SLAB = 64, STEP = 64;
 // A cluster's tile. Its slabs are dealt to the blocks in turn, so a short tile keeps both blocks equally busy.
 constexpr int TILE_ROWS = 2 * SLAB * CLUSTER;
-// When fused, the first half of a tile's weights are gate rows and the second half the matching up rows.
-constexpr int HALF_WEIGHTS = TILE_WEIGHTS / 2, TILE_OUTPUTS = FUSED ? HALF_WEIGHTS : TILE_WEIGHTS;
+// With a gate, the first half of a tile's weights are gate rows and the second half the matching up rows.
+constexpr int HALF_WEIGHTS = TILE_WEIGHTS / 2, TILE_OUTPUTS = TILE_WEIGHTS / OPERANDS;
 constexpr int SLAB_BYTES = SLAB * 128, HALF_BYTES = HALF_WEIGHTS * 128, STAGE_BYTES = 2 * (SLAB_BYTES + HALF_BYTES);
-// Each multiplying warp sends its results out through two strips of 16 rows by 64 columns.
-constexpr int STRIP_COLUMNS = 64, STRIP_BYTES = 16 * 128, MULTIPLYING_WARPS = 8;
+constexpr int MULTIPLYING_WARPS = 8;
 
 struct Ring {
     uint32 base;
@@ -82,7 +85,7 @@ inline void load_weights(const Matmul& problem, const TensorMap& map, const Ring
 #pragma unroll
     for (int offset = 0; offset < TILE_WEIGHTS / CLUSTER; offset += BOX_LINES) {
         const int position = block_rank() * HALF_WEIGHTS + offset;
-        const int line = tile.column + (FUSED ? position / HALF_WEIGHTS * problem.outputs : position);
+        const int line = tile.column + (GATED ? position / HALF_WEIGHTS * problem.outputs + position % HALF_WEIGHTS : position);
         const Corner corner = RAGGED_INPUTS        ? ragged_corner(tile, line, input)
                               : WEIGHTS_TRANSPOSED ? Corner{line, input, tile.group}
                                                    : Corner{input, line, tile.group};
@@ -91,45 +94,12 @@ inline void load_weights(const Matmul& problem, const TensorMap& map, const Ring
     }
 }
 
-// This thread's part of gathering a tile's rows: 8 threads cover a row, so the warpgroup takes 16 rows a pass.
-struct Gather {
-    const char* sources[8];
-    int passes = 0;
-
-    Gather(const Matmul& problem, const Tile& tile) {
-        int pairs[8];
-#pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
-            const int row = slab_row(tile, pass / 4) + pass % 4 * 16 + threadIdx.x / 8;
-            pairs[pass] = FUSED ? problem.pair_of_row[min(row, tile.end - 1)] : 0;
-            passes += row < tile.end;
-        }
-#pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
-            sources[pass] = problem.x.at((uint32)pairs[pass] / problem.top_k, 0) + threadIdx.x % 8 * 16;
-            // Keeps the address in registers; the compiler would rather compute it again at every step.
-            if (FUSED) asm volatile("" : "+l"(sources[pass]));
-        }
-    }
-
-    void copy(const Matmul& problem, const Ring& ring, int input) const {
-        const uint32 to = ring.slab(0) + swizzled(threadIdx.x / 8, threadIdx.x % 8);
-        const bool inside = input + threadIdx.x % 8 * 8 < problem.inputs;
-        const uint32 offset = inside ? input * 2u : 0;
-#pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
-            if (pass < passes) copy_or_clear_async(to + pass * 16 * 128, sources[pass] + offset, inside);
-        }
-        ring.filled().arrive_after_copies();
-    }
-};
-
 inline void load(const Matmul& problem, const TensorMap& x_map, const TensorMap& weights_map, Ring ring) {
-    if (!FUSED && threadIdx.x >= 32) return;
+    if (!GATHERED && threadIdx.x >= 32) return;
 
     for_each_cluster_tile(problem, [&](const Tile& tile) {
-        const Gather gather(problem, tile);
-        const int slabs = FUSED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end);
+        Gather gather(problem, tile, {slab_row(tile, 0), slab_row(tile, 1)});
+        const int slabs = GATHERED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end);
         for (int input = tile.input; input < steps_end(tile); input += STEP, ring.advance()) {
             ring.emptied().wait(ring.parity ^ 1);
             if (threadIdx.x == 0) {
@@ -141,7 +111,7 @@ inline void load(const Matmul& problem, const TensorMap& x_map, const TensorMap&
                     load_box(ring.slab(slab), x_map, RAGGED_INPUTS ? ragged_corner(tile, row, input) : Corner{input, row}, ring.filled());
                 }
             }
-            if (FUSED) gather.copy(problem, ring, input);
+            if (GATHERED) gather.copy(problem, tile, ring.slab(0), input), ring.filled().arrive_after_copies();
             __syncwarp();
         }
     });
@@ -151,60 +121,44 @@ inline void load(const Matmul& problem, const TensorMap& x_map, const TensorMap&
 
 using Sums = float[TILE_WEIGHTS / 2];
 
-inline float result(const Sums& sums, int index) {
-    if constexpr (FUSED) return sums[index] * fast_sigmoid(sums[index]) * sums[index + HALF_WEIGHTS / 2];
-    else return sums[index];
-}
+// The output, and what is kept before the activation, whose third axis is the gate and up halves.
+struct OutputMaps {
+    TensorMap out, kept;
+};
 
-// Sends out a warp's 16 rows, from `row` on. `turn` says which of its two strips is next.
-inline void store_staged(const Matmul& problem, const TensorMap& map, const Sums& sums, const Tile& tile, int row, uint32 strips, int& turn) {
-    const int lane = lane_index();
+// Finishes a warp's 16 rows, from `row` on.
+inline void finish(const Matmul& problem, const OutputMaps& maps, Sums& sums, const Tile& tile, int row, Strips& strips) {
+    auto output = [&](int index) { return Output{sums[index], sums[index + GATED * TILE_OUTPUTS / 2]}; };
+    auto each = [&](auto body) {
 #pragma unroll
-    for (int part = 0; part < TILE_OUTPUTS / STRIP_COLUMNS; ++part, turn ^= 1) {
-        const int column = tile.column + part * STRIP_COLUMNS;
-        const uint32 strip = strips + turn * STRIP_BYTES;
-        uint32 fragments[4][4];
-#pragma unroll
-        for (int index = 0; index < 16; ++index) {
-            const int first = part * 32 + 2 * index;
-            fragments[index / 4][index % 4] = encode_pair<ELEMENT>(result(sums, first), result(sums, first + 1));
+        for (int index = 0; index < TILE_OUTPUTS / 2; index += 2) {
+            body(row + index % 4 * 4 + lane_index() / 4, tile.column + index / 4 * 8 + lane_index() % 4 * 2, output(index), output(index + 1));
         }
-        if (lane == 0) wait_for_store_sources<1>();
-        __syncwarp();
+    };
+    add_extras(problem, tile, each);
+    if constexpr (EXIT == DIRECT) store_directly<true>(problem, tile, each);
+    else {
 #pragma unroll
-        for (int square = 0; square < 4; ++square) store_fragments(strip + swizzled(lane % 16, 2 * square + lane / 16), fragments[square]);
-        fence_for_async_units();
-        __syncwarp();
-
-        if (row + 16 <= tile.end) {
-            if (lane == 0 && column < problem.outputs) store_box(map, {column, row, RAGGED_INPUTS ? tile.group : 0}, strip);
-        } else {
-            // TMA would overwrite the next group's rows.
-            for (int line = lane / 8; row + line < tile.end && column + lane % 8 * 8 < problem.outputs; line += 4) {
-                const void* from = __cvta_shared_to_generic(strip + swizzled(line, lane % 8));
-                *(uint4*)problem.out_at(tile.group, row + line, column + lane % 8 * 8) = *(const uint4*)from;
-            }
+        for (int half = 0; half < OPERANDS; ++half) {
+            if (CURVE == NO_CURVE || !problem.kept.data) break;
+            Matrix kept = problem.kept;
+            kept.data = kept.at(0, half * problem.outputs);
+            strips.store<TILE_OUTPUTS, false>(kept, maps.kept, {tile.column, row, half}, tile.end, problem.outputs, [&](int index) { return output(index)[half]; });
         }
-        if (lane == 0) commit_stores();
+        auto result = [&](int index) { return problem.activation.apply<true>(output(index).gate, output(index).up).value; };
+        const Corner corner{tile.column, row, RAGGED_INPUTS ? tile.group : 0};
+        strips.store<TILE_OUTPUTS, EXIT == TRANSPOSED_STRIPS>(problem.out_of(tile.group), maps.out, corner, tile.end, problem.outputs, result);
     }
 }
 
-inline void store_directly(const Matmul& problem, const Sums& sums, const Tile& tile, int row) {
-#pragma unroll
-    for (int index = 0; index < TILE_OUTPUTS / 2; index += 2) {
-        const int target = row + index % 4 * 4 + lane_index() / 4, column = tile.column + index / 4 * 8 + lane_index() % 4 * 2;
-        if (target < tile.end) store_pair(problem, tile.group, target, column, result(sums, index), result(sums, index + 1));
-    }
-}
-
-inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring, int warp) {
+inline void multiply(const Matmul& problem, const OutputMaps& maps, Ring ring, int warp) {
     const int slab = warp / 4, lane = lane_index();
     auto release = [&](Barrier emptied) {
         if constexpr (CLUSTER == 1) {
             if (lane == 0) emptied.arrive();
         } else if (lane < CLUSTER) emptied.arrive_at(lane);
     };
-    int turn = 0;
+    Strips strips{ring.strips(warp)};
 
     for_each_cluster_tile(problem, [&](const Tile& tile) {
         if (slab_row(tile, slab) >= tile.end) {
@@ -220,7 +174,7 @@ inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring,
         for (int input = tile.input; input < steps_end(tile); input += STEP, ring.advance()) {
             ring.filled().wait(ring.parity);
             // Gathered rows arrive as ordinary writes.
-            if (FUSED) fence_for_async_units();
+            if (GATHERED) fence_for_async_units();
             const Operand<X_TRANSPOSED> left{ring.slab(slab)};
             const Operand<WEIGHTS_TRANSPOSED> right{ring.weights()};
             begin_wgmmas();
@@ -236,15 +190,13 @@ inline void multiply(const Matmul& problem, const TensorMap& out_map, Ring ring,
         pin_registers(sums);
         release(previous);
 
-        const int row = slab_row(tile, slab) + warp % 4 * 16;
-        if constexpr (STAGED) store_staged(problem, out_map, sums, tile, row, ring.strips(warp), turn);
-        else store_directly(problem, sums, tile, row);
+        finish(problem, maps, sums, tile, slab_row(tile, slab) + warp % 4 * 16, strips);
     });
-    if (STAGED && lane == 0) wait_for_store_sources<0>();
+    if (EXIT != DIRECT && lane == 0) wait_for_store_sources<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1)
-matmul_hopper(const Matmul problem, const __grid_constant__ TensorMap out_map, const __grid_constant__ TensorMap x_map,
+matmul_hopper(const Matmul problem, const __grid_constant__ OutputMaps maps, const __grid_constant__ TensorMap x_map,
               const __grid_constant__ TensorMap weights_map) {
     extern __shared__ char shared[];
     // The swizzle repeats every 1024 bytes, and tiles must start where it does.
@@ -254,9 +206,9 @@ matmul_hopper(const Matmul problem, const __grid_constant__ TensorMap out_map, c
 
     if (threadIdx.x == 0) {
         prefetch_map(weights_map);
-        if (!FUSED) prefetch_map(x_map);
+        if (!GATHERED) prefetch_map(x_map);
         for (Ring each = ring; each.parity == 0; each.advance()) {
-            each.filled().initialize(FUSED ? 1 + 128 : 1);
+            each.filled().initialize(GATHERED ? 1 + 128 : 1);
             each.emptied().initialize(MULTIPLYING_WARPS * CLUSTER);
         }
         Barrier::publish_initialization();
@@ -270,6 +222,6 @@ matmul_hopper(const Matmul problem, const __grid_constant__ TensorMap out_map, c
         load(problem, x_map, weights_map, ring);
     } else {
         claim_registers<224>();
-        multiply(problem, out_map, ring, warp - 4);
+        multiply(problem, maps, ring, warp - 4);
     }
 }

@@ -2,18 +2,18 @@
 //
 // A block computes 128 x 128 products, 64 inputs a step, and each of its 8 warps 64 x 32 of them.
 #include "ampere.cuh"
-#include "matmul.cuh"
+#include "epilogue.cuh"
 
 constexpr int THREADS = 256, TILE = 128, STEP = 64, STAGES = 3;
 constexpr int OPERAND_BYTES = TILE * STEP * 2, STAGE_BYTES = 2 * OPERAND_BYTES;
-// When fused, a tile's weight rows alternate between 8 of the gate and the matching 8 of up.
-constexpr int TILE_OUTPUTS = FUSED ? TILE / 2 : TILE;
+// With a gate, a tile's weight rows alternate between 8 of the gate and the matching 8 of up.
+constexpr int TILE_OUTPUTS = TILE / OPERANDS;
 
 // Brings 8 elements of a row to shared memory. A negative row, and columns past `end`, are zero.
 inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int column, int end) {
     const int count = row < 0 ? 0 : min(max(end - column, 0), 8);
     const char* from = base + row * matrix.row_stride + column * matrix.column_stride;
-    if (matrix.aligned && count == 8) return copy_or_clear_async(to, from, true);
+    if (matrix.aligned && count == 8 && (!GATED || column % 8 == 0)) return copy_or_clear_async(to, from, true);
     auto element = [&](int index) -> uint32 { return index < count ? *(const uint16*)(from + index * matrix.column_stride) : 0; };
     auto word = [&](int index) { return element(2 * index) | element(2 * index + 1) << 16; };
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");
@@ -49,13 +49,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
                 const int line = pass * 32 + load_row, first = tile.input + step * STEP;
                 const uint32 to = stage + swizzled(line, chunk);
                 // Where the thread's chunk lies in a plain tile, and in a transposed one.
-                const int input = first + chunk * 8, output = tile.column + (FUSED ? line / 16 * 8 + line % 8 : line);
-                const int input_row = first + line % 64 < tile.input_end ? first + line % 64 : -1, offset = line / 64 * 64 + chunk * 8;
-                const int weight_row = output < problem.outputs ? output + FUSED * (line / 8 % 2) * problem.outputs : -1;
-                if (X_TRANSPOSED) load_chunk(to, problem.x, problem.x.data, input_row, tile.row + offset, tile.end);
+                const int input = first + chunk * 8, offset = line / 64 * 64 + chunk * 8;
+                const int input_row = first + line % 64 < tile.input_end ? first + line % 64 : -1;
+                if (X_TRANSPOSED) load_chunk(to, problem.x, problem.x.data, input_row < 0 ? -1 : problem.source_row(input_row), tile.row + offset, tile.end);
                 else load_chunk(to, problem.x, problem.x.data, x_rows[pass], input, tile.input_end);
-                if (WEIGHTS_TRANSPOSED) load_chunk(to + OPERAND_BYTES, problem.weights, weights, input_row, tile.column + offset, problem.outputs);
-                else load_chunk(to + OPERAND_BYTES, problem.weights, weights, weight_row, input, tile.input_end);
+
+                const int position = WEIGHTS_TRANSPOSED ? offset : line, top = GATED * (position / 8 % 2) * problem.outputs;
+                const int output = tile.column + (GATED ? position / 16 * 8 + position % 8 : position);
+                if (WEIGHTS_TRANSPOSED) load_chunk(to + OPERAND_BYTES, problem.weights, weights, input_row, top + output, top + problem.outputs);
+                else load_chunk(to + OPERAND_BYTES, problem.weights, weights, output < problem.outputs ? top + output : -1, input, tile.input_end);
             }
             commit_copies();
         };
@@ -89,19 +91,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
             }
         }
 
+        auto each = [&](auto body) {
 #pragma unroll
-        for (int line = 0; line < 8; ++line) {
-            const int row = tile.row + warp_row + line * 8 + lane / 4;
-            if (row >= tile.end) continue;
+            for (int line = 0; line < 8; ++line) {
 #pragma unroll
-            for (int across = 0; across < 4; across += FUSED ? 2 : 1) {
-                auto result = [&](int index) {
-                    const float value = sums[line / 2][across][line % 2 * 2 + index];
-                    return FUSED ? value * fast_sigmoid(value) * sums[line / 2][across | 1][line % 2 * 2 + index] : value;
-                };
-                const int column = (warp_column + across * 8) / (FUSED ? 2 : 1) + lane % 4 * 2;
-                store_pair(problem, tile.group, row, tile.column + column, result(0), result(1));
+                for (int across = 0; across < 4; across += OPERANDS) {
+                    auto output = [&](int index) { return Output{sums[line / 2][across][index], sums[line / 2][across + GATED][index]}; };
+                    const int column = tile.column + (warp_column + across * 8) / OPERANDS + lane % 4 * 2;
+                    body(tile.row + warp_row + line * 8 + lane / 4, column, output(line % 2 * 2), output(line % 2 * 2 + 1));
+                }
             }
-        }
+        };
+        add_extras(problem, tile, each);
+        store_directly<true>(problem, tile, each);
     });
 }

@@ -127,6 +127,8 @@ inline float load_16_bits(const char* address, int dtype) {
     return dtype == F16 ? decode<F16>(bits) : decode<BF16>(bits);
 }
 
+inline float load_wide(const char* address, int dtype) { return dtype == F32 ? *(const float*)address : load_16_bits(address, dtype); }
+
 inline float load_float(const char* address, int dtype) {
     if (dtype == F32) return *(const float*)address;
     if (size_of(dtype) == 2) return load_16_bits(address, dtype);

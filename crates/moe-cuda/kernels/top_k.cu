@@ -1,25 +1,10 @@
 // The whole router, a warp for each token: scores, the group mask, the choice and the weights.
 // The host defines LOGITS, their dtype, and GROUPED.
-#include "prelude.cuh"
+#include "scores.cuh"
 
 constexpr int WARPS = 8;
 // Groups need the keys of other lanes. Those past these counts are computed again whenever they are needed.
 constexpr int CACHED_EXPERTS = 512, CACHED_GROUPS = 64;
-
-struct Gate {
-    int experts, top_k;
-    int is_sigmoid, renormalize, ranks_by_logit;
-    int group_count, kept_groups, best_two;
-    float scale;
-};
-
-// Integers in the order of their floats, with -0 equal to +0 and NaN below everything but "absent", which is 0.
-inline uint32 key_of(float value) {
-    uint32 bits = __float_as_uint(value + 0.0f);
-    return value != value ? 1 : bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-inline float value_of(uint32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
 // A key with its index, so that no two are equal and the lower index wins a tie.
 inline uint64 rank_of(uint32 key, int index) { return (uint64)key << 32 | (uint32)~index; }
@@ -54,23 +39,6 @@ template <class Key, class Visit> uint64 select(int count, int wanted, Key key, 
     }
     return last;
 }
-
-struct Softmax {
-    float largest = 0, sum = 0;
-
-    template <class Logit> void measure(int count, Logit logit) {
-        uint32 key = key_of(-infinity());
-        for (int index = lane_index(); index < count; index += 32) key = max(key, key_of(logit(index)));
-        largest = value_of(warp_max(key));
-        float partial = 0;
-        for (int index = lane_index(); index < count; index += 32) partial += power(logit(index));
-        sum = warp_sum(partial);
-    }
-
-    // Written so that infinite logits give no NaN.
-    float power(float logit) const { return logit == -infinity() ? 0 : logit == largest ? 1 : expf(logit - largest); }
-    float operator()(float logit) const { return sum == 0 ? 0 : power(logit) / sum; }
-};
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
 top_k(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix bias, const Gate gate, const int tokens) {

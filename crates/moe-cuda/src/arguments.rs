@@ -1,8 +1,12 @@
 //! Views as the kernels take them. Each `repr(C)` struct mirrors the one of its name in `kernels/`.
 
+use std::ops::Range;
+
+use moe_core::contract::Runs;
 use moe_core::{DType, Error, ErrorKind, Groups, Result, View};
 
 use crate::Cuda;
+use crate::permute::Plan;
 
 /// The value of `DType` in prelude.cuh; `None` is `ANY`.
 pub(crate) fn dtype_code(dtype: Option<DType>) -> i32 {
@@ -17,7 +21,7 @@ pub(crate) struct Matrix {
     pub data: u64,
     pub row_stride: i64,
     pub column_stride: i64,
-    dtype: i32,
+    pub dtype: i32,
     pub aligned: i32,
 }
 
@@ -33,7 +37,7 @@ pub(crate) struct GroupTable {
 
 impl GroupTable {
     /// The groups `local`, which must be among these.
-    pub fn narrow(self, local: std::ops::Range<usize>) -> Self {
+    fn narrow(self, local: Range<usize>) -> Self {
         let skipped = (local.start * size_of::<i32>()) as u64;
         Self {
             starts: self.starts + skipped,
@@ -94,6 +98,21 @@ impl Arguments<'_> {
         let (starts, lengths) =
             (self.address("groups", groups.starts())?, self.address("groups", groups.lengths())?);
         Ok(GroupTable { starts, lengths, count: groups.count() as i32, rows: groups.rows() as i32 })
+    }
+
+    /// The groups `local` of `runs`, and the plan that finds their rows.
+    pub fn runs(self, runs: Runs<'_, Cuda>, local: Range<usize>) -> Result<(GroupTable, Plan)> {
+        Ok(match runs {
+            Runs::Groups(groups) => (self.groups(groups)?.narrow(local), Plan::identity(0)),
+            Runs::Gathered(routing) => {
+                (self.groups(routing.groups())?.narrow(local), Plan::new(self, routing)?)
+            }
+            Runs::Even { rows, count } if local == (0..count) => (
+                GroupTable { starts: 0, lengths: 0, count: count as i32, rows: rows as i32 },
+                Plan::identity(0),
+            ),
+            Runs::Even { .. } => return Err(self.unsupported("a shard of even groups")),
+        })
     }
 
     /// For a variant that the core has gained since this back end was written.

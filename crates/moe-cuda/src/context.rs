@@ -1,10 +1,10 @@
-//! The driver's objects for one GPU: its context, a stream and a memory pool.
+//! The driver's objects for one GPU: its context, a memory pool and the loaded kernels.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{PoisonError, RwLock};
 
 use cudarc::driver::DriverError;
@@ -21,18 +21,19 @@ const OLDEST_DRIVER: i32 = 12_000;
 const POOL_SHARE: usize = 8;
 
 pub(crate) struct Context {
-    /// Unique in the process. Memory carries it, so that a foreign tensor is refused.
-    pub id: u64,
     pub description: String,
     pub multiprocessors: usize,
     pub target: Target,
     pub nvrtc: Nvrtc,
-    pub stream: sys::CUstream,
+    pub driver_version: i32,
     /// Null on a card without stream-ordered allocation.
     pub pool: sys::CUmemoryPool,
     pub kernels: RwLock<HashMap<Kernel, Loaded>>,
+    /// Whether kernels may be running on a stream that is not ours.
+    pub has_lent_kernels: AtomicBool,
+    pub ordinal: usize,
     device: sys::CUdevice,
-    handle: sys::CUcontext,
+    pub handle: sys::CUcontext,
 }
 
 // SAFETY: the driver's API is thread-safe, and its handles are tied to no thread.
@@ -58,7 +59,6 @@ pub(crate) fn unavailable(message: impl Into<String>) -> Error {
 
 impl Context {
     pub fn new(ordinal: usize, max_architecture: Option<u32>) -> Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let driver_version = start_driver()?;
         let device = find_device(ordinal)?;
         let attribute = |attribute| {
@@ -81,12 +81,13 @@ impl Context {
         let target = nvrtc.target(card, allowed)?;
         let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         let mut context = Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             description: format!("{name}, sm_{} kernels, NVRTC {}", target.features, nvrtc.version()),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             target,
             nvrtc,
-            stream: null_mut(),
+            driver_version,
+            has_lent_kernels: AtomicBool::new(false),
+            ordinal,
             pool: null_mut(),
             kernels: RwLock::default(),
             device,
@@ -96,8 +97,6 @@ impl Context {
         unsafe {
             check(sys::cuDevicePrimaryCtxRetain(&mut context.handle, device), "opening the GPU")?;
             let _current = context.enter()?;
-            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-            check(sys::cuStreamCreate(&mut context.stream, flags), "creating a stream")?;
             if has_pools {
                 context.create_pool()?;
             }
@@ -133,12 +132,6 @@ impl Context {
         check(unsafe { sys::cuCtxPushCurrent_v2(self.handle) }, "selecting the GPU")?;
         Ok(Current(PhantomData))
     }
-
-    pub fn synchronize(&self) -> Result<()> {
-        let _current = self.enter()?;
-        // SAFETY: the stream lives as long as `self`.
-        check(unsafe { sys::cuStreamSynchronize(self.stream) }, "the queued work")
-    }
 }
 
 /// See [`Context::enter`]. It stays on its thread.
@@ -156,13 +149,12 @@ impl Drop for Context {
         if self.handle.is_null() {
             return;
         }
-        // SAFETY: every buffer holds the context, so none is left, and the wait ends the last kernel.
+        // SAFETY: every buffer and stream holds the context, so none is left. Our streams ended with a wait.
         // Failures are ignored: there is no one to tell, and a lost device has freed everything anyway.
         unsafe {
             if let Ok(_current) = self.enter() {
-                if !self.stream.is_null() {
-                    sys::cuStreamSynchronize(self.stream);
-                    sys::cuStreamDestroy_v2(self.stream);
+                if *self.has_lent_kernels.get_mut() {
+                    sys::cuCtxSynchronize();
                 }
                 self.kernels.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
                 if !self.pool.is_null() {

@@ -4,13 +4,13 @@ use cudarc::driver::sys;
 use moe_core::{DType, Result};
 
 use crate::Cuda;
-use crate::arguments::Matrix;
+use crate::arguments::{Matrix, dtype_code};
 use crate::context::check;
 use crate::kernel::Kernel;
 use crate::launch::launch;
-use crate::matmul::{Form, Matmul, Product};
+use crate::matmul::{Form, Matmul, Product, Variant};
 
-/// The elements in a row of any box: 128 bytes.
+/// The elements in a row of a swizzled box: 128 bytes.
 const BOX_COLUMNS: u32 = 64;
 const SLAB_ROWS: u32 = 64;
 const STRIP_ROWS: u32 = 16;
@@ -23,6 +23,14 @@ const MAX_STRIDE: i64 = 1 << 40;
 const RAGGED_ROWS: i64 = 1 << 30;
 const RAGGED_STRIDE: i64 = 1 << 34;
 
+/// `Exit` of matmul_hopper.cu.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Exit {
+    Direct,
+    Strips,
+    TransposedStrips,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tiling {
     /// Weight rows in a tile.
@@ -32,22 +40,22 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// The widths that the kernel has, narrowest first. Outside the plain form, half a tile needs 64 lines.
-    fn widths(form: Form) -> &'static [usize] {
-        &[64, 128, 256][usize::from(form != Form::Plain)..]
+    /// The widths that the kernel has, narrowest first. Half a tile needs 64 lines if it is transposed or a gate.
+    fn widths(variant: Variant) -> &'static [usize] {
+        &[64, 128, 256][usize::from(variant.form != Form::Plain || variant.function.gated)..]
     }
 
     fn choose(product: &Product, multiprocessors: usize) -> Self {
-        let Product { problem, form, .. } = *product;
-        let widths = Self::widths(form);
+        let Product { problem, variant, .. } = *product;
+        let widths = Self::widths(variant);
         // Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
         let pays = |&weights: &usize| {
-            problem.outputs as usize > form.outputs_of(weights) / 2
-                && 4 * product.max_tiles(BLOCK_ROWS, form.outputs_of(weights)) >= 3 * multiprocessors
+            problem.outputs as usize > variant.outputs_of(weights) / 2
+                && 4 * product.max_tiles(BLOCK_ROWS, variant.outputs_of(weights)) >= 3 * multiprocessors
         };
         let weights = widths.iter().copied().rfind(pays).unwrap_or(widths[0]);
         // Sharing weights helps only where a group has rows for both blocks.
-        let mean_rows = if form == Form::WeightGradient {
+        let mean_rows = if variant.form == Form::WeightGradient {
             problem.height
         } else {
             problem.groups.rows / problem.groups.count
@@ -68,8 +76,8 @@ impl Tiling {
     }
 
     #[cfg(test)]
-    pub fn all(form: Form) -> impl Iterator<Item = Self> {
-        Self::widths(form).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
+    pub fn all(variant: Variant) -> impl Iterator<Item = Self> {
+        Self::widths(variant).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
     }
 }
 
@@ -110,7 +118,8 @@ impl Tensor {
         self.matrix.aligned != 0 && self.columns > 0 && self.axes.iter().all(is_usable)
     }
 
-    fn tensor_map(&self, box_rows: u32) -> Result<sys::CUtensorMap> {
+    /// Boxes with rows of 128 bytes are swizzled, and narrower ones are not.
+    fn tensor_map(&self, [box_columns, box_rows]: [u32; 2]) -> Result<sys::CUtensorMap> {
         let mut map = UNUSED_MAP;
         let [rows, matrices, extra] = self.axes.map(|(extent, _)| extent as u64);
         // The stride of an axis that never steps only has to be legal.
@@ -124,10 +133,14 @@ impl Tensor {
                 self.matrix.data as *mut _,
                 [self.columns as u64, rows, matrices, extra].as_ptr(),
                 strides.as_ptr(),
-                [BOX_COLUMNS, box_rows, 1, 1].as_ptr(),
+                [box_columns, box_rows, 1, 1].as_ptr(),
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                if box_columns == BOX_COLUMNS {
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B
+                } else {
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE
+                },
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
@@ -140,53 +153,77 @@ impl Tensor {
 const UNUSED_MAP: sys::CUtensorMap = sys::CUtensorMap { opaque: [0; 16] };
 
 impl Product {
-    /// The output, the input and the weights.
-    fn tensors(&self) -> [Tensor; 3] {
-        let Matmul { out, x, weights, group_stride, groups, inputs, outputs, height, .. } = self.problem;
-        let [columns, rows] = match self.form {
-            Form::Plain => [inputs, outputs],
-            Form::GatheredSwiGlu => [inputs, 2 * outputs],
-            Form::TransposedWeights => [outputs, inputs],
+    /// The input and the weights.
+    fn operands(&self) -> [Tensor; 2] {
+        let Matmul { x, weights, group_stride, groups, inputs, outputs, height, .. } = self.problem;
+        let lines = outputs * self.variant.function.operands() as i32;
+        let [columns, rows] = match self.variant.form {
+            Form::Plain => [inputs, lines],
+            Form::TransposedWeights => [lines, inputs],
             Form::WeightGradient => {
-                let out = Tensor::stack(out, [outputs, height, groups.count], group_stride);
                 return [
-                    out,
                     Tensor::ragged(x, [height, groups.rows]),
                     Tensor::ragged(weights, [outputs, groups.rows]),
                 ];
             }
         };
         [
-            Tensor::stack(out, [outputs, groups.rows, 1], 0),
             Tensor::stack(x, [inputs, groups.rows, 1], 0),
             Tensor::stack(weights, [columns, rows, groups.count], group_stride),
         ]
     }
 
     pub fn suits_hopper(&self) -> bool {
-        let [_, x, weights] = self.tensors();
-        // The gather needs no map, but copies whole 16-byte chunks.
-        let suits_gather = x.matrix.aligned != 0 && self.problem.inputs % 8 == 0;
-        weights.suits_tma() && if self.form == Form::GatheredSwiGlu { suits_gather } else { x.suits_tma() }
+        let ([x, weights], Variant { form, gathered, function, .. }) = (self.operands(), self.variant);
+        // The gather needs no map, but copies whole 16-byte chunks; and a box must start on one.
+        let suits_gather = x.matrix.aligned != 0 && x.columns > 0 && x.columns % 8 == 0;
+        let suits_gate = !function.gated || form == Form::Plain || self.problem.outputs % 8 == 0;
+        weights.suits_tma() && suits_gate && if gathered { suits_gather } else { x.suits_tma() }
+    }
+
+    /// How results leave, and the maps of the output and of what is kept.
+    fn exit(&self, element: DType) -> Result<(Exit, [sys::CUtensorMap; 2])> {
+        let Matmul { out, kept, group_stride, groups, outputs, height, .. } = self.problem;
+        let suits = |tensor: &Tensor| {
+            tensor.matrix.dtype == dtype_code(Some(element)) && tensor.suits_tma() && tensor.columns % 8 == 0
+        };
+        let mut rows = Tensor::stack(out, [outputs, groups.rows, 1], 0);
+        if self.variant.form == Form::WeightGradient {
+            let aligned =
+                out.row_stride == 2 && (out.data as i64 | out.column_stride | group_stride) % 16 == 0;
+            let stored =
+                Matrix { row_stride: out.column_stride, column_stride: 2, aligned: aligned.into(), ..out };
+            let columns = Tensor::stack(stored, [height, outputs, groups.count], group_stride);
+            if suits(&columns) {
+                return Ok((
+                    Exit::TransposedStrips,
+                    [columns.tensor_map([STRIP_ROWS, BOX_COLUMNS])?, UNUSED_MAP],
+                ));
+            }
+            rows = Tensor::stack(out, [outputs, height, groups.count], group_stride);
+        }
+        let halves = [outputs, groups.rows, self.variant.function.operands() as i32];
+        let kept = (kept.data != 0).then(|| Tensor::stack(kept, halves, 2 * i64::from(outputs)));
+        if !suits(&rows) || !kept.iter().all(suits) {
+            return Ok((Exit::Direct, [UNUSED_MAP; 2]));
+        }
+        let map = |tensor: Tensor| tensor.tensor_map([BOX_COLUMNS, STRIP_ROWS]);
+        Ok((Exit::Strips, [map(rows)?, kept.map_or(Ok(UNUSED_MAP), map)?]))
     }
 
     pub fn launch_on_hopper(&self, cuda: &Cuda, element: DType) -> Result<()> {
-        let (Self { problem, form, dtypes }, extras) = (*self, self.has_extras());
-        let multiprocessors = cuda.context.multiprocessors;
-        let tiling = Tiling::choose(self, multiprocessors);
-        let [out, x, weights] = self.tensors();
-        let staged = dtypes[0] == element && out.suits_tma() && problem.outputs % 8 == 0 && !extras;
+        let (Self { problem, variant, .. }, multiprocessors) = (*self, cuda.context.multiprocessors);
+        let (tiling, [x, weights]) = (Tiling::choose(self, multiprocessors), self.operands());
         let _current = cuda.context.enter()?;
-        let out_map = if staged { out.tensor_map(STRIP_ROWS)? } else { UNUSED_MAP };
-        let x_map = if form == Form::GatheredSwiGlu { UNUSED_MAP } else { x.tensor_map(SLAB_ROWS)? };
-        let is_transposed = matches!(form, Form::TransposedWeights | Form::WeightGradient);
-        let weights_map =
-            weights.tensor_map(if is_transposed { SLAB_ROWS } else { tiling.weights as u32 / 2 })?;
-        let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, form.outputs_of(tiling.weights));
+        let (exit, output_maps) = self.exit(element)?;
+        let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
+        let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
+        let weights_map = weights.tensor_map([BOX_COLUMNS, box_rows])?;
+        let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, variant.outputs_of(tiling.weights));
         let blocks = tiles.min(multiprocessors / tiling.cluster) * tiling.cluster;
-        let kernel = Kernel::MatmulHopper { form, extras, element, tiling, staged };
+        let kernel = Kernel::MatmulHopper { variant, element, tiling, exit };
         // SAFETY: the parameters are those of matmul_hopper.cu, and each map that this variant uses is built.
         // TMA clips to the maps; the kernel clips its other accesses to the groups, which lie within the rows.
-        unsafe { launch!(cuda, kernel, blocks, problem, out_map, x_map, weights_map) }
+        unsafe { launch!(cuda, kernel, blocks, problem, output_maps, x_map, weights_map) }
     }
 }

@@ -14,6 +14,9 @@ use crate::kernel::Kernel;
 /// Kernels loop over their work, so a grid never needs more blocks than this.
 const MAX_BLOCKS: usize = 1 << 20;
 
+/// The first driver whose graphs can start a kernel while the one before it drains.
+const EARLY_STARTS_IN_GRAPHS: i32 = 12_030;
+
 /// A kernel on the GPU. It must be dropped while its context is current.
 pub(crate) struct Loaded {
     module: sys::CUmodule,
@@ -91,9 +94,14 @@ impl Cuda {
             };
             sys::CUlaunchAttribute { id, pad: [0; 4], value }
         };
+        let recording = self.recording_stream();
+        let starts_early = recording.is_none() || self.context.driver_version >= EARLY_STARTS_IN_GRAPHS;
         let mut attributes = [
             // The kernel starts early, and waits by itself: see `wait_for_earlier_kernels`.
-            attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]),
+            attribute(
+                AttributeId::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                [starts_early.into(), 0, 0],
+            ),
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [kernel.cluster() as u32, 1, 1]),
         ];
         let config = sys::CUlaunchConfig {
@@ -104,7 +112,7 @@ impl Cuda {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: kernel.dynamic_shared_bytes() as u32,
-            hStream: self.context.stream,
+            hStream: recording.unwrap_or(self.stream.handle),
             attrs: attributes.as_mut_ptr(),
             numAttrs: u32::from(self.context.target.features >= 90) + u32::from(kernel.cluster() > 1),
         };

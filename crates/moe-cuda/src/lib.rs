@@ -9,29 +9,36 @@
 //! | `MOEKIT_NVRTC` | the NVRTC library or its folder, instead of a search |
 //! | `MOEKIT_CACHE_DIR` | where compiled kernels are kept, instead of `moekit` in the user's cache folder |
 
+mod activation;
 mod arguments;
 mod cache;
 mod context;
 mod counting_sort;
 mod experts;
+mod graph;
 mod hopper;
 mod index;
 mod kernel;
 mod launch;
+mod losses;
 mod matmul;
 mod measure;
 mod memory;
 mod nvrtc;
 mod permute;
 mod routing;
+mod stream;
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
 use moe_core::Result;
 
 use context::Context;
+pub use graph::CudaGraph;
 pub use memory::{CudaBuffer, CudaMemory};
+use stream::Stream;
 
 /// One GPU and one stream on it. Clones share both, and may be used from any thread.
 ///
@@ -39,6 +46,7 @@ pub use memory::{CudaBuffer, CudaMemory};
 #[derive(Clone)]
 pub struct Cuda {
     context: Arc<Context>,
+    stream: Arc<Stream>,
 }
 
 /// Settings for [`Cuda::with_options`].
@@ -65,7 +73,26 @@ impl Cuda {
 
     /// [`new`](Self::new) with other settings than the defaults.
     pub fn with_options(ordinal: usize, options: CudaOptions) -> Result<Self> {
-        Ok(Self { context: Arc::new(Context::new(ordinal, options.max_architecture)?) })
+        let context = Arc::new(Context::new(ordinal, options.max_architecture)?);
+        Ok(Self { stream: Arc::new(Stream::new(&context)?), context })
+    }
+
+    /// The same GPU and compiled kernels, queueing on the caller's `stream`: a `CUstream` or a `cudaStream_t`, or
+    /// null for the default one. It is cheap to make and to drop, and neither waits.
+    ///
+    /// The result is another `Cuda`. To give it a tensor of this one, use [`borrow_memory`](Self::borrow_memory).
+    ///
+    /// # Safety
+    /// `stream` must be a stream, and must outlive the result, its clones and its tensors.
+    pub unsafe fn on_stream(&self, stream: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { Stream::borrow(&self.context, stream.cast())? };
+        Ok(Self { context: self.context.clone(), stream: Arc::new(stream) })
+    }
+
+    /// The `CUstream` that ops are queued on, to order other work against it.
+    pub fn raw_stream(&self) -> *mut c_void {
+        self.stream.handle.cast()
     }
 }
 

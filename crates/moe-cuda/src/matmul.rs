@@ -1,12 +1,18 @@
 //! Grouped matmul: the problem as the kernels take it, and the choice among them.
 
-use moe_core::contract::{ActivateRequest, MAX_EXTENT, MatmulOps, MatmulRequest, WeightGradientRequest};
-use moe_core::{Activation, DType, Experts, OutputMode, Result, Routing, View, ViewMut, Weights};
+use std::ops::Range;
+
+use moe_core::contract::{
+    BiasGradientRequest, MAX_EXTENT, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
+};
+use moe_core::{Activation, DType, OutputMode, Result, View, Weights};
 
 use crate::Cuda;
+use crate::activation::{Constants, Function};
 use crate::arguments::{Arguments, GroupTable, Matrix, byte_stride};
 use crate::kernel::Kernel;
 use crate::launch::{blocks_for_warps, launch};
+use crate::permute::Packets;
 
 /// The rows, and the weight rows, in a tile of matmul_mma.cu and matmul_fma.cu.
 const GENERAL_TILE: usize = 128;
@@ -17,15 +23,23 @@ const SMALLEST_TILE: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Form {
     Plain,
-    GatheredSwiGlu,
     TransposedWeights,
     WeightGradient,
 }
 
-impl Form {
+/// The settings that all three kernels are compiled with: see matmul.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Variant {
+    pub form: Form,
+    pub gathered: bool,
+    pub extras: bool,
+    pub function: Function,
+}
+
+impl Variant {
     /// The outputs that a tile of this many weight rows gives.
     pub fn outputs_of(self, weight_rows: usize) -> usize {
-        weight_rows >> u8::from(self == Self::GatheredSwiGlu)
+        weight_rows / self.function.operands()
     }
 }
 
@@ -36,9 +50,11 @@ pub(crate) struct Matmul {
     pub x: Matrix,
     pub weights: Matrix,
     bias: Matrix,
+    pub kept: Matrix,
     pub group_stride: i64,
     pub groups: GroupTable,
     pair_of_row: u64,
+    activation: Constants,
     top_k: i32,
     pub inputs: i32,
     pub outputs: i32,
@@ -50,7 +66,7 @@ pub(crate) struct Matmul {
 #[derive(Clone, Copy)]
 pub(crate) struct Product {
     pub problem: Matmul,
-    pub form: Form,
+    pub variant: Variant,
     /// Of the output, the input and the weights.
     pub dtypes: [DType; 3],
 }
@@ -61,122 +77,123 @@ impl Product {
         arguments: Arguments<'_>,
         form: Form,
         views: [(&str, View<'_, Cuda>); 3],
-        groups: GroupTable,
+        runs: Runs<'_, Cuda>,
+        local: Range<usize>,
     ) -> Result<Self> {
         let [out, x, weights] = views.map(|(_, view)| view);
         let [out_matrix, x_matrix, weights_matrix] = views.map(|(name, view)| arguments.matrix(name, view));
+        let (groups, plan) = arguments.runs(runs, local)?;
         let problem = Matmul {
             out: out_matrix?,
             x: x_matrix?,
             weights: weights_matrix?,
             bias: Matrix::default(),
+            kept: Matrix::default(),
             group_stride: byte_stride(if form == Form::WeightGradient { out } else { weights }, 0),
             groups,
-            pair_of_row: 0,
-            top_k: 1,
+            pair_of_row: plan.pair_of_row,
+            activation: Constants::default(),
+            top_k: plan.top_k.max(1),
             inputs: x.shape()[1] as i32,
             outputs: out.shape()[out.shape().len() - 1] as i32,
             height: x.shape()[1] as i32,
             add: 0,
         };
-        let product = Self { problem, form, dtypes: [out, x, weights].map(|view| view.dtype()) };
+        let variant = Variant {
+            form,
+            gathered: matches!(runs, Runs::Gathered(_)),
+            extras: false,
+            function: Function::default(),
+        };
+        let product = Self { problem, variant, dtypes: [out, x, weights].map(|view| view.dtype()) };
         if product.max_tiles(SMALLEST_TILE, SMALLEST_TILE) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
         }
         Ok(product)
     }
 
-    /// Rows straight from `x`.
-    pub fn plain(
+    /// Rows times weights, plus a bias if there is one.
+    pub fn projection(
         arguments: Arguments<'_>,
-        out: &mut ViewMut<'_, Cuda>,
-        x: View<'_, Cuda>,
-        (name, weights): (&str, Weights<'_, Cuda>),
-        groups: GroupTable,
+        [out, x]: [View<'_, Cuda>; 2],
+        weights: Weights<'_, Cuda>,
+        bias: Option<View<'_, Cuda>>,
+        runs: Runs<'_, Cuda>,
+        local: Range<usize>,
     ) -> Result<Self> {
-        let weights = dense(arguments, weights)?;
-        let is_transposed = matches!(*weights.layout().strides(), [_, 1, stride] if stride != 1);
-        let (form, stored) = if is_transposed {
+        let Weights::Dense(weights) = weights else { return Err(arguments.unsupported("these weights")) };
+        let (form, stored) = if is_transposed(weights) {
             (Form::TransposedWeights, weights.transpose(1, 2)?)
         } else {
             (Form::Plain, weights)
         };
-        Self::new(arguments, form, [("out", out.view()), ("x", x), (name, stored)], groups)
+        let mut product =
+            Self::new(arguments, form, [("out", out), ("x", x), ("weights", stored)], runs, local)?;
+        product.problem.bias = arguments.optional("bias", bias)?;
+        product.variant.extras = bias.is_some();
+        Ok(product)
     }
 
-    /// Rows from their tokens in `x`, through the experts' first projection and their activation.
-    pub fn fused(
+    /// Sends the results through `activation`, and to `kept` as they were before it.
+    pub fn activated(
+        mut self,
         arguments: Arguments<'_>,
-        out: &mut ViewMut<'_, Cuda>,
-        x: View<'_, Cuda>,
-        experts: &Experts<'_, Cuda>,
-        routing: &Routing<Cuda>,
+        activation: Activation,
+        kept: Option<View<'_, Cuda>>,
     ) -> Result<Self> {
-        if experts.activation() != Activation::SwiGlu {
-            return Err(arguments.unsupported("this activation"));
-        }
-        let views = [("scratch", out.view()), ("x", x), ("gate_up", dense(arguments, experts.gate_up())?)];
-        let mut product =
-            Self::new(arguments, Form::GatheredSwiGlu, views, arguments.groups(routing.groups())?)?;
-        product.problem.pair_of_row = arguments.address("routing", routing.pair_of_row())?;
-        product.problem.top_k = routing.top_k() as i32;
-        Ok(product)
+        (self.variant.function, self.problem.activation) = Function::new(arguments, activation)?;
+        self.problem.kept = arguments.optional("pre_activation", kept)?;
+        Ok(self)
+    }
+
+    fn adding(mut self, add: bool) -> Self {
+        self.problem.add = add.into();
+        self.variant.extras |= add;
+        self
     }
 
     /// An upper bound on the tiles of this size, since the groups' lengths stay on the device.
     pub fn max_tiles(&self, tile_rows: usize, tile_outputs: usize) -> usize {
         let Matmul { groups, outputs, height, .. } = self.problem;
         let (rows, groups) = (groups.rows as usize, groups.count as usize);
-        let row_blocks = match self.form {
+        let row_blocks = match self.variant.form {
             Form::WeightGradient => groups * (height as usize).div_ceil(tile_rows),
             _ => (rows + groups.min(rows) * (tile_rows - 1)) / tile_rows,
         };
         row_blocks.saturating_mul((outputs as usize).div_ceil(tile_outputs))
     }
 
-    /// Whether there is a bias, or an output to add to.
-    pub fn has_extras(&self) -> bool {
-        self.problem.bias.data != 0 || self.problem.add != 0
-    }
-
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
-        let (Self { problem, form, dtypes: [_, element, of_weights] }, target) = (*self, cuda.context.target);
-        let (on_tensor_cores, extras) =
-            (element == of_weights && element.size() == 2 && target.features >= 80, self.has_extras());
+        let (Self { problem, variant, dtypes: [_, element, of_weights] }, target) =
+            (*self, cuda.context.target);
+        let on_tensor_cores = element == of_weights && element.size() == 2 && target.features >= 80;
         if on_tensor_cores && target.has_wgmma() && self.suits_hopper() {
             return self.launch_on_hopper(cuda, element);
         }
-        let kernel = if on_tensor_cores {
-            Kernel::MatmulMma { form, extras, element }
-        } else {
-            Kernel::MatmulFma { form, extras }
-        };
+        let kernel =
+            if on_tensor_cores { Kernel::MatmulMma { variant, element } } else { Kernel::MatmulFma(variant) };
         // Each block searches the groups from the start, so a few waves of blocks beat one block a tile.
-        let tiles = self.max_tiles(GENERAL_TILE, form.outputs_of(GENERAL_TILE));
+        let tiles = self.max_tiles(GENERAL_TILE, variant.outputs_of(GENERAL_TILE));
         // SAFETY: both kernels take one `Matmul`. The core checked its shapes, and groups lie within their rows.
         unsafe { launch!(cuda, kernel, tiles.min(64 * cuda.context.multiprocessors), problem) }
     }
 }
 
-fn dense<'a>(arguments: Arguments<'_>, weights: Weights<'a, Cuda>) -> Result<View<'a, Cuda>> {
-    if let Weights::Dense(view) = weights { Ok(view) } else { Err(arguments.unsupported("these weights")) }
+fn is_transposed(matrices: View<'_, Cuda>) -> bool {
+    matches!(*matrices.layout().strides(), [_, 1, stride] if stride != 1)
 }
 
 impl MatmulOps for Cuda {
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
-        let MatmulRequest { mut out, x, weights, groups, local, bias, mode, .. } = request;
-        let arguments = self.arguments(if groups.is_some() { "grouped_matmul" } else { "linear" });
+        let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
+        let has_gaps = !matches!(runs, Runs::Even { .. });
+        let arguments = self.arguments(if has_gaps { "grouped_matmul" } else { "linear" });
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(arguments.unsupported("this output mode"));
         }
-        let table = match groups {
-            Some(groups) => arguments.groups(groups)?.narrow(local),
-            None => GroupTable { starts: 0, lengths: 0, count: 1, rows: out.shape()[0] as i32 },
-        };
-        let mut product = Product::plain(arguments, &mut out, x, ("weights", weights), table)?;
-        product.problem.bias = arguments.optional("bias", bias)?;
-        product.problem.add = (mode == OutputMode::Add).into();
-        if groups.is_none() || mode != OutputMode::Replace {
+        let product = Product::projection(arguments, [out.view(), x], weights, bias, runs, local)?
+            .adding(mode == OutputMode::Add);
+        if !has_gaps || mode != OutputMode::Replace {
             return product.launch(self);
         }
         // Loaded first, so that a failure leaves the output untouched.
@@ -189,23 +206,26 @@ impl MatmulOps for Cuda {
     }
 
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
-        let (arguments, WeightGradientRequest { out, gradient, x, groups, local, add, .. }) =
-            (self.arguments("weight_gradient"), request);
+        let WeightGradientRequest { out, gradient, x, runs, local, add, .. } = request;
         let views = [("out", out.view()), ("gradient", gradient), ("x", x)];
-        let mut product =
-            Product::new(arguments, Form::WeightGradient, views, arguments.groups(groups)?.narrow(local))?;
-        product.problem.add = add.into();
-        product.launch(self)
+        Product::new(self.arguments("weight_gradient"), Form::WeightGradient, views, runs, local)?
+            .adding(add)
+            .launch(self)
     }
 
-    fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()> {
-        let arguments = self.arguments("activate");
-        if request.activation != Activation::SwiGlu {
-            return Err(arguments.unsupported("this activation"));
+    fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
+        let BiasGradientRequest { out, gradient, weights, runs, local, add, .. } = request;
+        let (arguments, columns) = (self.arguments("bias_gradient"), gradient.shape()[1]);
+        let (out, x) = (arguments.matrix("out", out.view())?, arguments.matrix("gradient", gradient)?);
+        let (weights, (groups, plan)) =
+            (arguments.optional("weights", weights)?, arguments.runs(runs, local)?);
+        let packets = Packets::alike(gradient.dtype(), &[x], columns);
+        let (kernel, blocks) =
+            (Kernel::BiasGradient(packets), groups.count as usize * columns.div_ceil(32 * packets.width));
+        // SAFETY: the parameters are those of bias_gradient.cu. The core checked the shapes, groups lie within
+        // their rows, and the packets suit the alignment.
+        unsafe {
+            launch!(self, kernel, blocks, out, x, weights, plan, groups, columns as i32, i32::from(add))
         }
-        let (rows, width) = (request.out.shape()[0], request.out.shape()[1]);
-        let (out, x) = (arguments.matrix("out", request.out.view())?, arguments.matrix("x", request.x)?);
-        // SAFETY: the parameters are those of activate.cu, and the core checked the shapes.
-        unsafe { launch!(self, Kernel::Activate, blocks_for_warps(rows), out, x, rows as i32, width as i32) }
     }
 }

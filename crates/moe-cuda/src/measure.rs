@@ -27,7 +27,7 @@ impl Event {
         check(unsafe { sys::cuEventCreate(&mut handle, 0) }, "creating an event")?;
         let event = Self(handle);
         // SAFETY: the event and the stream are alive.
-        check(unsafe { sys::cuEventRecord(handle, cuda.context.stream) }, "recording an event")?;
+        check(unsafe { sys::cuEventRecord(handle, cuda.stream.handle) }, "recording an event")?;
         Ok(event)
     }
 
@@ -48,6 +48,7 @@ impl Drop for Event {
 
 impl Measure for Cuda {
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.refuse_in_capture("time")?;
         let _current = self.context.enter()?;
         let mut flush = self.allocate(FLUSH_BYTES)?;
         // SAFETY: `hold` takes one 64-bit integer, and touches no memory.

@@ -1,10 +1,13 @@
 //! The router and the planner.
 
-use moe_core::contract::{Bounds, Choices, GroupsRequest, PlanRequest, RoutingOps, Score, TopKRequest};
+use moe_core::contract::{
+    Bounds, Choices, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, TopKBackwardRequest,
+    TopKRequest,
+};
 use moe_core::{GroupScore, Result, ViewMut};
 
 use crate::Cuda;
-use crate::arguments::Matrix;
+use crate::arguments::{Arguments, Matrix};
 use crate::counting_sort::{Sizes, histograms_length};
 use crate::kernel::{IndexKernel, Kernel};
 use crate::launch::{blocks_for_warps, launch};
@@ -52,29 +55,39 @@ pub(crate) fn has_lists(top_k: usize) -> bool {
     top_k > 16
 }
 
-impl RoutingOps for Cuda {
-    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
-        let arguments = self.arguments("top_k");
-        let (tokens, groups) = (request.logits.shape()[0], request.rule.groups);
-        let gate = Gate {
-            experts: request.logits.shape()[1] as i32,
-            top_k: request.experts.shape()[1] as i32,
-            is_sigmoid: match request.rule.score {
-                Score::Softmax => 0,
-                Score::Sigmoid => 1,
-                _ => return Err(arguments.unsupported("this score")),
-            },
-            renormalize: request.rule.renormalize.into(),
-            ranks_by_logit: request.ranks_by_logit().into(),
-            group_count: groups.map_or(0, |groups| groups.count as i32),
-            kept_groups: groups.map_or(0, |groups| groups.keep as i32),
-            best_two: match groups.map(|groups| groups.score) {
+impl Gate {
+    fn new(arguments: Arguments<'_>, rule: GateRule, experts: usize, ranks_by_logit: bool) -> Result<Self> {
+        Ok(Self {
+            experts: experts as i32,
+            top_k: rule.top_k as i32,
+            is_sigmoid: is_sigmoid(arguments, rule.score)?,
+            renormalize: rule.renormalize.into(),
+            ranks_by_logit: ranks_by_logit.into(),
+            group_count: rule.groups.map_or(0, |groups| groups.count as i32),
+            kept_groups: rule.groups.map_or(0, |groups| groups.keep as i32),
+            best_two: match rule.groups.map(|groups| groups.score) {
                 None | Some(GroupScore::Best) => 0,
                 Some(GroupScore::BestTwo) => 1,
                 _ => return Err(arguments.unsupported("this group score")),
             },
-            scale: request.rule.scale,
-        };
+            scale: rule.scale,
+        })
+    }
+}
+
+pub(crate) fn is_sigmoid(arguments: Arguments<'_>, score: Score) -> Result<i32> {
+    match score {
+        Score::Softmax => Ok(0),
+        Score::Sigmoid => Ok(1),
+        _ => Err(arguments.unsupported("this score")),
+    }
+}
+
+impl RoutingOps for Cuda {
+    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
+        let arguments = self.arguments("top_k");
+        let (tokens, groups) = (request.logits.shape()[0], request.rule.groups);
+        let gate = Gate::new(arguments, request.rule, request.logits.shape()[1], request.ranks_by_logit())?;
         let ids = arguments.matrix("experts", request.experts.view())?;
         let weights = arguments.matrix("weights", request.weights.view())?;
         let (logits, bias) =
@@ -83,6 +96,22 @@ impl RoutingOps for Cuda {
         // SAFETY: the parameters are those of top_k.cu, and the core checked the shapes and the gate.
         unsafe {
             launch!(self, kernel, blocks_for_warps(tokens), ids, weights, logits, bias, gate, tokens as i32)
+        }
+    }
+
+    fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
+        let (arguments, tokens) = (self.arguments("top_k_backward"), request.logits.shape()[0]);
+        let gate = Gate::new(arguments, request.rule, request.logits.shape()[1], true)?;
+        let (out, base) = (
+            arguments.matrix("out", request.out.view())?,
+            arguments.optional("logits_gradient", request.base)?,
+        );
+        let (gradient, logits) =
+            (arguments.matrix("gradient", request.gradient)?, arguments.matrix("logits", request.logits)?);
+        let (ids, blocks) = (arguments.matrix("experts", request.experts)?, blocks_for_warps(tokens));
+        // SAFETY: the parameters are those of top_k_backward.cu, which checks each id, and the core checked the shapes.
+        unsafe {
+            launch!(self, Kernel::TopKBackward, blocks, out, base, gradient, logits, ids, gate, tokens as i32)
         }
     }
 

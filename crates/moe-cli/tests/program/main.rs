@@ -41,10 +41,10 @@ fn fails(command: &mut Command, status: i32, words: &str) {
     assert!(message.lines().count() == 1 && message.contains(words), "{command:?}: {message}");
 }
 
-/// The largest error of a row of `y`, relative to the row's norm.
-fn worst_row_error(output: &Path, expected: &Path) -> f32 {
+/// The largest error of a row of the tensor `name`, relative to the row's norm.
+fn worst_row_error(name: &str, output: &Path, expected: &Path) -> f32 {
     let [y, expected] = [output, expected]
-        .map(|path| TensorFile::open(path).unwrap().load(&Cpu::new(), "y", DType::F32).unwrap());
+        .map(|path| TensorFile::open(path).unwrap().load(&Cpu::new(), name, DType::F32).unwrap());
     assert_eq!(y.shape(), expected.shape());
     let hidden = *y.shape().last().unwrap();
     let [y, expected] = [y, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());

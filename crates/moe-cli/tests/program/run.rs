@@ -11,7 +11,8 @@ fn the_output_has_the_result_and_the_routing() {
     let (model, output) = (fixture("checkpoints/mixtral"), folder.path().join("out.safetensors"));
     let io = model.join("io.safetensors");
     succeeds(moekit("run").arg(&model).arg("--input").arg(&io).arg("--output").arg(&output));
-    assert!(worst_row_error(&output, &io) < 1e-4);
+    assert!(worst_row_error("y", &output, &io) < 1e-4);
+    assert!(worst_row_error("dx", &output, &io) < 1e-4);
     let bytes = fs::read(&output).unwrap();
     let tensors = SafeTensors::deserialize(&bytes).unwrap();
     for (name, dtype) in [("expert_ids", Dtype::I32), ("expert_weights", Dtype::F32)] {
@@ -100,6 +101,15 @@ fn nothing_is_lost_silently() {
     let x = TensorView::new(Dtype::F32, vec![16], &large).unwrap();
     fs::write(folder.path().join("in"), safetensors::serialize([("x", x)], None).unwrap()).unwrap();
     fails(moekit("run . --input in --dtype f16").current_dir(&folder), 1, "f16 cannot hold");
+    let tensors = [("x", 16), ("dy", 8)].map(|(name, length)| {
+        (name, TensorView::new(Dtype::F32, vec![length], &large[..4 * length]).unwrap())
+    });
+    fs::write(folder.path().join("in"), safetensors::serialize(tensors, None).unwrap()).unwrap();
+    fails(
+        moekit("run . --input in").current_dir(&folder),
+        1,
+        "`dy` of --input has shape [8], but `x` has [16]",
+    );
     fails(moekit("run . --output model.safetensors").current_dir(&folder), 1, "part of the checkpoint");
 }
 
@@ -112,9 +122,11 @@ fn real_granite_layer_matches_transformers(backend: &str) {
     for (dtype, tolerance) in [("f32", 1e-4), ("bf16", 2e-2)] {
         let mut command = moekit(&format!("run --layer 12 --backend {backend} --dtype {dtype}"));
         succeeds(command.arg(&model).arg("--input").arg(&io).arg("--output").arg(&output));
-        let error = worst_row_error(&output, &io);
-        println!("{backend} {dtype}: each row is within {error:.1e}");
-        assert!(error < tolerance);
+        for name in ["y", "dx"] {
+            let error = worst_row_error(name, &output, &io);
+            println!("{backend} {dtype}: each row of {name} is within {error:.1e}");
+            assert!(error < tolerance);
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! The whole layer: router, sort, experts and combine.
 
-use moe_core::{Activation, Backend, DType, Gate, Layer, Result, Tensor, convert_into};
+use moe_core::{Activation, Backend, DType, Gate, Gradients, Layer, Parameter, Result, Tensor, convert_into};
 
+use super::verify::{verify_input_gradient, verify_weight_gradients};
 use super::{Prepared, random_tensor, verify_layer};
 
 /// Decoding takes layers in turn until their weights pass this, so that none is found in a cache.
@@ -62,6 +63,10 @@ impl LayerShape {
         3 * self.hidden * self.width
     }
 
+    fn checked_tokens(&self) -> usize {
+        (CHECKED_WEIGHTS / (self.top_k * self.expert_weights())).max(1)
+    }
+
     fn random_input<B: Backend>(&self, device: &B, dtype: DType) -> Result<Tensor<B>> {
         random_tensor(device, dtype, &[self.tokens, self.hidden], 1.0, 0)
     }
@@ -69,6 +74,39 @@ impl LayerShape {
 
 pub(super) fn forward<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
     prepare(shape, vec![shape.random_layer(device, dtype, 0)?], shape.random_input(device, dtype)?)
+}
+
+/// Both passes, with the gradients of the tokens and of every parameter.
+pub(super) fn train<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
+    let (layer, x) = (shape.random_layer(device, dtype, 0)?, shape.random_input(device, dtype)?);
+    let gradient = random_tensor(device, dtype, x.shape(), 1.0, 4)?;
+    let (y, tape) = layer.forward_taped(&x)?;
+    let (gradients, scratch) =
+        (layer.backward(&gradient, &x, &tape)?, layer.training_scratch(shape.tokens, dtype)?);
+    let of = |wanted| {
+        gradients.parameters.iter().find(|(parameter, _)| *parameter == wanted).map(|(_, out)| out.view())
+    };
+    let [of_gate_up, of_down] =
+        [Parameter::GateUp, Parameter::Down].map(|wanted| of(wanted).expect("every layer has both"));
+    verify_input_gradient(
+        &layer,
+        [x.view(), gradient.view(), gradients.input.view()],
+        &tape,
+        shape.checked_tokens(),
+    )?;
+    verify_weight_gradients(&layer, [x.view(), gradient.view(), of_gate_up, of_down], &tape)?;
+
+    let (kept_bytes, (mut y, mut tape, mut all, mut scratch)) =
+        (tape.byte_count(), (y, tape, gradients, scratch));
+    let run = move || {
+        layer.forward_taped_into(&mut y, &x, &mut tape, &mut scratch)?;
+        layer.backward_into(Gradients::from(&mut all), &gradient, None, &x, &tape, &mut scratch)
+    };
+    let values = 3 * shape.experts * shape.expert_weights() + 5 * shape.tokens * shape.hidden;
+    Ok(Prepared {
+        kept_bytes: Some(kept_bytes),
+        ..Prepared::new(run, 3.0 * shape.flops(), (values * dtype.size()) as f64)
+    })
 }
 
 pub(super) fn decode<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
@@ -114,8 +152,7 @@ fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -
         layer.forward_into(&mut y, &x, &mut workspace)?;
         touched += workspace.routing().statistics()?.load.iter().filter(|&&load| load > 0).count();
     }
-    let checked = (CHECKED_WEIGHTS / (shape.top_k * shape.expert_weights())).max(1);
-    verify_layer(&layers[0], x.view(), y.view(), &workspace, checked)?;
+    verify_layer(&layers[0], x.view(), y.view(), &workspace, shape.checked_tokens())?;
 
     let weights = (touched * shape.expert_weights()) as f64 / layers.len() as f64;
     let bytes =
@@ -125,5 +162,5 @@ fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -
         turn = (turn + 1) % layers.len();
         layers[turn].forward_into(&mut y, &x, &mut workspace)
     };
-    Ok(Prepared { run: Box::new(run), flops: shape.flops(), bytes })
+    Ok(Prepared::new(run, shape.flops(), bytes))
 }

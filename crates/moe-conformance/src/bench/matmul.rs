@@ -71,9 +71,10 @@ pub(super) fn prepare<B: Backend>(
     )?;
     worst_row_error(&download_rows(&device, results, &ends)?, &expected, dtype)?;
 
-    Ok(Prepared {
-        flops: 2.0 * (rows * inputs) as f64 * outputs as f64,
-        bytes: ((rows * (inputs + outputs) + experts * inputs * outputs) * dtype.size()) as f64,
-        run: Box::new(move || run(&mut out, &left, &right)),
-    })
+    let bytes = (rows * (inputs + outputs) + experts * inputs * outputs) * dtype.size();
+    Ok(Prepared::new(
+        move || run(&mut out, &left, &right),
+        2.0 * (rows * inputs) as f64 * outputs as f64,
+        bytes as f64,
+    ))
 }

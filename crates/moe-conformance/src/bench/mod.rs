@@ -34,9 +34,15 @@ pub struct Prepared {
     pub flops: f64,
     /// The bytes that one run must read and write.
     pub bytes: f64,
+    /// In training, the bytes that the forward pass keeps for the backward one.
+    pub kept_bytes: Option<usize>,
 }
 
 impl Prepared {
+    fn new(run: impl FnMut() -> Result<()> + Send + 'static, flops: f64, bytes: f64) -> Self {
+        Self { run: Box::new(run), flops, bytes, kept_bytes: None }
+    }
+
     /// Queues one run.
     pub fn run(&mut self) -> Result<()> {
         (self.run)()

@@ -140,7 +140,7 @@ impl Permutation {
                 (Box::new(run), row_bytes(tokens + kept + rows))
             }
         };
-        Ok(Prepared { run, flops: 0.0, bytes: bytes as f64 })
+        Ok(Prepared::new(run, 0.0, bytes as f64))
     }
 }
 

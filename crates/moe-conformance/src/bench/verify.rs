@@ -1,6 +1,6 @@
 //! Checking a large result against the reference, on a sample of its rows.
 
-use moe_core::{Backend, DType, Layer, Result, View, Weights, Workspace, convert};
+use moe_core::{Backend, DType, Layer, Result, RoutingSpec, Tape, View, Weights, Workspace, convert};
 use moe_cpu::reference;
 use ndarray::{Array2, Axis};
 
@@ -30,45 +30,139 @@ pub fn verify_layer<B: Backend>(
     workspace: &Workspace<B>,
     tokens: usize,
 ) -> Result<f32> {
-    let (device, experts, top_k) = (layer.device(), layer.experts(), layer.gate().top_k());
-    let shape = [workspace.routing().tokens(), experts.hidden()];
-    let (x, y, tokens) = (x.reshape(&shape)?, y.reshape(&shape)?, sample(tokens, shape[0]));
-    let inputs = download_rows(device, x, &tokens)?;
+    let shape = [workspace.routing().tokens(), layer.experts().hidden()];
+    let sample =
+        Sample::new(layer, x.reshape(&shape)?, [workspace.expert_ids(), workspace.expert_weights()], tokens)?;
+    let mut expected = Array2::zeros(sample.x.dim());
+    sample.for_each_expert(|expert, plan| {
+        expected += &expert.forward(sample.x.view(), sample.weights.view(), plan)?;
+        Ok(())
+    })?;
+    worst_row_error(&download_rows(layer.device(), y.reshape(&shape)?, &sample.tokens)?, &expected, y.dtype())
+}
 
-    // Near a tie the device may choose another expert, so its choice is judged by the weights, and then followed.
-    let logits = reference::linear(inputs.view(), download(device, layer.router())?.view())?;
-    let (best, weights) = reference::top_k(logits.view(), layer.gate(), None)?;
-    worst_row_error(&download_rows(device, workspace.expert_weights(), &tokens)?, &weights, DType::F32)?;
-    let ids = convert(device, workspace.expert_ids(), DType::I32)?.to_vec::<i32>()?;
-    let mut pairs_of_expert = vec![Vec::new(); experts.count()];
-    for ((line, choice), &best) in best.indexed_iter() {
-        let (chosen, best_logit) =
-            (ids[tokens[line] * top_k + choice] as usize, logits[[line, best as usize]]);
-        if !logits
-            .get([line, chosen])
-            .is_some_and(|logit| (logit - best_logit).abs() <= 1e-4 * (1.0 + best_logit.abs()))
-        {
-            return Err(wrong_result(format!(
-                "token {} went to expert {chosen} instead of {best}",
-                tokens[line]
-            )));
-        }
-        pairs_of_expert[chosen].push((line, weights[[line, choice]]));
-    }
+/// Checks the gradient `of_x` on up to `tokens` tokens, as [`verify_layer`] checks the output.
+pub(super) fn verify_input_gradient<B: Backend>(
+    layer: &Layer<B>,
+    [x, gradient, of_x]: [View<'_, B>; 3],
+    tape: &Tape<B>,
+    tokens: usize,
+) -> Result<f32> {
+    let sample = Sample::new(layer, x, [tape.expert_ids(), tape.expert_weights()], tokens)?;
+    let (device, gradient) = (layer.device(), download_rows(layer.device(), gradient, &sample.tokens)?);
+    let (mut expected, mut of_weights) = (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
+    sample.for_each_expert(|expert, plan| {
+        let kept = expert.pre_activation(sample.x.view(), plan)?;
+        let own =
+            expert.backward(gradient.view(), kept.view(), sample.x.view(), sample.weights.view(), plan)?;
+        expected += &own.x;
+        of_weights += &own.weights;
+        Ok(())
+    })?;
+    let of_logits =
+        reference::top_k_backward(of_weights.view(), sample.logits.view(), sample.ids.view(), layer.gate())?;
+    expected += &of_logits.dot(&download(device, layer.router())?);
+    worst_row_error(&download_rows(device, of_x, &sample.tokens)?, &expected, of_x.dtype())
+}
 
-    // One expert at a time, so that a large layer need not fit on the host.
-    let (Weights::Dense(gate_up), Weights::Dense(down)) = (experts.gate_up(), experts.down()) else {
-        return Err(wrong_result("the reference takes only dense weights".into()));
+/// Checks the gradients of both projections at the last unit of the last expert, which is an MLP of width one.
+pub(super) fn verify_weight_gradients<B: Backend>(
+    layer: &Layer<B>,
+    [x, gradient, of_gate_up, of_down]: [View<'_, B>; 4],
+    tape: &Tape<B>,
+) -> Result<f32> {
+    let (device, experts, [gate_up, down]) = (layer.device(), layer.experts(), projections(layer)?);
+    let (last, width) = (experts.count() - 1, experts.width());
+    let unit = |gate_up: View<'_, B>, down: View<'_, B>| {
+        let rows: Vec<_> = (1..=experts.activation().operands()).map(|half| half * width - 1).collect();
+        let gate_up = download_rows(device, gate_up.select(last)?, &rows)?;
+        Ok::<_, moe_core::Error>([gate_up, download(device, down.select(last)?.narrow(1, width - 1, 1)?)?])
     };
-    let mut expected = Array2::zeros(inputs.dim());
-    for (expert, pairs) in pairs_of_expert.iter().enumerate().filter(|(_, pairs)| !pairs.is_empty()) {
-        let rows = inputs.select(Axis(0), &pairs.iter().map(|&(line, _)| line).collect::<Vec<_>>());
-        let (gate_up, down) =
-            (download(device, gate_up.select(expert)?)?, download(device, down.select(expert)?)?);
-        let results = reference::mlp(rows.view(), gate_up.view(), down.view(), experts.activation())?;
-        for (&(line, weight), result) in pairs.iter().zip(results.rows()) {
-            expected.row_mut(line).scaled_add(weight, &result);
+    let [gate_up, down] = unit(gate_up, down)?.map(|matrix| matrix.insert_axis(Axis(0)));
+    let expert = reference::Experts::new(gate_up.view(), down.view(), experts.activation());
+    let plan = plan_of_one(&download_ids(device, tape.expert_ids())?, last)?;
+    let (x, gradient, weights) =
+        (download(device, x)?, download(device, gradient)?, download(device, tape.expert_weights())?);
+    let kept = expert.pre_activation(x.view(), &plan)?;
+    let expected = expert.backward(gradient.view(), kept.view(), x.view(), weights.view(), &plan)?;
+    let ([own_gate_up, own_down], dtype) = (unit(of_gate_up, of_down)?, of_down.dtype());
+    let first = worst_row_error(&own_gate_up, &expected.gate_up.remove_axis(Axis(0)), dtype)?;
+    Ok(first.max(worst_row_error(&own_down.reversed_axes(), &expected.down.remove_axis(Axis(2)), dtype)?))
+}
+
+/// Some tokens of a call, on the host.
+struct Sample<'a, B: Backend> {
+    layer: &'a Layer<B>,
+    tokens: Vec<usize>,
+    x: Array2<f32>,
+    logits: Array2<f32>,
+    ids: Array2<i64>,
+    weights: Array2<f32>,
+}
+
+impl<'a, B: Backend> Sample<'a, B> {
+    /// Near a tie the device may choose another expert, so its choice is judged by the logits, and then followed.
+    fn new(
+        layer: &'a Layer<B>,
+        x: View<'_, B>,
+        [ids, weights]: [View<'_, B>; 2],
+        count: usize,
+    ) -> Result<Self> {
+        let (device, tokens) = (layer.device(), sample(count, x.shape()[0]));
+        let (x, ids) =
+            (download_rows(device, x, &tokens)?, download_ids(device, ids)?.select(Axis(0), &tokens));
+        let logits = reference::linear(x.view(), download(device, layer.router())?.view())?;
+        let (best, expected) = reference::top_k(logits.view(), layer.gate(), None)?;
+        worst_row_error(&download_rows(device, weights, &tokens)?, &expected, DType::F32)?;
+        for (((line, _), &best), &chosen) in best.indexed_iter().zip(&ids) {
+            let best_logit = logits[[line, best as usize]];
+            let is_near = |logit: &f32| (logit - best_logit).abs() <= 1e-4 * (1.0 + best_logit.abs());
+            if !logits.get([line, chosen as usize]).is_some_and(is_near) {
+                return Err(wrong_result(format!(
+                    "token {} went to expert {chosen} instead of {best}",
+                    tokens[line]
+                )));
+            }
         }
+        Ok(Self { layer, tokens, x, logits, ids, weights: expected })
     }
-    worst_row_error(&download_rows(device, y, &tokens)?, &expected, y.dtype())
+
+    /// One at a time, so that a large layer need not fit on the host.
+    fn for_each_expert(
+        &self,
+        mut visit: impl FnMut(reference::Experts<'_, f32>, &reference::Plan) -> Result<()>,
+    ) -> Result<()> {
+        let (experts, [gate_up, down]) = (self.layer.experts(), projections(self.layer)?);
+        for expert in (0..experts.count()).filter(|&expert| self.ids.iter().any(|&id| id == expert as i64)) {
+            let own = |all: View<'_, B>| {
+                download(self.layer.device(), all.select(expert)?).map(|matrix| matrix.insert_axis(Axis(0)))
+            };
+            let (gate_up, down) = (own(gate_up)?, own(down)?);
+            visit(
+                reference::Experts::new(gate_up.view(), down.view(), experts.activation()),
+                &plan_of_one(&self.ids, expert)?,
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn projections<B: Backend>(layer: &Layer<B>) -> Result<[View<'_, B>; 2]> {
+    match (layer.experts().gate_up(), layer.experts().down(), layer.parameters().count()) {
+        (Weights::Dense(gate_up), Weights::Dense(down), 3) => Ok([gate_up, down]),
+        _ => Err(wrong_result("only a layer of dense weights and no biases can be checked".into())),
+    }
+}
+
+fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>> {
+    let (values, top_k) = (convert(device, ids, DType::I32)?.to_vec::<i32>()?, ids.shape()[1]);
+    Ok(Array2::from_shape_fn((ids.shape()[0], top_k), |(token, choice)| {
+        values[token * top_k + choice].into()
+    }))
+}
+
+/// The pairs of `expert`, as if it were the only one.
+fn plan_of_one(ids: &Array2<i64>, expert: usize) -> Result<reference::Plan> {
+    let ids = ids.mapv(|id| id - expert as i64);
+    reference::plan(ids.view(), RoutingSpec::new(1).max_pairs(ids.iter().filter(|&&id| id == 0).count()))
 }

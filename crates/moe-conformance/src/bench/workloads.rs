@@ -24,6 +24,7 @@ const RECORDED_CHOICES: [(&str, &[u8]); 2] = [
 enum Work {
     Layer(LayerShape),
     Replayed(LayerShape, &'static [u8]),
+    Train(LayerShape),
     Decode(LayerShape),
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
@@ -69,6 +70,7 @@ impl Workload {
         match self.work {
             Work::Layer(shape) => layer::forward(device, shape, dtype),
             Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
+            Work::Train(shape) => layer::train(device, shape, dtype),
             Work::Decode(shape) => layer::decode(device, shape, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
@@ -87,6 +89,10 @@ pub fn workloads() -> Vec<Workload> {
     }
     for (name, shape) in LARGE_SHAPES {
         add(format!("layer/{name}"), &[BF16, F16, F32], Suits::Gpu, Work::Layer(shape));
+    }
+    add("train/granite".into(), &[BF16, F32], Suits::Both, Work::Train(GRANITE));
+    for (name, shape) in LARGE_SHAPES {
+        add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
     }
     for (name, shape, suits, batches) in
         [("granite", GRANITE, Suits::Cpu, &[1, 16][..]), ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128])]

@@ -1,6 +1,6 @@
 //! Test data on the host: f64 arrays whose values some dtype holds exactly.
 
-use moe_core::{DType, F8E4M3, F8E5M2, bf16, f16};
+use moe_core::{Activation, DType, F8E4M3, F8E5M2, bf16, f16};
 use ndarray::{Array, Array2, Dimension, ShapeBuilder};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -9,6 +9,13 @@ use crate::random::Random;
 
 pub const WIDE_FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const FLOATS: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F8E4M3, DType::F8E5M2];
+
+/// Its limit is low enough for values near one to reach.
+pub const CLAMPED: Activation = Activation::ClampedSwiGlu { limit: 1.5, alpha: 1.702 };
+pub const ACTIVATIONS: [Activation; 8] = {
+    use Activation::*;
+    [SwiGlu, GeGlu, GeGluTanh, CLAMPED, Gelu, GeluTanh, Relu, ReluSquared]
+};
 
 /// `N` dtypes: half the time all the same, which is what fast kernels take.
 pub fn dtypes<const N: usize>(from: &'static [DType]) -> impl Strategy<Value = [DType; N]> {

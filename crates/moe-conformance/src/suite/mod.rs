@@ -1,9 +1,12 @@
 //! The list of tests for a back end, and the runner.
 
+mod backward;
+mod bounded;
 mod cases;
 mod compare;
 mod data;
 mod known;
+mod operands;
 mod placed;
 mod refusals;
 mod sharing;
@@ -72,6 +75,8 @@ impl Suite {
 
     fn add_all<B: Backend>(&mut self, device: &B) {
         self.add_case::<B, cases::TopK>(device);
+        self.add_case::<B, cases::TopKBackward>(device);
+        self.add_case::<B, cases::Losses>(device);
         self.add_case::<B, cases::Plan>(device);
         self.add_case::<B, cases::Maps>(device);
         self.add_case::<B, cases::Integers>(device);
@@ -82,6 +87,7 @@ impl Suite {
         self.add_case::<B, cases::PairDot>(device);
         self.add_case::<B, cases::Quantize>(device);
         self.add_case::<B, cases::Matmul>(device);
+        self.add_case::<B, cases::Megablox>(device);
         self.add_case::<B, cases::Activate>(device);
         self.add_case::<B, cases::Experts>(device);
         self.add_case::<B, cases::Layer>(device);

@@ -150,17 +150,25 @@ pub fn run_twice_onto<B: Device, const N: usize>(
     old: Option<&ArrayD<f64>>,
     mut op: impl FnMut([ViewMut<'_, B>; N]) -> moe_core::Result<()>,
 ) -> Outcome<[ArrayD<f64>; N]> {
-    let mut run = || -> Outcome<[Placed<B>; N]> {
-        let placed = outputs.iter().map(|&(dtype, shape, placement)| match old {
-            Some(old) => Placed::input(device, dtype, old, placement),
-            None => Placed::output(device, dtype, shape, placement),
-        });
-        let mut placed: [Placed<B>; N] = into_array(placed.collect::<Outcome<_>>()?);
-        op(placed.each_mut().map(Placed::view_mut))?;
-        Ok(placed)
+    let place = |&(dtype, shape, placement): &Output<'_>| match old {
+        Some(old) => Placed::input(device, dtype, old, placement),
+        None => Placed::output(device, dtype, shape, placement),
+    };
+    run_twice_on(|| outputs.iter().map(place).collect(), |views| op(into_array(views))).map(into_array)
+}
+
+/// [`run_twice`], with any number of outputs from `place`.
+pub fn run_twice_on<B: Device>(
+    place: impl Fn() -> Outcome<Vec<Placed<B>>>,
+    mut op: impl FnMut(Vec<ViewMut<'_, B>>) -> moe_core::Result<()>,
+) -> Outcome<Vec<ArrayD<f64>>> {
+    let mut run = || {
+        let mut placed = place()?;
+        op(placed.iter_mut().map(Placed::view_mut).collect())?;
+        Outcome::Ok(placed)
     };
     let (first, second) = (run()?, run()?);
-    let values = into_array(first.iter().map(Placed::read).collect::<Outcome<_>>()?);
+    let values = first.iter().map(Placed::read).collect::<Outcome<_>>()?;
     for (first, second) in first.iter().zip(&second) {
         if first.bytes.to_bytes()? != second.bytes.to_bytes()? {
             return Err("two runs gave different bits".into());

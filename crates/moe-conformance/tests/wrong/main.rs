@@ -1,6 +1,8 @@
 //! The suite, tested: it must pass a stranger's simple back end, and catch each fault planted in it.
 
+mod experts;
 mod host;
+mod losses;
 mod naive;
 
 use moe_conformance::Suite;
@@ -28,6 +30,11 @@ fn each_fault_is_caught() {
         (Fault::Irreproducible, "matmul::random", "different bits"),
         (Fault::EndBitIgnored, "integers::random", "`positions`"),
         (Fault::ScalesLeftOutOfDots, "pair_dot::random", "`out`"),
+        (Fault::NeverAdds, "experts::random", "gradient Of("),
+        (Fault::BiasGradientUnweighted, "experts::random", "DownBias"),
+        (Fault::GeluGradientByTanh, "activate::tails", "the input's gradient"),
+        (Fault::LossGradientLost, "layer::gpt_oss", "gradient Input"),
+        (Fault::PaddingCounted, "losses::many_tokens", "`counts`"),
         (Fault::NoF16, "matmul::random", "no f16"),
     ];
     for (fault, test, words) in faults {

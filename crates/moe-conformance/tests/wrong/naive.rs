@@ -1,11 +1,9 @@
 //! A back end in host memory with only the required methods, and a switch for faults.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use moe_core::contract::*;
 use moe_core::*;
 use moe_cpu::{Cpu, CpuBuffer, reference};
-use ndarray::{Array2, Axis, s};
+use ndarray::Array2;
 
 use crate::host::*;
 
@@ -27,6 +25,11 @@ pub enum Fault {
     NoF16,
     EndBitIgnored,
     ScalesLeftOutOfDots,
+    NeverAdds,
+    BiasGradientUnweighted,
+    GeluGradientByTanh,
+    LossGradientLost,
+    PaddingCounted,
 }
 
 #[derive(Clone, Copy)]
@@ -81,6 +84,19 @@ impl RoutingOps for Naive {
             reference::top_k(logits.view(), request.rule.into(), bias.as_ref().map(|bias| bias.row(0)))?;
         store_integers(request.experts, ids);
         store(request.weights, &weights.mapv(|weight| weight as f32))
+    }
+
+    fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
+        let (gradient, logits, ids) =
+            (floats(request.gradient), floats(request.logits), integer_matrix(request.experts));
+        let mut out =
+            reference::top_k_backward(gradient.view(), logits.view(), ids.view(), request.rule.into())?;
+        request
+            .base
+            .iter()
+            .filter(|_| self.0 != Fault::LossGradientLost)
+            .for_each(|&base| out += &floats(base));
+        store(request.out, &out)
     }
 
     fn plan_scratch_length(&self, _pairs: usize, _experts: usize) -> usize {
@@ -272,65 +288,3 @@ impl IndexOps for Naive {
         store(request.out, &reference::replicate_backward(floats(request.x).view(), &ranges(request.groups))?)
     }
 }
-
-impl MatmulOps for Naive {
-    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
-        static ODD_CALL: AtomicBool = AtomicBool::new(false);
-        let Weights::Dense(weights) = request.weights else { panic!("unknown weights") };
-        if self.0 == Fault::NoF16 && request.x.dtype() == DType::F16 {
-            return Err(Error::new(ErrorKind::Unsupported, "grouped_matmul", "no f16"));
-        }
-        let mut x = floats(request.x);
-        match self.0 {
-            Fault::OperandsInTf32 => {
-                x.mapv_inplace(|value| f32::from_bits((value.to_bits() + 0x1000) & !0x1fff))
-            }
-            Fault::LastInputSkipped => {
-                x.axis_iter_mut(Axis(1)).last().into_iter().for_each(|mut column| column.fill(0.0))
-            }
-            Fault::Irreproducible if ODD_CALL.fetch_xor(true, Ordering::Relaxed) => {
-                x.mapv_inplace(f32::next_up)
-            }
-            _ => {}
-        }
-        let mut out = floats(request.out.view());
-        if request.mode == OutputMode::Replace {
-            out.fill(0.0);
-        }
-        let all = request.groups.map_or(std::iter::once(0..x.nrows()).collect(), ranges);
-        for (group, rows) in all[request.local].iter().enumerate() {
-            let rows = s![rows.clone(), ..];
-            let mut results = x.slice(rows).dot(&floats(weights.select(group)?).t());
-            if let Some(bias) = request.bias {
-                results += &floats(bias).row(group);
-            }
-            if request.mode == OutputMode::Add {
-                results += &out.slice(rows);
-            }
-            out.slice_mut(rows).assign(&results);
-        }
-        store(request.out, &out)
-    }
-
-    fn weight_gradient(&self, mut request: WeightGradientRequest<'_, Self>) -> Result<()> {
-        let (gradient, x) = (floats(request.gradient), floats(request.x));
-        let sums =
-            reference::weight_gradient(gradient.view(), x.view(), &ranges(request.groups)[request.local])?;
-        for (group, sums) in sums.outer_iter().enumerate() {
-            let out = request.out.view_mut().select(group)?;
-            let results = if request.add { floats(out.view()) + sums } else { sums.to_owned() };
-            store(out, &results)?;
-        }
-        Ok(())
-    }
-
-    fn activate(&self, mut request: ActivateRequest<'_, Self>) -> Result<()> {
-        store(request.out.view_mut(), &reference::activate(floats(request.x).view(), request.activation)?)?;
-        if self.0 == Fault::WritesPastTheEnd {
-            request.out.into_memory().last_mut().into_iter().for_each(|byte| *byte = 0);
-        }
-        Ok(())
-    }
-}
-
-impl ExpertsOps for Naive {}

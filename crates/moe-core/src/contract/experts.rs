@@ -1,45 +1,152 @@
-//! The expert MLP, composed from the primitives unless a back end fuses it.
+//! The expert MLP and its gradients, composed from the primitives unless a back end fuses them.
 
-use super::{ActivateRequest, Device, MatmulOps, MatmulRequest, PermuteOps, PermuteRequest};
-use crate::{DType, Error, Experts, Layout, Result, Routing, View, ViewMut};
+use super::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, BiasGradientRequest, ConvertRequest, Device,
+    MatmulOps, MatmulRequest, PermuteOps, PermuteRequest, RoutedRows, Runs, WeightGradientRequest,
+};
+use crate::{DType, Error, Experts, Layout, Result, Routing, View, ViewMut, Weights};
 
-/// The experts of a layer. An empty `impl` works; override both methods together to fuse steps.
-pub trait ExpertsOps: PermuteOps + MatmulOps {
-    /// The scratch that [`experts`](Self::experts) will be given. It must not shrink as rows are added.
+/// The experts of a layer. An empty `impl` works; to fuse steps, override a method together with its scratch.
+///
+/// Scratch must not shrink as rows are added.
+pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
+    /// The scratch that [`experts`](Self::experts) will be given.
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        let ExpertsShape { rows, hidden, width, dtype } = shape;
         // The pre-activation stays f32, as it does in a fused kernel's registers.
-        [(dtype, hidden), (DType::F32, 2 * width), (dtype, width)]
-            .into_iter()
-            .map(|(dtype, columns)| Layout::contiguous(dtype, &[rows, columns]))
-            .collect()
+        let projected = Layout::padded(DType::F32, shape.rows, shape.projected)?;
+        Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
     }
 
     /// See [`experts_into`](crate::experts_into).
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, x, experts, weights, routing, mut scratch } = request;
-        let [rows, projected, activated] = scratch.as_mut_slice() else {
-            return Err(Error::invalid(
-                "experts",
-                "the back end overrides `experts_scratch` but not `experts`",
-            ));
-        };
-        let (groups, activation) = (Some(routing.groups()), experts.activation());
-        let (gate_up, down) = (experts.gate_up(), experts.down());
-        self.gather(PermuteRequest { out: rows.into(), x: x.into(), weights: None, routing })?;
-        self.grouped_matmul(MatmulRequest::plain(projected.into(), rows.view(), gate_up, groups))?;
+        let ExpertsRequest { out, pre_activation, inputs, mut scratch } = request;
+        let ExpertsInputs { x, experts, weights, routing } = inputs;
+        let [activated, results, projected] = scratch.as_mut_slice() else { return Err(foreign_scratch()) };
+        let first = MatmulRequest::new(projected.into(), x, experts.gate_up(), Runs::Gathered(routing));
+        self.grouped_matmul(MatmulRequest { bias: experts.gate_up_bias(), ..first })?;
+        if let Some(out) = pre_activation {
+            self.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
+        }
+        let activation = experts.activation();
         self.activate(ActivateRequest { out: activated.into(), x: projected.view(), activation })?;
-        self.grouped_matmul(MatmulRequest::plain(rows.into(), activated.view(), down, groups))?;
+        let second = MatmulRequest::new(
+            results.into(),
+            activated.view(),
+            experts.down(),
+            Runs::Groups(routing.groups()),
+        );
+        self.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
         self.combine(PermuteRequest {
             out: out.into(),
-            x: rows.view().into(),
+            x: results.view().into(),
             weights: Some(weights),
             routing,
         })
     }
+
+    /// The scratch that [`experts_backward`](Self::experts_backward) will be given. Its buffers are shared, in
+    /// order, with those of the forward pass.
+    fn experts_backward_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        let mut layouts = [shape.width, shape.width.max(shape.hidden), shape.projected]
+            .map(|columns| shape.rows_of(columns))
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?;
+        layouts.push(Layout::contiguous(DType::F32, &[shape.rows, 1])?);
+        Ok(layouts)
+    }
+
+    /// See [`ExpertsPass::backward_into`](crate::ExpertsPass::backward_into).
+    ///
+    /// The routing weight is applied after the gradient has gone back through `down`. A weight's own gradient is
+    /// then a dot product with the activation, so the experts' outputs are never needed. The method is SonicMoE's.
+    fn experts_backward(&self, request: ExpertsBackwardRequest<'_, Self>) -> Result<()> {
+        let ExpertsBackwardRequest { mut gradients, gradient, pre_activation, inputs, mut scratch } = request;
+        let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
+        let [weighted, shared, projected, offsets] = scratch.as_mut_slice() else {
+            return Err(foreign_scratch());
+        };
+        let (gathered, groups) = (Runs::Gathered(routing), Runs::Groups(routing.groups()));
+
+        let mut activated = packed(shared, experts.width())?;
+        self.grouped_matmul(MatmulRequest::new(
+            activated.view_mut(),
+            gradient,
+            experts.down().transposed()?,
+            gathered,
+        ))?;
+        // An expert's output holds its bias, so a routing weight's gradient holds `dot(bias, gradient)`.
+        let bias = experts.down_bias().filter(|_| gradients.weights.is_some());
+        if let Some(bias) = bias {
+            let columns = bias.broadcast(&[1, experts.count(), experts.hidden()])?.transpose(0, 1)?;
+            self.grouped_matmul(MatmulRequest::new(
+                offsets.into(),
+                gradient,
+                Weights::Dense(columns),
+                gathered,
+            ))?;
+        }
+        self.activate_backward(ActivateBackwardRequest {
+            out: projected.into(),
+            gradient: activated.view(),
+            x: pre_activation,
+            activation: experts.activation(),
+            routed: Some(RoutedRows {
+                routing,
+                weights,
+                weighted: gradients.down.is_some().then(|| weighted.view_mut()),
+                weights_gradient: gradients.weights.as_mut().map(ViewMut::view_mut),
+                offsets: bias.map(|_| offsets.view()),
+            }),
+        })?;
+
+        let projected = projected.view();
+        if let Some(out) = gradients.down {
+            self.weight_gradient(WeightGradientRequest::new(
+                out,
+                [gradient, weighted.view()],
+                gathered,
+                add,
+            ))?;
+        }
+        if let Some(out) = gradients.down_bias {
+            let request = BiasGradientRequest::new(out, gradient, gathered, add);
+            self.bias_gradient(BiasGradientRequest { weights: Some(weights), ..request })?;
+        }
+        if let Some(out) = gradients.gate_up {
+            // Only the first operand can be gathered, so this product is taken transposed.
+            self.weight_gradient(WeightGradientRequest::new(
+                out.transpose(1, 2)?,
+                [x, projected],
+                gathered,
+                add,
+            ))?;
+        }
+        if let Some(out) = gradients.gate_up_bias {
+            self.bias_gradient(BiasGradientRequest::new(out, projected, groups, add))?;
+        }
+        let Some(out) = gradients.x else { return Ok(()) };
+        let mut rows = packed(shared, experts.hidden())?;
+        self.grouped_matmul(MatmulRequest::new(
+            rows.view_mut(),
+            projected,
+            experts.gate_up().transposed()?,
+            groups,
+        ))?;
+        self.combine(PermuteRequest { out: out.into(), x: rows.view().into(), weights: None, routing })
+    }
 }
 
-/// The sizes that decide the scratch of [`ExpertsOps::experts`].
+/// The memory of `matrix` as one that is no wider, without the gaps that narrowing it would leave.
+fn packed<'a, B: Device>(matrix: &'a mut ViewMut<'_, B>, columns: usize) -> Result<ViewMut<'a, B>> {
+    let layout = Layout::padded(matrix.dtype(), matrix.shape()[0], columns)?;
+    ViewMut::new(matrix.view_mut().into_memory(), layout)
+}
+
+fn foreign_scratch() -> Error {
+    Error::invalid("experts", "the back end overrides a method's scratch, but not the method")
+}
+
+/// The sizes that decide the scratch of [`ExpertsOps`].
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct ExpertsShape {
@@ -49,15 +156,22 @@ pub struct ExpertsShape {
     pub hidden: usize,
     /// `I`.
     pub width: usize,
+    /// The width of the pre-activation: `2I` if the activation is gated, or else `I`.
+    pub projected: usize,
     /// The dtype of the tokens.
     pub dtype: DType,
 }
 
-/// The arguments of [`ExpertsOps::experts`]. All floats are f32, f16 or bf16.
+impl ExpertsShape {
+    /// A matrix in the tokens' dtype with a row for each of the routing's. Rows start on 16 bytes.
+    pub fn rows_of(&self, columns: usize) -> Result<Layout> {
+        Layout::padded(self.dtype, self.rows, columns)
+    }
+}
+
+/// What both passes of the experts read. All floats are f32, f16 or bf16.
 #[non_exhaustive]
-pub struct ExpertsRequest<'a, B: Device> {
-    /// Output: `[T, H]`.
-    pub out: ViewMut<'a, B>,
+pub struct ExpertsInputs<'a, B: Device> {
     /// `[T, H]`.
     pub x: View<'a, B>,
     /// The MLPs, one for each group of the routing.
@@ -66,6 +180,59 @@ pub struct ExpertsRequest<'a, B: Device> {
     pub weights: View<'a, B>,
     /// The plan.
     pub routing: &'a Routing<B>,
+}
+
+impl<B: Device> Clone for ExpertsInputs<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Device> Copy for ExpertsInputs<'_, B> {}
+
+/// The arguments of [`ExpertsOps::experts`].
+#[non_exhaustive]
+pub struct ExpertsRequest<'a, B: Device> {
+    /// Output: `[T, H]`.
+    pub out: ViewMut<'a, B>,
+    /// Output: the first projection with its bias, in the dtype of the tokens. Unused rows may be left as they are.
+    pub pre_activation: Option<ViewMut<'a, B>>,
+    /// The inputs.
+    pub inputs: ExpertsInputs<'a, B>,
     /// One view for each layout of [`ExpertsOps::experts_scratch`], with arbitrary contents.
     pub scratch: Vec<ViewMut<'a, B>>,
+}
+
+/// The arguments of [`ExpertsOps::experts_backward`].
+#[non_exhaustive]
+pub struct ExpertsBackwardRequest<'a, B: Device> {
+    /// The outputs.
+    pub gradients: ExpertsGradients<'a, B>,
+    /// `[T, H]`, the gradient of the forward pass's result.
+    pub gradient: View<'a, B>,
+    /// As the forward pass left it.
+    pub pre_activation: View<'a, B>,
+    /// Those of the forward pass.
+    pub inputs: ExpertsInputs<'a, B>,
+    /// One view for each layout of [`ExpertsOps::experts_backward_scratch`], with arbitrary contents.
+    pub scratch: Vec<ViewMut<'a, B>>,
+}
+
+/// The gradients that are wanted, each in the shape of what it belongs to.
+#[non_exhaustive]
+pub struct ExpertsGradients<'a, B: Device> {
+    /// Of the tokens.
+    pub x: Option<ViewMut<'a, B>>,
+    /// Of the routing weights.
+    pub weights: Option<ViewMut<'a, B>>,
+    /// Of the first projection.
+    pub gate_up: Option<ViewMut<'a, B>>,
+    /// Of its bias.
+    pub gate_up_bias: Option<ViewMut<'a, B>>,
+    /// Of the second projection.
+    pub down: Option<ViewMut<'a, B>>,
+    /// Of its bias.
+    pub down_bias: Option<ViewMut<'a, B>>,
+    /// Whether those of the projections and biases are added to the old values.
+    pub add: bool,
 }

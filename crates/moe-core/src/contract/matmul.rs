@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::Device;
-use crate::{Activation, Groups, OutputMode, Result, View, ViewMut, Weights};
+use crate::{Groups, OutputMode, Result, Routing, View, ViewMut, Weights};
 
-/// The pieces of an MLP. All their tensors are f32, f16 or bf16, each as it likes.
+/// Products and sums over groups of rows. All their tensors are f32, f16 or bf16, each as it likes.
 pub trait MatmulOps: Device {
     /// See [`grouped_matmul_into`](crate::grouped_matmul_into).
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()>;
@@ -13,21 +13,55 @@ pub trait MatmulOps: Device {
     /// See [`weight_gradient_into`](crate::weight_gradient_into).
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()>;
 
-    /// See [`activate_into`](crate::activate_into).
-    fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()>;
+    /// See [`bias_gradient_into`](crate::bias_gradient_into).
+    fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()>;
 }
+
+/// The groups of a request's rows, and where its first input keeps those rows.
+pub enum Runs<'a, B: Device> {
+    /// The input has the groups' rows.
+    Groups(&'a Groups<B>),
+    /// The groups are the routing's. The input has a row for each token, and a row reads that of its pair.
+    Gathered(&'a Routing<B>),
+    /// The input's rows are cut into groups of `ceil(rows / count)`, so the last may be short or empty.
+    Even {
+        /// The input's height.
+        rows: usize,
+        /// The number of groups, at least one.
+        count: usize,
+    },
+}
+
+impl<B: Device> Runs<'_, B> {
+    /// The number of groups.
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Groups(groups) => groups.count(),
+            Self::Gathered(routing) => routing.groups().count(),
+            Self::Even { count, .. } => *count,
+        }
+    }
+}
+
+impl<B: Device> Clone for Runs<'_, B> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<B: Device> Copy for Runs<'_, B> {}
 
 /// The arguments of [`MatmulOps::grouped_matmul`].
 #[non_exhaustive]
 pub struct MatmulRequest<'a, B: Device> {
     /// Output: `[rows, outputs]`.
     pub out: ViewMut<'a, B>,
-    /// `[rows, inputs]`.
+    /// `[rows, inputs]`, or `[T, inputs]` if it is gathered.
     pub x: View<'a, B>,
     /// `[matrices, outputs, inputs]`.
     pub weights: Weights<'a, B>,
-    /// If absent, one group has all the rows.
-    pub groups: Option<&'a Groups<B>>,
+    /// The groups, and the rows of `x`.
+    pub runs: Runs<'a, B>,
     /// The groups that take part, one for each matrix.
     pub local: Range<usize>,
     /// `[matrices, outputs]`.
@@ -37,22 +71,20 @@ pub struct MatmulRequest<'a, B: Device> {
 }
 
 impl<'a, B: Device> MatmulRequest<'a, B> {
-    /// With the default options.
-    pub(crate) fn plain(
+    /// A product of all the groups, which leaves other rows alone.
+    pub(crate) fn new(
         out: ViewMut<'a, B>,
         x: View<'a, B>,
         weights: Weights<'a, B>,
-        groups: Option<&'a Groups<B>>,
+        runs: Runs<'a, B>,
     ) -> Self {
-        Self {
-            out,
-            x,
-            weights,
-            groups,
-            local: 0..groups.map_or(1, Groups::count),
-            bias: None,
-            mode: OutputMode::Replace,
-        }
+        Self { out, x, weights, runs, local: 0..runs.count(), bias: None, mode: OutputMode::ReplaceLocal }
+    }
+
+    /// With one `weight`, `[outputs, inputs]`, for all rows.
+    pub(crate) fn linear(out: ViewMut<'a, B>, x: View<'a, B>, weight: View<'a, B>) -> Result<Self> {
+        let weights = Weights::Dense(weight.broadcast(&[1, weight.shape()[0], weight.shape()[1]])?);
+        Ok(Self::new(out, x, weights, Runs::Even { rows: x.shape()[0], count: 1 }))
     }
 }
 
@@ -61,25 +93,48 @@ impl<'a, B: Device> MatmulRequest<'a, B> {
 pub struct WeightGradientRequest<'a, B: Device> {
     /// Output: `[matrices, outputs, inputs]`.
     pub out: ViewMut<'a, B>,
-    /// `[rows, outputs]`.
+    /// `[rows, outputs]`, or `[T, outputs]` if it is gathered.
     pub gradient: View<'a, B>,
     /// `[rows, inputs]`.
     pub x: View<'a, B>,
-    /// The rows that each matrix sums over.
-    pub groups: &'a Groups<B>,
+    /// The groups that the matrices sum over, and the rows of `gradient`.
+    pub runs: Runs<'a, B>,
     /// The groups that take part, one for each matrix.
     pub local: Range<usize>,
     /// Whether results are added to the output's old values.
     pub add: bool,
 }
 
-/// The arguments of [`MatmulOps::activate`].
+impl<'a, B: Device> WeightGradientRequest<'a, B> {
+    pub(crate) fn new(
+        out: ViewMut<'a, B>,
+        [gradient, x]: [View<'a, B>; 2],
+        runs: Runs<'a, B>,
+        add: bool,
+    ) -> Self {
+        Self { out, gradient, x, runs, local: 0..runs.count(), add }
+    }
+}
+
+/// The arguments of [`MatmulOps::bias_gradient`].
 #[non_exhaustive]
-pub struct ActivateRequest<'a, B: Device> {
-    /// Output: `[rows, I]`.
+pub struct BiasGradientRequest<'a, B: Device> {
+    /// Output: `[matrices, outputs]`.
     pub out: ViewMut<'a, B>,
-    /// `[rows, 2I]`.
-    pub x: View<'a, B>,
-    /// The function.
-    pub activation: Activation,
+    /// `[rows, outputs]`, or `[T, outputs]` if it is gathered.
+    pub gradient: View<'a, B>,
+    /// `[T, K]`, only with gathered rows: each is multiplied by its pair's weight.
+    pub weights: Option<View<'a, B>>,
+    /// The groups to sum, and the rows of `gradient`.
+    pub runs: Runs<'a, B>,
+    /// The groups that take part, one for each row of the output.
+    pub local: Range<usize>,
+    /// Whether results are added to the output's old values.
+    pub add: bool,
+}
+
+impl<'a, B: Device> BiasGradientRequest<'a, B> {
+    pub(crate) fn new(out: ViewMut<'a, B>, gradient: View<'a, B>, runs: Runs<'a, B>, add: bool) -> Self {
+        Self { out, gradient, weights: None, runs, local: 0..runs.count(), add }
+    }
 }

@@ -54,6 +54,13 @@ pub trait Device: Clone + Send + Sync + 'static {
         Ok(buffer)
     }
 
+    /// Refuses `memory`, the argument `name` of `op`, if this device cannot use it. An op of several steps asks
+    /// this before the first, so that it never stops halfway.
+    fn check_memory(&self, op: &'static str, name: &str, memory: &Self::Memory) -> Result<()> {
+        let _ = (op, name, memory);
+        Ok(())
+    }
+
     /// Copies `bytes` to `offset` in `memory`, after the work queued so far. Fails if they do not fit.
     fn write(&self, memory: &mut Self::Memory, offset: usize, bytes: &[u8]) -> Result<()>;
 

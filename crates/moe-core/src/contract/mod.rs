@@ -9,17 +9,23 @@
 //! - Every element of an output is written, and nothing around it.
 //! - No method but those of [`Device`] and [`Measure`] allocates on the device, reads back or waits.
 
+mod activation;
 mod experts;
 mod index;
+mod losses;
 mod matmul;
 mod measure;
 mod memory;
 mod permute;
 mod routing;
 
-pub use experts::{ExpertsOps, ExpertsRequest, ExpertsShape};
+pub use activation::{ActivateBackwardRequest, ActivateRequest, ActivationOps, RoutedRows};
+pub use experts::{
+    ExpertsBackwardRequest, ExpertsGradients, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
+};
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
-pub use matmul::{ActivateRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
+pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
+pub use matmul::{BiasGradientRequest, MatmulOps, MatmulRequest, Runs, WeightGradientRequest};
 pub use measure::Measure;
 pub use memory::{Device, HostBytes, Memory};
 pub use permute::{
@@ -27,7 +33,7 @@ pub use permute::{
 };
 pub use routing::{
     Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanRequest, PlanRule, RoutingOps, Score,
-    TopKRequest,
+    TopKBackwardRequest, TopKRequest,
 };
 
 /// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.
@@ -37,6 +43,6 @@ pub const MAX_EXTENT: usize = (1 << 31) - (1 << 20);
 pub const SCALE_BLOCK: usize = 128;
 
 /// A type that implements every contract, and so can run every op.
-pub trait Backend: RoutingOps + IndexOps + PermuteOps + MatmulOps + ExpertsOps {}
+pub trait Backend: RoutingOps + LossOps + IndexOps + ExpertsOps {}
 
-impl<B: RoutingOps + IndexOps + PermuteOps + MatmulOps + ExpertsOps> Backend for B {}
+impl<B: RoutingOps + LossOps + IndexOps + ExpertsOps> Backend for B {}

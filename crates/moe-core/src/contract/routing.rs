@@ -8,6 +8,9 @@ pub trait RoutingOps: Device {
     /// See [`top_k`](crate::top_k).
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()>;
 
+    /// See [`top_k_backward_into`](crate::top_k_backward_into).
+    fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()>;
+
     /// The i32 elements of scratch that [`plan`](Self::plan) needs for up to `pairs` pairs.
     fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize;
 
@@ -77,6 +80,23 @@ impl<B: Device> TopKRequest<'_, B> {
     pub fn ranks_by_logit(&self) -> bool {
         self.bias.is_none() && self.rule.groups.is_none_or(|groups| groups.score == GroupScore::Best)
     }
+}
+
+/// The arguments of [`RoutingOps::top_k_backward`]. All floats are f32, f16 or bf16.
+#[non_exhaustive]
+pub struct TopKBackwardRequest<'a, B: Device> {
+    /// Output: `[T, E]`.
+    pub out: ViewMut<'a, B>,
+    /// `[T, E]`, added to the result.
+    pub base: Option<View<'a, B>>,
+    /// `[T, K]`, the gradient of the weights.
+    pub gradient: View<'a, B>,
+    /// `[T, E]`.
+    pub logits: View<'a, B>,
+    /// i32 `[T, K]`. One outside `0..E` counts as a logit of -inf, and one that repeats counts each time.
+    pub experts: View<'a, B>,
+    /// How the weights were made.
+    pub rule: GateRule,
 }
 
 /// Where a plan finds each pair's expert.

@@ -58,6 +58,11 @@ impl<B: Backend> Routing<B> {
         self.plan(Choices::Ids(ids), check_ids(ids)?)
     }
 
+    /// [`replan`](Self::replan) in another layout, of as many experts and no more rows.
+    pub(crate) fn replan_as(&mut self, ids: View<'_, B>, spec: RoutingSpec) -> Result<()> {
+        self.plan_as(Choices::Ids(ids), check_ids(ids)?, spec)
+    }
+
     /// Plans from `mask`, u8 `[T, E]`: a token has any number of experts, those whose entries are not zero.
     ///
     /// `K` is then `E`, so weights are `[T, E]` too. There are `T * E` rows unless `spec` has fewer: give
@@ -92,12 +97,21 @@ impl<B: Backend> Routing<B> {
         })
     }
 
-    fn plan(&mut self, choices: Choices<'_, B>, [tokens, top_k]: [usize; 2]) -> Result<()> {
+    fn plan(&mut self, choices: Choices<'_, B>, pairs: [usize; 2]) -> Result<()> {
+        self.plan_as(choices, pairs, self.spec)
+    }
+
+    fn plan_as(
+        &mut self,
+        choices: Choices<'_, B>,
+        [tokens, top_k]: [usize; 2],
+        spec: RoutingSpec,
+    ) -> Result<()> {
         let (pairs, room) = (count_pairs([tokens, top_k])?, self.row_of_pair.shape()[0]);
         CHECK.that(pairs <= room, || {
             format!("there are {pairs} pairs, but this routing was made for {room}")
         })?;
-        let rows = self.spec.rows(CHECK, pairs)?;
+        let rows = spec.rows(CHECK, pairs)?;
         let from_mask = matches!(choices, Choices::Mask(_));
         self.counts.device().clone().plan(PlanRequest {
             row_of_pair: self.row_of_pair.view_mut().narrow(0, 0, pairs)?,
@@ -108,9 +122,10 @@ impl<B: Backend> Routing<B> {
             scratch: self.scratch.view_mut(),
             choices,
             top_k,
-            rule: self.spec.0,
+            rule: spec.0,
         })?;
         (self.tokens, self.top_k, self.groups.rows, self.from_mask) = (tokens, top_k, rows, from_mask);
+        self.spec = spec;
         Ok(())
     }
 }
@@ -124,6 +139,13 @@ impl<B: Device> Routing<B> {
     /// `K`.
     pub fn top_k(&self) -> usize {
         self.top_k
+    }
+
+    /// The bytes held on the device.
+    pub(crate) fn byte_count(&self) -> usize {
+        let Self { row_of_pair, pair_of_row, counts, groups, scratch, .. } = self;
+        let tensors = [row_of_pair, pair_of_row, counts, &groups.starts, &groups.lengths, scratch];
+        tensors.iter().map(|tensor| tensor.view().layout().byte_end()).sum()
     }
 
     /// The shape of anything that has one element a pair.

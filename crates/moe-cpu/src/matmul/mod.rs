@@ -1,20 +1,25 @@
 //! Grouped matmul, cut into tiles so that one expert with every token still fills every thread.
 
+mod bias_gradient;
 pub(crate) mod kernel;
+mod rows;
 mod tile;
 mod words;
 
 use std::ops::Range;
 
-use moe_core::contract::{ActivateRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
-use moe_core::{Activation, OutputMode, Result, Routing, View, Weights};
+use moe_core::contract::{BiasGradientRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
+use moe_core::{OutputMode, Result, View, Weights};
 
-use crate::floats::swiglu;
-use crate::matrix::{Matrix, MatrixMut, indices, row_ranges};
+use crate::activation::Function;
+use crate::matrix::{Matrix, MatrixMut};
 use crate::parallel::{for_each_range, for_each_task};
 use crate::simd::{MAX_LANES, with_simd};
 use crate::{Cpu, unsupported};
+pub(crate) use rows::Rows;
+use rows::Tokens;
 use tile::{CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
+use words::Operand;
 
 /// With fewer tiles than this for each thread, threads idle at the end.
 const TILES_PER_THREAD: usize = 8;
@@ -23,46 +28,52 @@ const TILES_PER_THREAD: usize = 8;
 #[derive(Clone)]
 pub(crate) struct Product<'a> {
     out: MatrixMut<'a>,
-    x: Matrix<'a>,
-    weights: Matrix<'a>,
+    x: Operand<'a>,
+    weights: Operand<'a>,
     rows: Range<usize>,
     /// One row, added to each result.
     bias: Option<Matrix<'a>>,
     /// Whether results are added to the output.
     add: bool,
-    /// Each row's pair, and the pairs of a token. If set, rows are gathered from their tokens in `x`, the
-    /// weights have gate and up halves, and the results go through SwiGLU.
-    tokens: Option<(&'a [i32], usize)>,
+    pub fusion: Option<Fusion<'a>>,
+}
+
+/// An activation that results go through on their way out. If it is gated, the weights have gate and up halves.
+#[derive(Clone, Copy)]
+pub(crate) struct Fusion<'a> {
+    pub function: Function,
+    /// Gets the results as they were before it.
+    pub kept: Option<MatrixMut<'a>>,
 }
 
 impl<'a> Product<'a> {
-    fn new(out: MatrixMut<'a>, x: Matrix<'a>, weights: Matrix<'a>, rows: Range<usize>) -> Self {
-        Self { out, x, weights, rows, bias: None, add: false, tokens: None }
+    fn new(out: MatrixMut<'a>, x: Operand<'a>, weights: Operand<'a>, rows: Range<usize>) -> Self {
+        Self { out, x, weights, rows, bias: None, add: false, fusion: None }
     }
 
-    /// One for each matrix of `weights`, on its range of rows.
+    /// One for each matrix of `weights`, on its group of `rows`.
     pub fn for_groups(
         out: MatrixMut<'a>,
         x: View<'a, Cpu>,
         weights: Weights<'a, Cpu>,
-        ranges: &[Range<usize>],
+        bias: Option<View<'a, Cpu>>,
+        rows: &Rows<'a>,
     ) -> Result<Vec<Self>> {
         let Weights::Dense(weights) = weights else {
             return Err(unsupported("grouped_matmul", "these weights"));
         };
-        let product = |(group, rows): (usize, &Range<usize>)| {
-            Ok(Self::new(out, Matrix::new(x), Matrix::new(weights.select(group)?), rows.clone()))
+        let x = Operand::rows(Matrix::new(x), rows.tokens);
+        let product = |(group, range): (usize, &Range<usize>)| {
+            let weights = Operand::rows(Matrix::new(weights.select(group)?), None);
+            let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
+            Ok(Self { bias, ..Self::new(out, x, weights, range.clone()) })
         };
-        ranges.iter().enumerate().map(product).collect()
+        rows.ranges.iter().enumerate().map(product).collect()
     }
 
-    pub fn fuse(&mut self, routing: &'a Routing<Cpu>) {
-        self.tokens = Some((indices(routing.pair_of_row()), routing.top_k()));
-    }
-
-    #[inline(always)]
-    fn source_row(&self, row: usize) -> usize {
-        self.tokens.map_or(row, |(pair_of_row, top_k)| pair_of_row[row] as usize / top_k)
+    /// The weight rows behind each output.
+    fn halves(&self) -> usize {
+        self.fusion.map_or(1, |fusion| fusion.function.operands())
     }
 }
 
@@ -75,7 +86,7 @@ pub(crate) unsafe fn compute(cpu: &Cpu, products: &[Product<'_>]) {
     let (outputs, wanted) = (first.out.columns(), TILES_PER_THREAD * rayon::current_num_threads());
 
     // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
-    let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS >> u8::from(first.tokens.is_some()));
+    let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS / first.halves());
     let row_blocks =
         |height: usize| products.iter().map(|product| product.rows.len().div_ceil(height)).sum::<usize>();
     while row_blocks(height) * outputs.div_ceil(width) < wanted && height > 3 * MAX_LANES {
@@ -113,61 +124,50 @@ fn clear_gaps(out: MatrixMut<'_>, ranges: &[Range<usize>]) {
 
 impl MatmulOps for Cpu {
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
-        let MatmulRequest { out, x, weights, groups, local, bias, mode, .. } = request;
+        let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(unsupported("grouped_matmul", "this output mode"));
         }
-        let out = MatrixMut::new(out);
-        let ranges = &groups.map_or_else(|| std::iter::once(0..out.rows()).collect(), row_ranges)[local];
-        let mut products = Product::for_groups(out, x, weights, ranges)?;
-        for (group, product) in products.iter_mut().enumerate() {
-            product.bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
-            product.add = mode == OutputMode::Add;
-        }
+        let (out, rows) = (MatrixMut::new(out), Rows::new(runs, local));
+        let mut products = Product::for_groups(out, x, weights, bias, &rows)?;
+        products.iter_mut().for_each(|product| product.add = mode == OutputMode::Add);
         // SAFETY: groups do not overlap.
         unsafe { compute(self, &products) };
         if mode == OutputMode::Replace {
-            clear_gaps(out, ranges);
+            clear_gaps(out, &rows.ranges);
         }
         Ok(())
     }
 
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
-        let WeightGradientRequest { out, gradient, x, groups, local, add, .. } = request;
-        // Transposed, a group's rows are the inputs of an ordinary product.
+        let WeightGradientRequest { out, gradient, x, runs, local, add, .. } = request;
+        // Results are stored along rows, so a transposed output is taken as the product in the other order.
+        let swaps = matches!(*out.layout().strides(), [_, 1, stride] if stride != 1);
+        let (out, rows) = (if swaps { out.transpose(1, 2)? } else { out }, Rows::new(runs, local));
         let mut products = Vec::new();
-        for (out, rows) in MatrixMut::stack(out).zip(&row_ranges(groups)[local]) {
-            let [left, right] =
-                [gradient, x].map(|view| view.narrow(0, rows.start, rows.len()).map(Matrix::new));
-            products.push(Product {
-                add,
-                ..Product::new(out, left?.transposed(), right?.transposed(), 0..out.rows())
-            });
+        for (out, range) in MatrixMut::stack(out).zip(rows.ranges) {
+            // Transposed, a group's rows are the inputs of an ordinary product.
+            let own = |view| {
+                View::narrow(view, 0, range.start, range.len())
+                    .map(|rows| Operand::columns(Matrix::new(rows), None))
+            };
+            let left = match rows.tokens {
+                Some(tokens) => Operand::columns(
+                    Matrix::new(gradient),
+                    Some(Tokens { pair_of_row: &tokens.pair_of_row[range.clone()], ..tokens }),
+                ),
+                None => own(gradient)?,
+            };
+            let (left, right) = if swaps { (own(x)?, left) } else { (left, own(x)?) };
+            products.push(Product { add, ..Product::new(out, left, right, 0..out.rows()) });
         }
         // SAFETY: the matrices of a writable view do not overlap.
         unsafe { compute(self, &products) };
         Ok(())
     }
 
-    fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()> {
-        if request.activation != Activation::SwiGlu {
-            return Err(unsupported("activate", "this activation"));
-        }
-        const STEP: usize = 1024;
-        let (out, x) = (MatrixMut::new(request.out), Matrix::new(request.x));
-        for_each_range(x.rows, 4 * x.columns, |rows| {
-            let (mut gates, mut ups) = ([0.0; STEP], [0.0; STEP]);
-            with_simd!(self, |simd| for row in rows {
-                for start in (0..out.columns()).step_by(STEP) {
-                    let length = STEP.min(out.columns() - start);
-                    x.read(simd, row, start, &mut gates[..length]);
-                    x.read(simd, row, out.columns() + start, &mut ups[..length]);
-                    swiglu(simd, &mut gates[..length], &ups);
-                    // SAFETY: each row is in one range, and so has one thread.
-                    unsafe { out.write(simd, row, start, &gates[..length]) };
-                }
-            });
-        });
+    fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
+        bias_gradient::bias_gradient(self, request);
         Ok(())
     }
 }

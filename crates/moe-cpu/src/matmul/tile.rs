@@ -1,21 +1,21 @@
 //! One thread's unit of a matmul: gather and pack some rows, multiply, activate, and store.
 
 use std::cell::RefCell;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use moe_core::DType;
 
 use super::Product;
 use super::kernel::{Operands, multiply};
-use super::words::{BLOCK_WORDS, Source, pack, words_of};
-use crate::floats::swiglu;
-use crate::matrix::Matrix;
+use super::words::{BLOCK_WORDS, Operand, Source, pack, words_of};
+use crate::activation::{LINE, Line};
 use crate::simd::{MAX_LANES, Simd};
 
 /// With `BLOCK_WORDS`, this keeps the packed tokens within half of a 1 MiB L2.
 pub(super) const MAX_ROWS: usize = 192;
 /// The outputs that are finished and stored together.
-pub(super) const CHUNK: usize = 64;
+pub(super) const CHUNK: usize = LINE;
 /// Weight rows in a tile. Packing its tokens costs about as much as multiplying them by 8.
 pub(super) const MAX_WEIGHT_ROWS: usize = 512;
 
@@ -48,15 +48,12 @@ pub(super) fn with_buffer(body: impl FnOnce(&mut [f32])) {
 /// No other thread may use the tile's part of the output.
 #[inline(always)]
 pub(super) unsafe fn compute<S: Simd>(simd: S, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
-    let gives_pairs = |matrix: &Matrix<'_>, gathered| {
-        matrix.dtype == DType::BF16 && Source::of(matrix, true, gathered) != Source::Converted
+    let gives_pairs = |operand: &Operand<'_>| {
+        operand.matrix.dtype == DType::BF16 && operand.source(true) != Source::Converted
     };
     // SAFETY: the caller's promise.
     unsafe {
-        if S::HAS_PAIRS
-            && gives_pairs(&product.x, product.tokens.is_some())
-            && gives_pairs(&product.weights, false)
-        {
+        if S::HAS_PAIRS && gives_pairs(&product.x) && gives_pairs(&product.weights) {
             compute_in_words::<S, true>(simd, product, tile, buffer);
         } else {
             compute_in_words::<S, false>(simd, product, tile, buffer);
@@ -71,11 +68,11 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
     tile: &Tile,
     buffer: &mut [f32],
 ) {
-    let x = (&product.x, Source::of(&product.x, PAIRS, product.tokens.is_some()));
-    let weights = (&product.weights, Source::of(&product.weights, PAIRS, false));
-    let words = product.x.columns.div_ceil(1 + usize::from(PAIRS));
+    let x = (&product.x, product.x.source(PAIRS));
+    let weights = (&product.weights, product.weights.source(PAIRS));
+    let words = product.x.inputs().div_ceil(1 + usize::from(PAIRS));
     let blocks = words.div_ceil(BLOCK_WORDS).max(1);
-    let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), 1 + usize::from(product.tokens.is_some()));
+    let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), product.halves());
     // The extra word keeps the vectors' streams out of each other's cache sets.
     let (tokens_stride, sums_stride) = ((BLOCK_WORDS + 1) * S::LANES, halves * CHUNK * S::LANES);
     let (staging, buffer) = buffer.split_at_mut(MAX_LANES * BLOCK_WORDS);
@@ -86,8 +83,7 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
         for (packed, row) in packed.chunks_exact_mut(tokens_stride).zip(tile.rows.clone().step_by(S::LANES)) {
             // Spare lanes repeat the last row, and their results are dropped.
             let rows = row..tile.rows.end.min(row + S::LANES);
-            let sources =
-                words_of::<S, PAIRS>(simd, x, rows, |row| product.source_row(row), span.clone(), staging);
+            let sources = words_of::<S, PAIRS>(simd, x, rows, span.clone(), staging);
             // SAFETY: each source has the span's words.
             unsafe { pack(simd, &sources, span.len(), packed) };
         }
@@ -104,14 +100,14 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
                 let rows = words_of::<S, PAIRS>(
                     simd,
                     weights,
-                    lines.clone(),
-                    |output| top + output,
+                    top + lines.start..top + lines.end,
                     span.clone(),
                     staging,
                 );
                 // The rows that take these rows' place in the next round, wherever the tile has them.
-                let address =
-                    |output: usize| product.weights.run(top + output.min(tile.outputs.end - 1), 0, 0).addr();
+                let address = |output: usize| {
+                    product.weights.matrix.run(top + output.min(tile.outputs.end - 1), 0, 0).addr()
+                };
                 let ahead = address(start + S::LANES).wrapping_sub(address(start)) as isize;
                 for line in (0..lines.len()).step_by(S::STRIP) {
                     let operands = Operands {
@@ -129,8 +125,7 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
                 }
             }
             if block + 1 == blocks {
-                for (sums, row) in sums.chunks_exact_mut(sums_stride).zip(tile.rows.clone().step_by(S::LANES))
-                {
+                for (sums, row) in sums.chunks_exact(sums_stride).zip(tile.rows.clone().step_by(S::LANES)) {
                     // SAFETY: the caller's promise.
                     unsafe {
                         store(simd, product, sums, row..tile.rows.end.min(row + S::LANES), outputs.clone())
@@ -141,7 +136,7 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
     }
 }
 
-/// Activates one vector's `sums`, `[halves][CHUNK][LANES]`, turns them back into rows, and stores those.
+/// Turns one vector's `sums`, `[halves][CHUNK][LANES]`, back into rows, and finishes and stores those.
 ///
 /// # Safety
 /// No other thread may use that part of the output.
@@ -149,39 +144,51 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
 unsafe fn store<S: Simd>(
     simd: S,
     product: &Product<'_>,
-    sums: &mut [f32],
+    sums: &[f32],
     rows: Range<usize>,
     outputs: Range<usize>,
 ) {
-    let (results, ups) = sums.split_at_mut(CHUNK * S::LANES);
-    if product.tokens.is_some() {
-        swiglu(simd, &mut results[..outputs.len() * S::LANES], ups);
-    }
-    let mut lines = [[0.0; CHUNK]; MAX_LANES];
-    for first in (0..outputs.len()).step_by(S::LANES) {
-        let mut square = [simd.splat(0.0); MAX_LANES];
-        // SAFETY: `LANES` divides `CHUNK`, so whole squares lie inside `results` and `lines`.
-        unsafe {
-            for (output, vector) in square[..S::LANES].iter_mut().enumerate() {
-                *vector = simd.load(results.as_ptr().add((first + output) * S::LANES));
-            }
-            simd.transpose(&mut square);
-            for (line, &vector) in lines.iter_mut().zip(&square[..S::LANES]) {
-                simd.store(line.as_mut_ptr().add(first), vector);
+    let (halves, width, length) = (product.halves(), product.out.columns(), outputs.len());
+    // Clearing these would cost a short product more than its transposes.
+    let mut lines = [[MaybeUninit::<Line>::uninit(); 2]; MAX_LANES];
+    for (half, sums) in sums.chunks_exact(CHUNK * S::LANES).enumerate() {
+        for first in (0..CHUNK).step_by(S::LANES) {
+            let mut square = [simd.splat(0.0); MAX_LANES];
+            // SAFETY: `LANES` divides `CHUNK`, so whole squares lie inside `sums` and each line.
+            unsafe {
+                for (output, vector) in square[..S::LANES].iter_mut().enumerate() {
+                    *vector = simd.load(sums.as_ptr().add((first + output) * S::LANES));
+                }
+                simd.transpose(&mut square);
+                for (line, &vector) in lines.iter_mut().zip(&square[..S::LANES]) {
+                    simd.store(line[half].as_mut_ptr().cast::<f32>().add(first), vector);
+                }
             }
         }
     }
-    for (line, row) in lines.iter_mut().zip(rows) {
-        let line = &mut line[..outputs.len()];
-        if let Some(bias) = &product.bias {
-            bias.merge(simd, 0, outputs.start, line, |result, bias| result + bias);
-        }
-        // SAFETY: the caller's promise.
+    for (operands, row) in lines[..S::LANES].iter_mut().zip(rows) {
+        // SAFETY: the squares above filled `halves` lines for each lane, and the caller excludes races.
         unsafe {
-            if product.add {
-                product.out.add_to(simd, row, outputs.start, line);
+            for (half, line) in operands[..halves].iter_mut().enumerate() {
+                let (line, column) = (&mut line.assume_init_mut()[..length], half * width + outputs.start);
+                if let Some(bias) = &product.bias {
+                    bias.merge(simd, 0, column, line, |result, bias| result + bias);
+                }
+                if product.add {
+                    product.out.add_to(simd, row, column, line);
+                }
+                if let Some(out) =
+                    product.fusion.as_ref().map_or(Some(&product.out), |fusion| fusion.kept.as_ref())
+                {
+                    out.write(simd, row, column, line);
+                }
             }
-            product.out.write(simd, row, outputs.start, line);
+            if let Some(fusion) = &product.fusion {
+                let (results, _) = fusion
+                    .function
+                    .evaluate(simd, [0, halves - 1].map(|half| operands[half].assume_init_ref()));
+                product.out.write(simd, row, outputs.start, &results[..length]);
+            }
         }
     }
 }

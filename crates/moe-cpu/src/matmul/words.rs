@@ -4,68 +4,105 @@ use std::ops::Range;
 
 use moe_core::DType;
 
+use super::rows::Tokens;
 use crate::matrix::Matrix;
 use crate::simd::{MAX_LANES, Simd};
 
 /// The inputs taken at a time, in words.
 pub(super) const BLOCK_WORDS: usize = 512;
 
-/// Where the rows of an operand come from.
+/// One side of a product: lines of inputs.
+#[derive(Clone, Copy)]
+pub(super) struct Operand<'a> {
+    /// `[lines, inputs]`, but for the axis that is gathered.
+    pub matrix: Matrix<'a>,
+    line_tokens: Option<Tokens<'a>>,
+    input_tokens: Option<Tokens<'a>>,
+}
+
+impl<'a> Operand<'a> {
+    /// Each row of `matrix` is a line; or with `tokens`, each of their rows.
+    pub fn rows(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
+        Self { matrix, line_tokens: tokens, input_tokens: None }
+    }
+
+    /// Each row of `matrix` is an input; or with `tokens`, each of their rows.
+    pub fn columns(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
+        Self { matrix: matrix.transposed(), line_tokens: None, input_tokens: tokens }
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.input_tokens.map_or(self.matrix.columns, |tokens| tokens.pair_of_row.len())
+    }
+
+    pub fn source(&self, pairs: bool) -> Source {
+        let matrix = &self.matrix;
+        let holds_words = if pairs { matrix.columns.is_multiple_of(2) } else { matrix.dtype == DType::F32 };
+        let is_column_major = !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows();
+        if self.input_tokens.is_some() || (is_column_major && self.line_tokens.is_none()) {
+            Source::Columns
+        } else if matrix.has_contiguous_rows() && holds_words {
+            Source::InPlace
+        } else {
+            Source::Converted
+        }
+    }
+
+    #[inline(always)]
+    fn stored_line(&self, line: usize) -> usize {
+        self.line_tokens.map_or(line, |tokens| tokens.of(line))
+    }
+
+    #[inline(always)]
+    fn stored_input(&self, input: usize) -> usize {
+        self.input_tokens.map_or(input, |tokens| tokens.of(input))
+    }
+}
+
+/// Where the lines of an operand come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Source {
     /// The matrix holds them as words.
     InPlace,
-    /// It is column-major, so adjacent rows are read together and transposed.
+    /// It is column-major, so adjacent lines are read together and transposed.
     Columns,
     /// Each is converted to f32. This cannot give pairs.
     Converted,
 }
 
-impl Source {
-    /// Rows that are `gathered` are not adjacent.
-    pub fn of(matrix: &Matrix<'_>, pairs: bool, gathered: bool) -> Self {
-        let holds_words = if pairs { matrix.columns.is_multiple_of(2) } else { matrix.dtype == DType::F32 };
-        if matrix.has_contiguous_rows() && holds_words {
-            Self::InPlace
-        } else if !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows() && !gathered {
-            Self::Columns
-        } else {
-            Self::Converted
-        }
-    }
-}
-
-/// The words `span` of `LANES` rows: `row_of` each of `rows`, and then the last again. Unless they are in place,
-/// they are in `staging`.
+/// The words `span` of `LANES` lines: each of `lines`, and then the last again. Unless they are in place, they are
+/// in `staging`.
 #[inline(always)]
 pub(super) fn words_of<S: Simd, const PAIRS: bool>(
     simd: S,
-    (matrix, source): (&Matrix<'_>, Source),
-    rows: Range<usize>,
-    row_of: impl Fn(usize) -> usize,
+    (operand, source): (&Operand<'_>, Source),
+    lines: Range<usize>,
     span: Range<usize>,
     staging: &mut [f32],
 ) -> [*const f32; MAX_LANES] {
+    let matrix = &operand.matrix;
     if source == Source::Columns {
-        transpose_columns::<S, PAIRS>(
-            simd,
-            &matrix.transposed(),
-            row_of(rows.start),
-            rows.len(),
-            span.clone(),
-            staging,
-        );
+        transpose_columns::<S, PAIRS>(simd, operand, lines.start, lines.len(), span.clone(), staging);
     }
     let mut words = [std::ptr::null(); MAX_LANES];
     for (lane, staging) in staging.chunks_exact_mut(BLOCK_WORDS).take(S::LANES).enumerate() {
         words[lane] = match source {
-            _ if lane >= rows.len() => words[lane - 1],
+            _ if lane >= lines.len() => words[lane - 1],
             Source::InPlace => matrix
-                .run(row_of(rows.start + lane), span.start << u8::from(PAIRS), span.len() << u8::from(PAIRS))
+                .run(
+                    operand.stored_line(lines.start + lane),
+                    span.start << u8::from(PAIRS),
+                    span.len() << u8::from(PAIRS),
+                )
                 .cast(),
             Source::Columns => staging.as_ptr(),
             Source::Converted => {
-                matrix.read(simd, row_of(rows.start + lane), span.start, &mut staging[..span.len()]);
+                matrix.read(
+                    simd,
+                    operand.stored_line(lines.start + lane),
+                    span.start,
+                    &mut staging[..span.len()],
+                );
                 staging.as_ptr()
             }
         };
@@ -73,11 +110,11 @@ pub(super) fn words_of<S: Simd, const PAIRS: bool>(
     words
 }
 
-/// Row `lane` of `staging` gets the words `span` of column `first + lane` of `stored`, for `count` lanes.
+/// Row `lane` of `staging` gets the words `span` of line `first + lane`, for `count` lanes.
 #[inline(always)]
 fn transpose_columns<S: Simd, const PAIRS: bool>(
     simd: S,
-    stored: &Matrix<'_>,
+    operand: &Operand<'_>,
     first: usize,
     count: usize,
     span: Range<usize>,
@@ -90,9 +127,9 @@ fn transpose_columns<S: Simd, const PAIRS: bool>(
             let mut lanes = [0.0f32; MAX_LANES];
             // With a constant length, the usual case becomes single vector instructions.
             if count == S::LANES {
-                read_word::<PAIRS>(simd, stored, word, first, &mut lanes[..S::LANES]);
+                read_word::<PAIRS>(simd, operand, word, first, &mut lanes[..S::LANES]);
             } else {
-                read_word::<PAIRS>(simd, stored, word, first, &mut lanes[..count]);
+                read_word::<PAIRS>(simd, operand, word, first, &mut lanes[..count]);
             }
             // SAFETY: `lanes` holds a vector.
             *vector = unsafe { simd.load(lanes.as_ptr()) };
@@ -105,21 +142,22 @@ fn transpose_columns<S: Simd, const PAIRS: bool>(
     }
 }
 
-/// One word for each column from `first` on. An odd last input is paired with zero.
+/// One word for each line from `first` on. An odd last input is paired with zero.
 #[inline(always)]
 fn read_word<const PAIRS: bool>(
     simd: impl Simd,
-    stored: &Matrix<'_>,
+    operand: &Operand<'_>,
     word: usize,
     first: usize,
     lanes: &mut [f32],
 ) {
+    let stored = operand.matrix.transposed();
     if !PAIRS {
-        return stored.read(simd, word, first, lanes);
+        return stored.read(simd, operand.stored_input(word), first, lanes);
     }
-    stored.merge_raw(2 * word, first, lanes, |_, low: u16| f32::from_bits(low.into()));
-    if 2 * word + 1 < stored.rows {
-        stored.merge_raw(2 * word + 1, first, lanes, |low, high: u16| {
+    stored.merge_raw(operand.stored_input(2 * word), first, lanes, |_, low: u16| f32::from_bits(low.into()));
+    if 2 * word + 1 < operand.inputs() {
+        stored.merge_raw(operand.stored_input(2 * word + 1), first, lanes, |low, high: u16| {
             f32::from_bits(low.to_bits() | u32::from(high) << 16)
         });
     }

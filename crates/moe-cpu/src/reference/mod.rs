@@ -2,8 +2,11 @@
 //!
 //! It shares no code with the tuned kernels, and rounds nothing in between. Run it in `f64` to judge a back end.
 
+mod activation;
+mod experts;
 mod index;
-mod mlp;
+mod losses;
+mod matmul;
 mod permute;
 mod plan;
 mod top_k;
@@ -11,12 +14,20 @@ mod top_k;
 use std::ops::Range;
 
 use moe_core::{Error, ErrorKind, Result};
+use num_traits::Float;
 
+pub use activation::{activate, activate_backward};
+pub use experts::{Experts, ExpertsGradients};
 pub use index::{cumsum, histogram, replicate, replicate_backward, round_up, sort};
-pub use mlp::{activate, experts, grouped_matmul, linear, mlp, weight_gradient};
+pub use losses::{RouterLosses, router_losses};
+pub use matmul::{bias_gradient, grouped_matmul, linear, weight_gradient};
 pub use permute::{combine, gather, pair_dot};
 pub use plan::{Plan, plan, plan_from_indices};
-pub use top_k::top_k;
+pub use top_k::{top_k, top_k_backward};
+
+fn constant<F: Float>(value: f64) -> F {
+    F::from(value).unwrap_or_else(F::nan)
+}
 
 fn expect_shape(op: &'static str, name: &str, shape: &[usize], expected: &[usize]) -> Result<()> {
     if shape == expected {

@@ -7,7 +7,7 @@ use moe_core::{Gate, GroupScore, Result};
 use ndarray::{Array2, ArrayView1, ArrayView2};
 use num_traits::Float;
 
-use super::expect_shape;
+use super::{constant, expect_shape};
 
 /// Each token's experts and weights, both `[T, K]`. See [`moe_core::top_k`].
 pub fn top_k<F: Float>(
@@ -18,7 +18,6 @@ pub fn top_k<F: Float>(
     let (tokens, experts) = logits.dim();
     let rule = gate.rule(experts)?;
     expect_shape("top_k", "bias", bias.as_ref().map_or(&[experts], |bias| bias.shape()), &[experts])?;
-    let constant = |value: f32| F::from(value).unwrap_or_else(F::nan);
     let (mut ids, mut weights) = (Array2::zeros((tokens, rule.top_k)), Array2::zeros((tokens, rule.top_k)));
 
     for (token, logits) in logits.rows().into_iter().enumerate() {
@@ -58,10 +57,54 @@ pub fn top_k<F: Float>(
         }
         for (choice, (&expert, weight)) in chosen.iter().zip(picked).enumerate() {
             ids[[token, choice]] = expert as i64;
-            weights[[token, choice]] = weight * constant(rule.scale);
+            weights[[token, choice]] = weight * constant(rule.scale.into());
         }
     }
     Ok((ids, weights))
+}
+
+/// The gradient of the logits, from that of the weights of `ids`. See [`moe_core::top_k_backward`].
+pub fn top_k_backward<F: Float>(
+    gradient: ArrayView2<'_, F>,
+    logits: ArrayView2<'_, F>,
+    ids: ArrayView2<'_, i64>,
+    gate: Gate,
+) -> Result<Array2<F>> {
+    let (tokens, experts) = logits.dim();
+    let rule = gate.rule(experts)?;
+    expect_shape("top_k_backward", "gradient", gradient.shape(), &[tokens, rule.top_k])?;
+    expect_shape("top_k_backward", "ids", ids.shape(), &[tokens, rule.top_k])?;
+    let mut out = Array2::zeros(logits.dim());
+    for token in 0..tokens {
+        let known = |choice: usize| usize::try_from(ids[[token, choice]]).ok().filter(|&id| id < experts);
+        let chosen: Vec<(usize, F)> =
+            (0..rule.top_k).filter_map(|choice| Some((known(choice)?, gradient[[token, choice]]))).collect();
+        // The experts that a weight depends on, and each chosen one's place among them.
+        let spans_all = rule.score == Score::Softmax && !rule.renormalize;
+        let members: Vec<usize> =
+            if spans_all { (0..experts).collect() } else { chosen.iter().map(|&(id, _)| id).collect() };
+        let own: Vec<F> = members.iter().map(|&expert| logits[[token, expert]]).collect();
+        let mut scores = softmax(&own);
+        if rule.score == Score::Sigmoid {
+            scores = own.iter().map(|&z| sigmoid(z)).collect();
+            let divisor = if rule.renormalize { sum(&scores) + constant(1e-20) } else { F::one() };
+            scores.iter_mut().for_each(|score| *score = *score / divisor);
+        }
+        for (choice, &(id, gradient)) in chosen.iter().enumerate() {
+            let place = if spans_all { id } else { choice };
+            for (other, &expert) in members.iter().enumerate() {
+                let is_own = if other == place { F::one() } else { F::zero() };
+                let derivative = match rule.score {
+                    Score::Softmax => scores[place] * (is_own - scores[other]),
+                    _ if rule.renormalize => scores[place] * (is_own - scores[other]) * sigmoid(-own[other]),
+                    _ => scores[place] * is_own * sigmoid(-own[other]),
+                };
+                out[[token, expert]] =
+                    out[[token, expert]] + gradient * constant(rule.scale.into()) * derivative;
+            }
+        }
+    }
+    Ok(out)
 }
 
 /// The sort is stable, so the lower index wins a tie.
@@ -73,7 +116,7 @@ fn best_first<F: Float>(values: &[F]) -> Vec<usize> {
     order
 }
 
-fn sum<F: Float>(values: &[F]) -> F {
+pub(super) fn sum<F: Float>(values: &[F]) -> F {
     values.iter().fold(F::zero(), |total, &value| total + value)
 }
 
@@ -81,7 +124,7 @@ pub(super) fn sigmoid<F: Float>(z: F) -> F {
     (F::one() + (-z).exp()).recip()
 }
 
-fn softmax<F: Float>(logits: &[F]) -> Vec<F> {
+pub(super) fn softmax<F: Float>(logits: &[F]) -> Vec<F> {
     let largest = logits.iter().fold(F::neg_infinity(), |largest, &z| largest.max(z));
     let power = |&z: &F| match z {
         z if z == F::neg_infinity() => F::zero(),

@@ -1,10 +1,12 @@
 //! The router and the planner.
 
 mod plan;
+pub(crate) mod scores;
 mod top_k;
+mod top_k_backward;
 
 use moe_core::Result;
-use moe_core::contract::{Bounds, GroupsRequest, PlanRequest, RoutingOps, TopKRequest};
+use moe_core::contract::{Bounds, GroupsRequest, PlanRequest, RoutingOps, TopKBackwardRequest, TopKRequest};
 
 use crate::Cpu;
 use crate::matrix::{Matrix, indices_mut};
@@ -12,6 +14,10 @@ use crate::matrix::{Matrix, indices_mut};
 impl RoutingOps for Cpu {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
         top_k::top_k(self, request)
+    }
+
+    fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
+        top_k_backward::top_k_backward(self, request)
     }
 
     fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize {

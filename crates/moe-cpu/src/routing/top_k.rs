@@ -1,13 +1,12 @@
 //! The router: scores, the group mask, the choice and the weights.
 
-use std::sync::OnceLock;
-
 use moe_core::contract::{ExpertGroups, GateRule, Score, TopKRequest};
 use moe_core::{GroupScore, Result};
 
+use super::scores::{is_sigmoid, sigmoid, sigmoid_divisor, softmax};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::memory::zeroed;
-use crate::parallel::for_each_range;
+use crate::parallel::try_for_each_range;
 use crate::simd::{Simd, with_simd};
 use crate::{Cpu, unsupported};
 
@@ -50,25 +49,6 @@ fn select(ranks: &mut [u64], best: &mut [u64]) {
     }
 }
 
-/// Infinite logits give no NaN: those at the maximum share it, and -inf gives zero.
-fn softmax(values: &mut [f32]) {
-    let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    for value in values.iter_mut() {
-        *value = match *value {
-            f32::NEG_INFINITY => 0.0,
-            value if value == largest => 1.0,
-            value => (value - largest).exp(),
-        };
-    }
-    // A long row would lose digits in an f32 running sum.
-    let sum = values.iter().map(|&value| f64::from(value)).sum::<f64>() as f32;
-    values.iter_mut().filter(|_| sum != 0.0).for_each(|value| *value /= sum);
-}
-
-fn sigmoid(values: &mut [f32]) {
-    values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + (-*value).exp()));
-}
-
 /// One thread's buffers for routing a token.
 struct Router {
     rule: GateRule,
@@ -108,7 +88,11 @@ impl Router {
         logits.read(simd, token, 0, &mut self.logits);
         if weighs_by_scores || !self.ranks_by_logit {
             self.scores.copy_from_slice(&self.logits);
-            if is_sigmoid { sigmoid(&mut self.scores) } else { softmax(&mut self.scores) }
+            if is_sigmoid {
+                sigmoid(&mut self.scores);
+            } else {
+                softmax(&mut self.scores);
+            }
         }
         self.keys.copy_from_slice(if self.ranks_by_logit { &self.logits } else { &self.scores });
         if let Some(bias) = bias {
@@ -129,7 +113,7 @@ impl Router {
             .for_each(|(weight, &rank)| *weight = source[index_of(rank)]);
         if is_sigmoid {
             sigmoid(&mut self.weights);
-            let divisor = if self.rule.renormalize { self.weights.iter().sum::<f32>() + 1e-20 } else { 1.0 };
+            let divisor = if self.rule.renormalize { sigmoid_divisor(&self.weights) } else { 1.0 };
             self.weights.iter_mut().for_each(|weight| *weight /= divisor);
         } else if self.rule.renormalize {
             softmax(&mut self.weights);
@@ -160,17 +144,14 @@ pub(super) fn top_k(cpu: &Cpu, request: TopKRequest<'_, Cpu>) -> Result<()> {
     let (rule, ranks_by_logit) = (request.rule, request.ranks_by_logit());
     let known_groups =
         rule.groups.is_none_or(|groups| matches!(groups.score, GroupScore::Best | GroupScore::BestTwo));
-    if !known_groups || !matches!(rule.score, Score::Softmax | Score::Sigmoid) {
+    is_sigmoid("top_k", rule.score)?;
+    if !known_groups {
         return Err(unsupported("top_k", "this score"));
     }
     let (ids, weights) = (MatrixMut::new(request.experts), MatrixMut::new(request.weights));
     let (logits, bias) = (Matrix::new(request.logits), request.bias.map(Matrix::new));
-    let failure = OnceLock::new();
-    for_each_range(logits.rows, 32 * logits.columns, |tokens| {
-        let mut router = match Router::new(rule, ranks_by_logit, logits.columns) {
-            Ok(router) => router,
-            Err(error) => return drop(failure.set(error)),
-        };
+    try_for_each_range(logits.rows, 32 * logits.columns, |tokens| {
+        let mut router = Router::new(rule, ranks_by_logit, logits.columns)?;
         with_simd!(cpu, |simd| for token in tokens {
             router.route(simd, &logits, bias, token);
             // SAFETY: each token is in one range, and so has one thread.
@@ -179,6 +160,6 @@ pub(super) fn top_k(cpu: &Cpu, request: TopKRequest<'_, Cpu>) -> Result<()> {
                 weights.write_raw(token, 0, &router.weights, |weight| weight * rule.scale);
             }
         });
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+        Ok(())
+    })
 }

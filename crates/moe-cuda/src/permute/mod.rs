@@ -15,19 +15,29 @@ use crate::routing::has_lists;
 use packets::Operand;
 pub(crate) use packets::Packets;
 
+/// `Plan` of rows.cuh.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Plan {
+pub(crate) struct Plan {
     row_of_pair: u64,
-    pair_of_row: u64,
+    pub pair_of_row: u64,
     lists: u64,
     tokens: i32,
-    top_k: i32,
+    pub top_k: i32,
     rows: i32,
 }
 
 impl Plan {
-    fn new(arguments: Arguments<'_>, routing: &Routing<Cuda>) -> Result<Self> {
+    /// Each of `rows` tokens has the one row of its own number.
+    pub fn identity(rows: i32) -> Self {
+        Self { row_of_pair: 0, pair_of_row: 0, lists: 0, tokens: rows, top_k: 1, rows }
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.tokens as usize * self.top_k as usize
+    }
+
+    pub fn new(arguments: Arguments<'_>, routing: &Routing<Cuda>) -> Result<Self> {
         Ok(Self {
             row_of_pair: arguments.address("routing", routing.row_of_pair())?,
             pair_of_row: arguments.address("routing", routing.pair_of_row())?,
@@ -165,8 +175,7 @@ impl Cuda {
 
 impl PermuteOps for Cuda {
     fn convert(&self, request: ConvertRequest<'_, Self>) -> Result<()> {
-        let rows = request.x.values.shape()[0] as i32;
-        let identity = Plan { row_of_pair: 0, pair_of_row: 0, lists: 0, tokens: rows, top_k: 1, rows };
+        let identity = Plan::identity(request.x.values.shape()[0] as i32);
         self.move_rows(
             ends(self.arguments("convert"), request.out, "x", request.x)?,
             Matrix::default(),

@@ -3,7 +3,7 @@
 use moe_core::{DType, Result, View};
 
 use crate::Cuda;
-use crate::arguments::{Arguments, Matrix};
+use crate::arguments::{Arguments, Matrix, dtype_code};
 
 const VECTOR_BYTES: usize = 16;
 
@@ -82,6 +82,19 @@ impl Packets {
                 .all(|operand| operand.matrix.values.aligned != 0 && (takes_scales || !operand.has_scales()))
             && input.columns.is_multiple_of(vectors.width);
         if fits { vectors } else { Self::ELEMENTS }
+    }
+
+    /// For arithmetic that reads and writes `dtype`, in runs of `columns`. Absent matrices do not count.
+    pub fn alike(dtype: DType, matrices: &[Matrix], columns: usize) -> Self {
+        let vectors = Self::vectors(dtype, dtype);
+        let suits = |matrix: &Matrix| {
+            matrix.data == 0 || (matrix.aligned != 0 && matrix.dtype == dtype_code(Some(dtype)))
+        };
+        if matrices.iter().all(suits) && columns.is_multiple_of(vectors.width) {
+            vectors
+        } else {
+            Self::ELEMENTS
+        }
     }
 
     /// For moving bits, in the largest unit that every row starts and ends on. The operands are recounted in it.

@@ -1,20 +1,25 @@
-use moe_core::{Activation, Backend, DType, activate_into};
+use moe_core::{Activation, Backend, DType, activate_backward_into, activate_into};
 use moe_cpu::reference;
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use crate::random::Random;
-use crate::suite::compare::{FUNCTION_ERROR, expect_close};
-use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
+use crate::suite::bounded::Bounded;
+use crate::suite::compare::expect_close;
+use crate::suite::data::{ACTIVATIONS, WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
 use crate::suite::{Case, Outcome};
 
+/// Activations and their gradients.
 #[derive(Clone, Debug)]
 pub struct Activate {
+    activations: Vec<Activation>,
     rows: usize,
     width: usize,
     spread: f64,
-    dtypes: [DType; 2],
-    placements: [Placement; 2],
+    /// Of the input, the output and the output's gradient, like the placements.
+    dtypes: [DType; 3],
+    placements: [Placement; 3],
     seed: u64,
 }
 
@@ -22,40 +27,70 @@ impl Case for Activate {
     const OP: &'static str = "activate";
 
     fn examples() -> Vec<(&'static str, Self)> {
-        let case = |rows, width, spread| Self {
+        let case = |rows, width, spread, dtype| Self {
+            activations: ACTIVATIONS.into(),
             rows,
             width,
             spread,
-            dtypes: [DType::F32; 2],
-            placements: [Placement::Packed; 2],
+            dtypes: [dtype; 3],
+            placements: [Placement::Packed; 3],
             seed: 1,
         };
-        vec![("wide", case(3, 2100, 1.0)), ("overflowing_exponential", case(9, 64, 100.0))]
+        vec![
+            ("wide", case(3, 2100, 1.0, DType::F32)),
+            ("tails", case(9, 640, 5.0, DType::F32)),
+            ("overflowing_exponential", case(9, 64, 100.0, DType::F32)),
+            // With so few digits, some values land on the clamp's limit.
+            ("at_the_limit", case(70, 136, 1.5, DType::BF16)),
+        ]
     }
 
     fn strategy() -> impl Strategy<Value = Self> {
-        (extent(20), extent(100), dtypes(&WIDE_FLOATS), Placement::strategy(), any::<u64>()).prop_map(
-            |(rows, width, dtypes, placements, seed)| Self {
+        (
+            select(&ACTIVATIONS),
+            extent(20),
+            extent(100),
+            dtypes(&WIDE_FLOATS),
+            Placement::strategy(),
+            any::<u64>(),
+        )
+            .prop_map(|(activation, rows, width, dtypes, placements, seed)| Self {
+                activations: vec![activation],
                 rows,
                 width,
                 spread: 3.0,
                 dtypes,
                 placements,
                 seed,
-            },
-        )
+            })
     }
 
     fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let x = Random::new(self.seed).array(self.dtypes[0], (self.rows, 2 * self.width), self.spread);
-        let placed = Placed::input(device, self.dtypes[0], &x, self.placements[0])?;
-        let output = (self.dtypes[1], &[self.rows, self.width][..], self.placements[1]);
-        let [out] = run_twice(device, [output], |[out]| {
-            activate_into(device, out, placed.view(), Activation::SwiGlu)
+        self.activations.iter().try_for_each(|&activation| {
+            self.check_one(device, activation).map_err(|error| format!("{activation:?}: {error}").into())
+        })
+    }
+}
+
+impl Activate {
+    fn check_one<B: Backend>(&self, device: &B, activation: Activation) -> Outcome {
+        let ([of_x, of_out, of_gradient], [at_x, at_out, at_gradient]) = (self.dtypes, self.placements);
+        let mut random = Random::new(self.seed);
+        let x = random.array(of_x, (self.rows, activation.operands() * self.width), self.spread);
+        let placed = Placed::input(device, of_x, &x, at_x)?;
+        let [out] = run_twice(device, [(of_out, &[self.rows, self.width], at_out)], |[out]| {
+            activate_into(device, out, placed.view(), activation)
         })?;
-        let expected = reference::activate(x.view(), Activation::SwiGlu)?;
-        // Where the exponential overflows f32, the sigmoid is below 1e-38 and counts as zero.
-        let slack = expected.abs() * FUNCTION_ERROR + 1e-38 * (3.5 * self.spread).powi(2);
-        expect_close("out", self.dtypes[1], &out, &expected, &slack)
+        let expected = Bounded::exact(&x).activated(activation)?;
+        expect_close("out", of_out, &out, &expected.values, &expected.errors)?;
+
+        let gradient = random.array(of_gradient, (self.rows, self.width), 1.0);
+        let placed_gradient = Placed::input(device, of_gradient, &gradient, at_gradient)?;
+        let [out] = run_twice(device, [(of_out, x.shape(), at_out)], |[out]| {
+            activate_backward_into(device, out, placed_gradient.view(), placed.view(), activation)
+        })?;
+        let expected = reference::activate_backward(gradient.view(), x.view(), activation)?;
+        let errors = Bounded::exact(&gradient).through_activation(&x, activation)?.errors;
+        expect_close("the input's gradient", of_out, &out, &expected, &errors)
     }
 }

@@ -1,85 +1,28 @@
-use moe_core::{Activation, Backend, DType, Scratch, experts_into};
-use moe_cpu::reference::{self, combine, grouped_matmul};
-use ndarray::{Array2, Array3, ArrayD, s};
+use moe_core::{Activation, Backend, DType, ExpertsPass, Scratch, experts_into};
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use super::plan::{Ids, Plan};
 use crate::random::Random;
-use crate::suite::compare::{FUNCTION_ERROR, expect_close, rounding_error, sum_error};
-use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
+use crate::suite::backward::{Backward, Expected, Target};
+use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, dtypes, extent};
+use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, poison, run_twice};
 use crate::suite::{Case, Outcome};
 
+/// The experts on a given routing: inference, and both passes of training.
 #[derive(Clone, Debug)]
 pub struct Experts {
     plan: Plan,
     hidden: usize,
     width: usize,
-    /// Of the input, the experts' weights, the routing weights and the output.
+    activation: Activation,
+    biased: bool,
+    /// Of the input, the experts' weights, the routing weights, and the output and its gradient.
     dtypes: [DType; 4],
-    /// Of the input, the two projections and the output.
-    placements: [Placement; 4],
-}
-
-/// Tokens and experts on the host, scaled so that every intermediate value is near one.
-pub struct Operands {
-    pub x: Array2<f64>,
-    pub gate_up: Array3<f64>,
-    pub down: Array3<f64>,
-}
-
-impl Operands {
-    pub fn draw(
-        random: &mut Random,
-        [tokens, hidden, width, experts]: [usize; 4],
-        [of_x, of_weights]: [DType; 2],
-    ) -> Self {
-        let spread = |inputs: usize| (inputs.max(1) as f64).sqrt().recip();
-        Self {
-            x: random.array(of_x, (tokens, hidden), 1.0),
-            gate_up: random.array(of_weights, (experts, 2 * width, hidden), spread(hidden)),
-            down: random.array(of_weights, (experts, hidden, width), spread(width)),
-        }
-    }
-
-    /// Compares `out` with the reference, within the errors of each step carried through the later ones.
-    /// Intermediate rows are rounded to the first of `dtypes`, and the output to the second.
-    pub fn expect(
-        &self,
-        out: &ArrayD<f64>,
-        weights: &Array2<f64>,
-        plan: &reference::Plan,
-        dtypes: [DType; 2],
-    ) -> Outcome {
-        let Self { x, gate_up, down } = self;
-        let (groups, (_, hidden, width)) = (plan.groups(), down.dim());
-        let with_rounding = |values: &Array2<f64>, errors: Array2<f64>| {
-            (values.abs() + &errors).mapv(|magnitude| rounding_error(dtypes[0], magnitude)) + errors
-        };
-
-        let rows = reference::gather(x.view(), None, plan)?;
-        let projected = grouped_matmul(rows.view(), gate_up.view(), groups)?;
-        let errors = grouped_matmul(rows.abs().view(), gate_up.abs().view(), groups)? * sum_error(hidden);
-        let (gate, up) = (s![.., ..width], s![.., width..]);
-        let activated = reference::activate(projected.view(), Activation::SwiGlu)?;
-        // SiLU's slope is at most 1.1, and its magnitude at most that of its argument.
-        let through_gate = 1.1 * &errors.slice(gate) * (projected.slice(up).abs() + errors.slice(up));
-        let through_up = projected.slice(gate).abs() * errors.slice(up);
-        let errors = with_rounding(&activated, through_gate + through_up + activated.abs() * FUNCTION_ERROR);
-
-        let results = grouped_matmul(activated.view(), down.view(), groups)?;
-        let errors = (activated.abs() + &errors) * sum_error(width) + errors;
-        let errors = with_rounding(&results, grouped_matmul(errors.view(), down.abs().view(), groups)?);
-        let errors = (results.abs() + &errors) * sum_error(weights.ncols()) + errors;
-        let expected = combine(results.view(), Some(weights.view()), plan)?;
-        expect_close(
-            "out",
-            dtypes[1],
-            out,
-            &expected,
-            &combine(errors.view(), Some(weights.abs().view()), plan)?,
-        )
-    }
+    /// Of the input, the two projections, the output and its gradient, and the pre-activation.
+    placements: [Placement; 5],
+    backward: Backward,
 }
 
 impl Case for Experts {
@@ -90,14 +33,19 @@ impl Case for Experts {
             plan,
             hidden,
             width,
+            activation: Activation::SwiGlu,
+            biased: false,
             dtypes: [dtype, dtype, DType::F32, dtype],
-            placements: [Placement::Packed; 4],
+            placements: [Placement::Packed; 5],
+            backward: Backward::all(dtype),
         };
         let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
+        let added = Backward { accumulate: true, ..Backward::all(f32) };
+        let medium = || case(Plan::packed(400, 2, 3, Ids::SomeInvalid), 264, 264, bf16);
         vec![
             ("no_tokens", case(Plan::packed(0, 2, 4, Ids::Uniform), 8, 8, bf16)),
-            ("no_width", case(Plan::packed(5, 2, 4, Ids::Uniform), 8, 0, bf16)),
-            ("no_hidden", case(Plan::packed(5, 2, 4, Ids::Uniform), 0, 8, bf16)),
+            ("no_width", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 8, 0, bf16) }),
+            ("no_hidden", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 0, 8, bf16) }),
             ("one_token", case(Plan::packed(1, 8, 32, Ids::InTurn), 256, 128, bf16)),
             ("one_expert_has_all", case(Plan::packed(1301, 2, 3, Ids::Same), 72, 136, f16)),
             ("long_groups", case(Plan::packed(1500, 4, 9, Ids::SomeInvalid), 136, 328, bf16)),
@@ -108,39 +56,83 @@ impl Case for Experts {
                 "over_capacity",
                 case(Plan::packed(700, 2, 4, Ids::Skewed).laid_out(|spec| spec.capacity(300)), 64, 64, bf16),
             ),
+            ("clamped_with_biases", Self { activation: CLAMPED, biased: true, ..medium() }),
+            ("no_gate_added_in_f32", Self { activation: Activation::Gelu, backward: added, ..medium() }),
+            ("frozen", Self { backward: Backward { frozen: !0b11, ..Backward::all(bf16) }, ..medium() }),
         ]
     }
 
     fn strategy() -> impl Strategy<Value = Self> {
-        (Plan::up_to(160, 4, 5), extent(100), extent(100), dtypes(&WIDE_FLOATS), Placement::strategy())
-            .prop_map(|(plan, hidden, width, dtypes, placements)| Self {
+        let (sizes, function) =
+            ((Plan::up_to(160, 4, 5), extent(100), extent(100)), (select(&ACTIVATIONS), any::<bool>()));
+        (sizes, function, dtypes(&WIDE_FLOATS), Placement::strategy(), Backward::strategy()).prop_map(
+            |((plan, hidden, width), (activation, biased), dtypes, placements, backward)| Self {
                 plan,
                 hidden,
                 width,
+                activation,
+                biased,
                 dtypes,
                 placements,
-            })
+                backward,
+            },
+        )
     }
 
     fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (routing, plan) = self.plan.build(device)?;
-        let (Plan { tokens, top_k, experts, seed, .. }, [of_x, of_experts, of_weights, of_out]) =
-            (self.plan.clone(), self.dtypes);
-        let mut random = Random::new(seed);
-        let operands =
-            Operands::draw(&mut random, [tokens, self.hidden, self.width, experts], [of_x, of_experts]);
-        let weights = random.array(of_weights, (tokens, top_k), 1.0);
+        let ([of_x, of_experts, of_weights, of_out], [at_x, at_gate_up, at_down, at_out, at_kept]) =
+            (self.dtypes, self.placements);
+        let (sizes, mut random) =
+            ([self.plan.tokens, self.hidden, self.width, self.plan.experts], Random::new(self.plan.seed));
+        let operands = Operands::draw(&mut random, sizes, [of_x, of_experts], self.activation, self.biased);
+        let weights = random.array(of_weights, (self.plan.tokens, self.plan.top_k), 1.0);
 
-        let x = Placed::input(device, of_x, &operands.x, self.placements[0])?;
-        let gate_up = Placed::input(device, of_experts, &operands.gate_up, self.placements[1])?;
-        let down = Placed::input(device, of_experts, &operands.down, self.placements[2])?;
+        let x = Placed::input(device, of_x, &operands.x, at_x)?;
+        let gate_up = Placed::input(device, of_experts, &operands.gate_up, at_gate_up)?;
+        let gate_up_bias = Placed::input(device, of_experts, &operands.biases[0], at_gate_up)?;
+        let down = Placed::input(device, of_experts, &operands.down, at_down)?;
+        let down_bias = Placed::input(device, of_experts, &operands.biases[1], at_down)?;
         let placed_weights = Placed::input(device, of_weights, &weights, self.plan.placement)?;
-        let experts = moe_core::Experts::new(gate_up.view(), down.view(), Activation::SwiGlu)?;
-        let mut scratch = Scratch::for_experts(device, &experts, routing.rows(), of_x)?;
-        let [out] = run_twice(device, [(of_out, operands.x.shape(), self.placements[3])], |[out]| {
-            scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer))?;
+        let mut experts = moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?;
+        if self.biased {
+            experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
+        }
+        let soil =
+            |scratch: &mut Scratch<B>| scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer));
+
+        let (output, mut scratch) = (
+            (of_out, operands.x.shape(), at_out),
+            Scratch::for_experts(device, &experts, routing.rows(), of_x)?,
+        );
+        let [out] = run_twice(device, [output], |[out]| {
+            soil(&mut scratch)?;
             experts_into(device, out, x.view(), &experts, placed_weights.view(), &routing, &mut scratch)
         })?;
-        operands.expect(&out, &weights, &plan, [of_x, of_out])
+        operands.expect_forward((&out, of_out), None, &weights, &plan)?;
+
+        let pass = ExpertsPass::new(device, x.view(), &experts, placed_weights.view(), &routing)?;
+        let mut scratch = Scratch::for_training(device, &experts, routing.rows(), of_x)?;
+        let mut kept = Placed::output(device, of_x, &[routing.rows(), operands.gate_up.dim().1], at_kept)?;
+        let [out] = run_twice(device, [output], |[out]| {
+            soil(&mut scratch)?;
+            pass.forward_into(out, kept.view_mut(), &mut scratch)
+        })?;
+        let pre_activation = used_rows(kept.read()?, &plan)?;
+        operands.expect_forward((&out, of_out), Some(&pre_activation), &weights, &plan)?;
+
+        let gradient = random.array(of_out, operands.x.dim(), 1.0);
+        let placed_gradient = Placed::input(device, of_out, &gradient, at_out)?;
+        let ([of_tokens, of_pairs], parameters) =
+            operands.gradients(&gradient, &pre_activation, &weights, &plan)?;
+        let mut expected = vec![
+            Expected::new(Target::Input, of_tokens.values, of_tokens.errors),
+            Expected::new(Target::RoutingWeights, of_pairs.values, of_pairs.errors),
+        ];
+        expected.extend(parameters.into_iter().take(if self.biased { 4 } else { 2 }));
+        self.backward.check(device, expected, |gradients| {
+            soil(&mut scratch)?;
+            pass.backward_into(gradients, placed_gradient.view(), kept.view(), &mut scratch)
+        })
     }
 }

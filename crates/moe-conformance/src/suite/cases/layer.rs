@@ -1,25 +1,47 @@
-use moe_core::{Activation, Backend, DType, Gate, RoutingSpec};
+use moe_core::{Activation, Backend, DType, Gate, Parameter, RoutingSpec, Tape};
 use moe_cpu::reference;
-use ndarray::{Array2, Ix2};
+use ndarray::{Array1, Array2, Axis, Ix2};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::experts::Operands;
 use super::plan::expect_plan;
+use super::top_k_backward::through_top_k;
 use crate::random::Random;
+use crate::suite::backward::{Backward, Expected, Target};
+use crate::suite::bounded::Bounded;
 use crate::suite::compare::{FUNCTION_ERROR, expect_close, expect_equal, sum_error};
-use crate::suite::data::{WIDE_FLOATS, extent};
-use crate::suite::placed::{Placed, Placement, download, run_twice, upload};
+use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, extent};
+use crate::suite::operands::{Operands, used_rows};
+use crate::suite::placed::{Placed, Placement, download, poison, run_twice, upload};
 use crate::suite::{Case, Outcome};
 
-#[derive(Clone, Debug)]
+/// A whole layer: inference, and both passes of training.
+#[derive(Clone, Copy, Debug)]
 pub struct Layer {
     /// Tokens, hidden size, width and experts.
     sizes: [usize; 4],
     gate: Gate,
+    activation: Activation,
+    /// Whether the router and the experts have biases.
+    biased: bool,
+    capacity_factor: Option<f64>,
+    /// Whether the logits have a gradient of their own.
+    has_loss: bool,
     dtype: DType,
     placements: [Placement; 2],
+    backward: Backward,
     seed: u64,
+}
+
+/// A layer's input and parameters on the host, and the reference's routing.
+struct Problem {
+    operands: Operands,
+    router: Array2<f64>,
+    router_bias: Array1<f64>,
+    logits: Array2<f64>,
+    ids: Array2<i64>,
+    weights: Array2<f64>,
+    plan: reference::Plan,
 }
 
 impl Case for Layer {
@@ -29,66 +51,184 @@ impl Case for Layer {
         let case = |sizes, top_k, dtype| Self {
             sizes,
             gate: Gate::softmax(top_k).renormalize(),
+            activation: Activation::SwiGlu,
+            biased: false,
+            capacity_factor: None,
+            has_loss: false,
             dtype,
             placements: [Placement::Packed; 2],
+            backward: Backward::all(dtype),
             seed: 1,
         };
+        let (f32, bf16) = (DType::F32, DType::BF16);
         vec![
-            ("no_tokens", case([0, 8, 8, 4], 2, DType::BF16)),
-            ("fine_grained", case([700, 128, 64, 32], 8, DType::BF16)),
-            ("coarse", case([600, 64, 200, 3], 2, DType::F32)),
+            ("no_tokens", Self { biased: true, ..case([0, 8, 8, 4], 2, bf16) }),
+            ("fine_grained", case([700, 128, 64, 32], 8, bf16)),
+            ("coarse", case([600, 64, 200, 3], 2, f32)),
+            (
+                "gpt_oss",
+                Self {
+                    activation: CLAMPED,
+                    biased: true,
+                    has_loss: true,
+                    ..case([1100, 72, 72, 16], 4, bf16)
+                },
+            ),
+            (
+                "switch",
+                Self {
+                    gate: Gate::softmax(1),
+                    activation: Activation::Relu,
+                    capacity_factor: Some(1.0),
+                    ..case([9000, 16, 32, 8], 1, f32)
+                },
+            ),
         ]
     }
 
     fn strategy() -> impl Strategy<Value = Self> {
         let choice = (1..12usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(4)));
-        (
-            [extent(64), extent(64), extent(64)],
-            choice,
-            select(&WIDE_FLOATS),
-            Placement::strategy(),
-            any::<u64>(),
+        let options = (select(&ACTIVATIONS), any::<[bool; 4]>(), prop::option::weighted(0.3, 0.0..2.0));
+        let memory = (select(&WIDE_FLOATS), Placement::strategy(), Backward::strategy());
+        ([extent(64), extent(64), extent(64)], choice, options, memory, any::<u64>()).prop_map(
+            |([tokens, hidden, width], (experts, top_k), options, (dtype, placements, backward), seed)| {
+                let (activation, [is_sigmoid, renormalize, biased, has_loss], capacity_factor) = options;
+                let gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                let (sizes, gate) =
+                    ([tokens, hidden, width, experts], if renormalize { gate.renormalize() } else { gate });
+                Self {
+                    sizes,
+                    gate,
+                    activation,
+                    biased,
+                    capacity_factor,
+                    has_loss,
+                    dtype,
+                    placements,
+                    backward,
+                    seed,
+                }
+            },
         )
-            .prop_map(|([tokens, hidden, width], (experts, top_k), dtype, placements, seed)| Self {
-                sizes: [tokens, hidden, width, experts],
-                gate: Gate::softmax(top_k),
-                dtype,
-                placements,
-                seed,
-            })
     }
 
     fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let (Self { sizes: [tokens, hidden, _, experts], gate, dtype, .. }, mut random) =
-            (self.clone(), Random::new(self.seed));
-        let mut operands = Operands::draw(&mut random, self.sizes, [dtype; 2]);
-        // On these grids the logits are exact in f32, so every back end must choose as the reference does, ties included.
-        operands.x.mapv_inplace(|value| (value * 16.0).round() / 16.0);
-        let router: Array2<f64> = random.array(dtype, (experts, hidden), 4.0).round() / 32.0;
-
-        let layer = moe_core::Layer::new(
-            upload(device, dtype, &router, router.shape())?,
-            gate,
-            upload(device, dtype, &operands.gate_up, operands.gate_up.shape())?,
-            upload(device, dtype, &operands.down, operands.down.shape())?,
-            Activation::SwiGlu,
-        )?;
-        // A larger call on NaN comes first, and leaves the workspace dirty.
-        let mut workspace = layer.workspace(tokens + 3, dtype)?;
-        let junk = || Placed::output(device, dtype, &[tokens + 3, hidden], Placement::Packed);
-        layer.forward_into(junk()?.view_mut(), junk()?.view(), &mut workspace)?;
+        let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, problem) = (*self, self.draw()?);
+        let (layer, Problem { operands, ids, weights, plan, .. }) = (self.build(device, &problem)?, &problem);
         let x = Placed::input(device, dtype, &operands.x, self.placements[0])?;
         let output = (dtype, operands.x.shape(), self.placements[1]);
-        let [out] = run_twice(device, [output], |[out]| layer.forward_into(out, x.view(), &mut workspace))?;
+        // A larger call on NaN comes first, and leaves the workspace and the tape dirty.
+        let junk = || Placed::output(device, dtype, &[tokens + 3, hidden], Placement::Packed);
 
-        let (ids, weights) =
-            reference::top_k(reference::linear(operands.x.view(), router.view())?.view(), gate, None)?;
+        let mut workspace = layer.workspace(tokens + 3, dtype)?;
+        layer.forward_into(junk()?.view_mut(), junk()?.view(), &mut workspace)?;
+        let [out] = run_twice(device, [output], |[out]| layer.forward_into(out, x.view(), &mut workspace))?;
         expect_equal("expert_ids", &download(device, workspace.expert_ids())?, &ids.mapv(|id| id as f64))?;
         let own_weights = download(device, workspace.expert_weights())?;
-        let slack = &weights * (2.0 * FUNCTION_ERROR + sum_error(experts));
-        expect_close("expert_weights", DType::F32, &own_weights, &weights, &slack)?;
-        let plan = reference::plan(ids.view(), RoutingSpec::new(experts))?;
-        expect_plan(device, workspace.routing(), &plan)?;
-        operands.expect(&out, &own_weights.into_dimensionality::<Ix2>()?, &plan, [dtype; 2])
+        let slack = weights * (2.0 * FUNCTION_ERROR + sum_error(experts));
+        expect_close("expert_weights", DType::F32, &own_weights, weights, &slack)?;
+        expect_plan(device, workspace.routing(), plan)?;
+        let own_weights = own_weights.into_dimensionality::<Ix2>()?;
+        operands.expect_forward((&out, dtype), None, &own_weights, plan)?;
+
+        let (mut tape, mut scratch) =
+            (layer.tape(tokens + 3, dtype)?, layer.training_scratch(tokens + 3, dtype)?);
+        layer.forward_taped_into(junk()?.view_mut(), junk()?.view(), &mut tape, &mut scratch)?;
+        let [out] = run_twice(device, [output], |[out]| {
+            layer.forward_taped_into(out, x.view(), &mut tape, &mut scratch)
+        })?;
+        let kept = used_rows(download(device, tape.pre_activation())?, plan)?;
+        operands.expect_forward((&out, dtype), Some(&kept), &own_weights, plan)?;
+
+        let mut random = Random::new(!self.seed);
+        let gradient = random.array(dtype, (tokens, hidden), 1.0);
+        let of_loss = random.array(DType::F32, (tokens, experts), f64::from(self.has_loss));
+        let expected = self.gradients(device, &problem, &tape, [&gradient, &of_loss, &kept])?;
+        let gradient = Placed::input(device, dtype, &gradient, self.placements[1])?;
+        let of_loss =
+            Placed::optional(device, DType::F32, self.has_loss.then_some(&of_loss), self.placements[0])?;
+        self.backward.check(device, expected, |gradients| {
+            scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer))?;
+            layer.backward_into(
+                gradients,
+                gradient.view(),
+                of_loss.as_ref().map(Placed::view),
+                x.view(),
+                &tape,
+                &mut scratch,
+            )
+        })
+    }
+}
+
+impl Layer {
+    fn draw(&self) -> Outcome<Problem> {
+        let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, mut random) =
+            (*self, Random::new(self.seed));
+        let mut operands = Operands::draw(&mut random, self.sizes, [dtype; 2], self.activation, self.biased);
+        // On these grids the logits are exact in f32, so every back end must choose as the reference does, ties included.
+        operands.x.mapv_inplace(|value| (value * 16.0).round() / 16.0);
+        let router = random.array(dtype, (experts, hidden), 4.0).round() / 32.0;
+        let router_bias = random.array(dtype, experts, 8.0 * f64::from(self.biased)).round() / 32.0;
+        let logits = reference::linear(operands.x.view(), router.view())? + &router_bias;
+        let (ids, weights) = reference::top_k(logits.view(), self.gate, None)?;
+        let mut spec = RoutingSpec::new(experts);
+        if let Some(factor) = self.capacity_factor {
+            spec = spec.capacity(((factor * ids.len() as f64 / experts as f64) as usize).min(tokens));
+        }
+        let plan = reference::plan(ids.view(), spec)?;
+        Ok(Problem { operands, router, router_bias, logits, ids, weights, plan })
+    }
+
+    fn build<B: Backend>(&self, device: &B, problem: &Problem) -> Outcome<moe_core::Layer<B>> {
+        let Problem { operands: Operands { gate_up, down, biases, .. }, router, router_bias, .. } = problem;
+        let matrix = |values: &Array2<f64>| upload(device, self.dtype, values, values.shape());
+        let mut layer = moe_core::Layer::new(
+            matrix(router)?,
+            self.gate,
+            upload(device, self.dtype, gate_up, gate_up.shape())?,
+            upload(device, self.dtype, down, down.shape())?,
+            self.activation,
+        )?;
+        if self.biased {
+            layer = layer.with_router_bias(upload(device, self.dtype, router_bias, router_bias.shape())?)?;
+            layer = layer.with_biases(matrix(&biases[0])?, matrix(&biases[1])?)?;
+        }
+        Ok(match self.capacity_factor {
+            Some(factor) => layer.with_capacity_factor(factor)?,
+            None => layer,
+        })
+    }
+
+    fn gradients<B: Backend>(
+        &self,
+        device: &B,
+        Problem { operands, router, logits, ids, plan, .. }: &Problem,
+        tape: &Tape<B>,
+        [gradient, of_loss, kept]: [&Array2<f64>; 3],
+    ) -> Outcome<Vec<Expected>> {
+        let [tokens, _, _, experts] = self.sizes;
+        let weights = download(device, tape.expert_weights())?.into_dimensionality()?;
+        let ([of_x, of_weights], parameters) = operands.gradients(gradient, kept, &weights, plan)?;
+        let of_logits = through_top_k(&of_weights, logits, ids, self.gate)?
+            .plus(&Bounded::exact(of_loss), ids.ncols())
+            .rounded(self.dtype);
+        let through_router =
+            of_logits.times(&Bounded::exact(router), experts, |left, right| Ok(left.dot(right)))?;
+        // The experts' share is stored first, and the router's added to it.
+        let of_x = of_x.rounded(self.backward.dtype).plus(&through_router, 1);
+        let x = Bounded::exact(&operands.x);
+        let of_router = of_logits.times(&x, tokens, |left, right| Ok(left.t().dot(right)))?;
+        let of_bias = of_logits.times(&x, tokens, |left, _| Ok(left.sum_axis(Axis(0))))?;
+
+        let mut expected = vec![
+            Expected::new(Target::Input, of_x.values, of_x.errors),
+            Expected::new(Target::RoutingWeights, of_weights.values, of_weights.errors),
+            Expected::new(Target::Of(Parameter::Router), of_router.values, of_router.errors),
+        ];
+        expected.extend(parameters);
+        expected.push(Expected::new(Target::Of(Parameter::RouterBias), of_bias.values, of_bias.errors));
+        expected.truncate(if self.biased { 8 } else { 5 });
+        Ok(expected)
     }
 }

@@ -1,7 +1,8 @@
 use std::ops::Range;
 
 use moe_core::{
-    Backend, DType, Groups, MatmulOptions, OutputMode, grouped_matmul_into, linear_into, weight_gradient_into,
+    Backend, DType, Groups, MatmulOptions, OutputMode, bias_gradient_into, grouped_matmul_into, linear_into,
+    weight_gradient_into,
 };
 use moe_cpu::reference;
 use ndarray::{Array2, ArrayD, Axis, s};
@@ -25,7 +26,7 @@ enum Rows {
     All(usize),
 }
 
-/// A grouped matmul, and the gradients of its input and its weights.
+/// A grouped matmul, and the gradients of its input, its weights and its bias.
 #[derive(Clone, Debug)]
 pub struct Matmul {
     rows: Rows,
@@ -253,15 +254,14 @@ impl Matmul {
             .into_dyn())
         };
         let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
-        check(
-            "the weights' gradient",
-            (of_weights, at_weights),
-            longest,
-            &ndarray::arr0(1.0).into_dyn(),
-            &outer,
-            &|out| {
-                weight_gradient_into(device, out, placed_gradient.view(), placed_x.view(), groups, options)
-            },
-        )
+        let everywhere = ndarray::arr0(1.0).into_dyn();
+        check("the weights' gradient", (of_weights, at_weights), longest, &everywhere, &outer, &|out| {
+            weight_gradient_into(device, out, placed_gradient.view(), placed_x.view(), groups, options)
+        })?;
+        let columns =
+            |magnitudes| Ok(reference::bias_gradient(pick(&gradient, magnitudes).view(), ranges)?.into_dyn());
+        check("the bias's gradient", (of_weights, at_x), longest, &everywhere, &columns, &|out| {
+            bias_gradient_into(device, out, placed_gradient.view(), groups, options)
+        })
     }
 }

@@ -1,5 +1,7 @@
 //! Small inputs that have broken other libraries, with answers worked out on paper rather than by the reference.
 
+mod training;
+
 use moe_core::DType::{BF16, F8E4M3, F16, F32, I32};
 use moe_core::{
     Activation, Backend, DType, Experts, Gate, Granularity, GroupScore, Groups, MatmulOptions, OutputMode,
@@ -15,7 +17,7 @@ const INFINITY: f64 = f64::INFINITY;
 const NAN: f64 = f64::NAN;
 
 pub fn all<B: Backend>() -> Vec<Scenario<B>> {
-    vec![
+    let own: Vec<Scenario<B>> = vec![
         ("non_finite_logits", non_finite_logits),
         ("ties", ties),
         ("strided_logits", strided_logits),
@@ -40,7 +42,8 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("activation_overflow", activation_overflow),
         ("square_weights", square_weights),
         ("offsets_past_32_bits_slow", offsets_past_32_bits),
-    ]
+    ];
+    [own, training::all()].concat()
 }
 
 /// `values` as a matrix of this many rows.

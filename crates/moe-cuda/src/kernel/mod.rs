@@ -4,17 +4,18 @@ use std::ffi::CStr;
 
 use moe_core::{DType, Result};
 
+use crate::activation::Function;
 use crate::arguments::dtype_code;
 use crate::cache;
-use crate::hopper::Tiling;
-use crate::matmul::Form;
+use crate::hopper::{Exit, Tiling};
+use crate::matmul::Variant;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::permute::Packets;
 use crate::routing::ChoiceKind;
 
 macro_rules! file {
     ($name:literal) => {
-        ($name, include_str!(concat!("../kernels/", $name)))
+        ($name, include_str!(concat!("../../kernels/", $name)))
     };
 }
 
@@ -24,14 +25,23 @@ const HEADERS: &[(&str, &str)] = &[
     file!("groups.cuh"),
     file!("pair_lists.cuh"),
     file!("counting_sort.cuh"),
+    file!("scores.cuh"),
+    file!("activation.cuh"),
     file!("matmul.cuh"),
+    file!("epilogue.cuh"),
     file!("ampere.cuh"),
     file!("hopper.cuh"),
+    file!("hopper_gather.cuh"),
+    file!("hopper_strips.cuh"),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
     TopK { logits: DType, grouped: bool },
+    TopKBackward,
+    SumLossParts,
+    FinishLosses,
+    LossesBackward,
     CountPairs(ChoiceKind),
     PlacePairs(ChoiceKind),
     FindFirstPositions,
@@ -43,11 +53,13 @@ pub(crate) enum Kernel {
     Combine(Packets),
     PairDot(Packets),
     Scales(Packets),
-    Activate,
+    Activate(Packets, Function),
+    ActivateBackward(Packets, Function),
+    BiasGradient(Packets),
     ZeroGaps,
-    MatmulFma { form: Form, extras: bool },
-    MatmulMma { form: Form, extras: bool, element: DType },
-    MatmulHopper { form: Form, extras: bool, element: DType, tiling: Tiling, staged: bool },
+    MatmulFma(Variant),
+    MatmulMma { variant: Variant, element: DType },
+    MatmulHopper { variant: Variant, element: DType, tiling: Tiling, exit: Exit },
     Hold,
     PeakF32,
     Peak16Bit,
@@ -86,6 +98,10 @@ impl Kernel {
     fn source(&self) -> ((&'static str, &'static str), &'static CStr) {
         match self {
             Self::TopK { .. } => (file!("top_k.cu"), c"top_k"),
+            Self::TopKBackward => (file!("top_k_backward.cu"), c"top_k_backward"),
+            Self::SumLossParts => (file!("losses.cu"), c"sum_loss_parts"),
+            Self::FinishLosses => (file!("losses.cu"), c"finish_losses"),
+            Self::LossesBackward => (file!("losses.cu"), c"losses_backward"),
             Self::CountPairs(_) => (file!("plan.cu"), c"count_pairs"),
             Self::PlacePairs(_) => (file!("plan.cu"), c"place_pairs"),
             Self::FindFirstPositions => (file!("plan.cu"), c"find_first_positions"),
@@ -97,9 +113,11 @@ impl Kernel {
             Self::Combine(_) => (file!("combine.cu"), c"combine"),
             Self::PairDot(_) => (file!("pair_dot.cu"), c"pair_dot"),
             Self::Scales(_) => (file!("scales.cu"), c"scales"),
-            Self::Activate => (file!("activate.cu"), c"activate"),
+            Self::Activate(..) => (file!("activate.cu"), c"activate"),
+            Self::ActivateBackward(..) => (file!("activate.cu"), c"activate_backward"),
+            Self::BiasGradient(_) => (file!("bias_gradient.cu"), c"bias_gradient"),
             Self::ZeroGaps => (file!("zero_gaps.cu"), c"zero_gaps"),
-            Self::MatmulFma { .. } => (file!("matmul_fma.cu"), c"matmul_fma"),
+            Self::MatmulFma(_) => (file!("matmul_fma.cu"), c"matmul_fma"),
             Self::MatmulMma { .. } => (file!("matmul_mma.cu"), c"matmul_mma"),
             Self::MatmulHopper { .. } => (file!("matmul_hopper.cu"), c"matmul_hopper"),
             Self::Hold => (file!("measure.cu"), c"hold"),
@@ -114,6 +132,24 @@ impl Kernel {
 
     fn defines(&self) -> Vec<(&'static str, usize)> {
         let code = |dtype| dtype_code(Some(dtype)) as usize;
+        let of_packets = |packets: Packets| {
+            vec![
+                ("IN", dtype_code(packets.dtypes.map(|[input, _]| input)) as usize),
+                ("OUT", dtype_code(packets.dtypes.map(|[_, output]| output)) as usize),
+                ("WIDTH", packets.width),
+                ("DEPTH", self.packets_per_lane()),
+                ("COPY", packets.copy.into()),
+            ]
+        };
+        let of_function =
+            |function: Function| vec![("CURVE", function.curve as usize), ("GATED", function.gated.into())];
+        let of_variant = |Variant { form, gathered, extras, function }| {
+            [
+                vec![("FORM", form as usize), ("GATHERED", gathered.into()), ("EXTRAS", extras.into())],
+                of_function(function),
+            ]
+            .concat()
+        };
         match *self {
             Self::CountPairs(kind) | Self::PlacePairs(kind) => vec![("CHOICES", kind as usize)],
             Self::ListPairs => vec![("CHOICES", ChoiceKind::Mask as usize)],
@@ -121,27 +157,26 @@ impl Kernel {
             Self::Gather(packets)
             | Self::Combine(packets)
             | Self::PairDot(packets)
-            | Self::Scales(packets) => vec![
-                ("IN", dtype_code(packets.dtypes.map(|[input, _]| input)) as usize),
-                ("OUT", dtype_code(packets.dtypes.map(|[_, output]| output)) as usize),
-                ("WIDTH", packets.width),
-                ("DEPTH", self.packets_per_lane()),
-                ("COPY", packets.copy.into()),
-            ],
-            Self::TopK { logits, grouped } => vec![("LOGITS", code(logits)), ("GROUPED", grouped.into())],
-            Self::MatmulFma { form, extras } => vec![("FORM", form as usize), ("EXTRAS", extras.into())],
-            Self::MatmulMma { form, extras, element } => {
-                vec![("FORM", form as usize), ("EXTRAS", extras.into()), ("ELEMENT", code(element))]
+            | Self::Scales(packets)
+            | Self::BiasGradient(packets) => of_packets(packets),
+            Self::Activate(packets, function) | Self::ActivateBackward(packets, function) => {
+                [of_packets(packets), of_function(function)].concat()
             }
-            Self::MatmulHopper { form, extras, element, tiling, staged } => vec![
-                ("FORM", form as usize),
-                ("EXTRAS", extras.into()),
-                ("ELEMENT", code(element)),
-                ("TILE_WEIGHTS", tiling.weights),
-                ("CLUSTER", tiling.cluster),
-                ("STAGES", tiling.stages()),
-                ("STAGED", staged.into()),
-            ],
+            Self::TopK { logits, grouped } => vec![("LOGITS", code(logits)), ("GROUPED", grouped.into())],
+            Self::MatmulFma(variant) => of_variant(variant),
+            Self::MatmulMma { variant, element } => {
+                [of_variant(variant), vec![("ELEMENT", code(element))]].concat()
+            }
+            Self::MatmulHopper { variant, element, tiling, exit } => {
+                let own = vec![
+                    ("ELEMENT", code(element)),
+                    ("TILE_WEIGHTS", tiling.weights),
+                    ("CLUSTER", tiling.cluster),
+                    ("STAGES", tiling.stages()),
+                    ("EXIT", exit as usize),
+                ];
+                [of_variant(variant), own].concat()
+            }
             _ => Vec::new(),
         }
     }
@@ -192,63 +227,4 @@ impl Kernel {
 }
 
 #[cfg(test)]
-mod tests {
-    use rayon::prelude::*;
-
-    use super::*;
-
-    /// A kernel for each file and setting that the back end can ask for on `target`.
-    fn kernels(target: Target) -> Vec<Kernel> {
-        use Kernel::*;
-        let mut kernels = vec![PlaceKeys, Index(IndexKernel::Fill), Activate, ZeroGaps, PeakF32];
-        kernels.extend([ChoiceKind::Ids, ChoiceKind::Mask, ChoiceKind::Sorted].map(PlacePairs));
-        for grouped in [false, true] {
-            kernels.extend([DType::F32, DType::F16, DType::BF16].map(|logits| TopK { logits, grouped }));
-        }
-        for packets in Packets::all() {
-            kernels.push(Gather(packets));
-            kernels.extend([Combine(packets), PairDot(packets)].into_iter().filter(|_| !packets.copy));
-            let takes_scales =
-                packets.dtypes.is_none_or(|[input, output]| input == output && input.size() > 1);
-            kernels.extend((takes_scales && !packets.copy).then_some(Scales(packets)));
-        }
-        let forms = [Form::Plain, Form::GatheredSwiGlu, Form::TransposedWeights, Form::WeightGradient];
-        for (form, extras) in
-            forms.into_iter().flat_map(|form| [(form, false), (form, form != Form::GatheredSwiGlu)])
-        {
-            kernels.push(MatmulFma { form, extras });
-            for element in [DType::F16, DType::BF16] {
-                kernels.extend((target.features >= 80).then_some(MatmulMma { form, extras, element }));
-                for tiling in Tiling::all(form).filter(|_| target.has_wgmma()) {
-                    kernels.extend([false, !extras].map(|staged| MatmulHopper {
-                        form,
-                        extras,
-                        element,
-                        tiling,
-                        staged,
-                    }));
-                }
-            }
-        }
-        kernels.dedup();
-        kernels
-    }
-
-    #[test]
-    #[ignore = "needs NVRTC 12.8 or later"]
-    fn every_kernel_compiles_for_every_card() {
-        let nvrtc = Nvrtc::find(None).unwrap();
-        for card in [90, 75, 80, 89, 100, 120] {
-            let target = nvrtc.target(card, card).unwrap();
-            assert!(target.machine_code, "NVRTC {} does not know sm_{card}", nvrtc.version());
-            kernels(target).par_iter().for_each(|kernel| {
-                let image = kernel.image(&nvrtc, target).unwrap_or_else(|error| panic!("{error}"));
-                let entry = kernel.entry().to_bytes_with_nul();
-                assert!(
-                    image.windows(entry.len()).any(|bytes| bytes == entry),
-                    "{kernel:?} lacks its entry point"
-                );
-            });
-        }
-    }
-}
+mod tests;

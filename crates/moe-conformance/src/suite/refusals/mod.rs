@@ -1,5 +1,7 @@
 //! Bad input gives an error that names the argument, and leaves the output untouched.
 
+mod training;
+
 use moe_core::DType::{BF16, F32, I32};
 use moe_core::*;
 
@@ -7,7 +9,7 @@ use super::placed::{Placed, Placement};
 use super::{Outcome, Scenario};
 
 pub fn all<B: Backend>() -> Vec<Scenario<B>> {
-    vec![
+    let own: Vec<Scenario<B>> = vec![
         ("top_k", bad_top_k),
         ("routing", bad_routing),
         ("permute", bad_permute),
@@ -18,7 +20,8 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("experts", bad_experts),
         ("layer", bad_layer),
         ("memory", bad_memory),
-    ]
+    ];
+    [own, training::all()].concat()
 }
 
 pub fn expect_refusal<T>(result: Result<T>, words: &str) -> Outcome {
@@ -152,10 +155,13 @@ fn bad_integers<B: Backend>(device: &B) -> Outcome {
     expect_refusal(sort(device, &keys, Some(17)), "`end_bit` is 17")?;
     expect_refusal(sort(device, &floats, None), "`keys` is f32")?;
     let mut small = Scratch::for_sort(device, 2, keys.dtype())?;
-    expect_refusal(
-        sort_into(device, &mut zeros(DType::I16, &[6])?, &mut zeros(I32, &[6])?, &keys, None, &mut small),
-        "`scratch`",
-    )?;
+    // A back end need not ask for any.
+    if small.byte_count() < Scratch::for_sort(device, 6, keys.dtype())?.byte_count() {
+        expect_refusal(
+            sort_into(device, &mut zeros(DType::I16, &[6])?, &mut zeros(I32, &[6])?, &keys, None, &mut small),
+            "`scratch`",
+        )?;
+    }
     expect_refusal(histogram(device, &floats, 3), "`x` is f32")?;
     expect_refusal(histogram(device, &keys, usize::MAX), "`bins` is")?;
     expect_refusal(histogram_into(device, &mut zeros(I32, &[2, 3])?, &keys), "`out` has shape [2, 3]")?;
@@ -285,7 +291,7 @@ fn bad_layer<B: Backend>(device: &B) -> Outcome {
     let workspaces = [
         (layer.workspace(7, F32)?, "is for 7"),
         (layer.workspace(8, BF16)?, "of bf16"),
-        (other.workspace(8, F32)?, "[5, 3, 4, 1]"),
+        (other.workspace(8, F32)?, "top_k: 1"),
     ];
     for (mut workspace, words) in workspaces {
         refuses(device, x.shape(), words, |out| layer.forward_into(out, &x, &mut workspace))?;

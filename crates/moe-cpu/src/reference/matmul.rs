@@ -1,14 +1,12 @@
-//! Matrix products, and the experts built from them.
+//! Matrix products, and their gradients.
 
 use std::ops::Range;
 
-use moe_core::{Activation, Result};
+use moe_core::Result;
 use ndarray::{Array2, Array3, ArrayView2, ArrayView3, s};
 use num_traits::Float;
 
-use super::top_k::sigmoid;
-use super::{Plan, combine, expect_groups, expect_shape, gather};
-use crate::unsupported;
+use super::{expect_groups, expect_shape};
 
 /// `out[r] = weight * x[r]`, with `weight` of `[outputs, inputs]`.
 pub fn linear<F: Float + 'static>(x: ArrayView2<'_, F>, weight: ArrayView2<'_, F>) -> Result<Array2<F>> {
@@ -53,37 +51,10 @@ pub fn weight_gradient<F: Float + 'static>(
     Ok(out)
 }
 
-/// `activation` of each row. See [`moe_core::activate`].
-pub fn activate<F: Float>(x: ArrayView2<'_, F>, activation: Activation) -> Result<Array2<F>> {
-    let Activation::SwiGlu = activation else { return Err(unsupported("activate", "this activation")) };
-    let width = x.ncols() / 2;
-    expect_shape("activate", "x", x.shape(), &[x.nrows(), 2 * width])?;
-    Ok(Array2::from_shape_fn((x.nrows(), width), |(row, column)| {
-        let (gate, up) = (x[[row, column]], x[[row, width + column]]);
-        gate * sigmoid(gate) * up
+/// The sum of each group's rows. See [`moe_core::bias_gradient_into`].
+pub fn bias_gradient<F: Float>(gradient: ArrayView2<'_, F>, groups: &[Range<usize>]) -> Result<Array2<F>> {
+    expect_groups("bias_gradient", groups, gradient.nrows())?;
+    Ok(Array2::from_shape_fn((groups.len(), gradient.ncols()), |(group, column)| {
+        gradient.slice(s![groups[group].clone(), column]).sum()
     }))
-}
-
-/// One expert on every row of `x`, with `gate_up` of `[2I, H]` and `down` of `[H, I]`.
-pub fn mlp<F: Float + 'static>(
-    x: ArrayView2<'_, F>,
-    gate_up: ArrayView2<'_, F>,
-    down: ArrayView2<'_, F>,
-    activation: Activation,
-) -> Result<Array2<F>> {
-    linear(activate(linear(x, gate_up)?.view(), activation)?.view(), down)
-}
-
-/// Each token's weighted sum of its experts' outputs. See [`moe_core::experts`].
-pub fn experts<F: Float + 'static>(
-    x: ArrayView2<'_, F>,
-    gate_up: ArrayView3<'_, F>,
-    down: ArrayView3<'_, F>,
-    activation: Activation,
-    weights: ArrayView2<'_, F>,
-    plan: &Plan,
-) -> Result<Array2<F>> {
-    let projected = grouped_matmul(gather(x, None, plan)?.view(), gate_up, plan.groups())?;
-    let results = grouped_matmul(activate(projected.view(), activation)?.view(), down, plan.groups())?;
-    combine(results.view(), Some(weights), plan)
 }

@@ -1,0 +1,195 @@
+//! A layer's backward pass.
+
+use super::{CHECK, Layer, Tape};
+use crate::check::{WIDE_FLOATS, is};
+use crate::contract::{
+    BiasGradientRequest, Device, ExpertsBackwardRequest, MatmulRequest, Runs, TopKBackwardRequest,
+    WeightGradientRequest,
+};
+use crate::{
+    Backend, DType, ExpertsPass, Gradients, Layout, OutputMode, Parameter, Result, Scratch, Tensor, View,
+    ViewMut, convert_into,
+};
+
+/// The router's gradient is a few tiles, each summed over every token. Cutting the tokens into parts fills a GPU.
+const TOKENS_PER_PART: usize = 512;
+const MAX_PARTS: usize = 16;
+
+/// The result of [`Layer::backward`], each in the shape and dtype of what it is the gradient of.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct LayerGradients<B: Device> {
+    /// Of the tokens.
+    pub input: Tensor<B>,
+    /// In the order of [`Layer::parameters`].
+    pub parameters: Vec<(Parameter, Tensor<B>)>,
+}
+
+/// The same tensors as destinations, for the next step.
+impl<'a, B: Device> From<&'a mut LayerGradients<B>> for Gradients<'a, B> {
+    fn from(all: &'a mut LayerGradients<B>) -> Self {
+        let with = |gradients: Self, (parameter, out): &'a mut (Parameter, Tensor<B>)| {
+            gradients.parameter(*parameter, out)
+        };
+        all.parameters.iter_mut().fold(Self::new().input(&mut all.input), with)
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    /// Scratch for both passes on up to `tokens` tokens of `dtype`. Layers of one shape can share it.
+    pub fn training_scratch(&self, tokens: usize, dtype: DType) -> Result<Scratch<B>> {
+        let forward =
+            self.device().experts_scratch(self.experts().shape(self.rows(tokens, dtype)?, dtype))?;
+        Scratch::allocate(self.device(), &[forward, self.backward_scratch(tokens, dtype)?])
+    }
+
+    /// Every gradient, from the `gradient` of the output and the `x` and `tape` of [`forward_taped`](Self::forward_taped).
+    pub fn backward<'g, 'x>(
+        &self,
+        gradient: impl Into<View<'g, B>>,
+        x: impl Into<View<'x, B>>,
+        tape: &Tape<B>,
+    ) -> Result<LayerGradients<B>> {
+        let x = x.into();
+        let mut scratch = self.training_scratch(self.token_rows("x", x)?.shape()[0], x.dtype())?;
+        let like = |view: View<'_, B>| Tensor::empty(self.device(), view.dtype(), view.shape());
+        let parameters =
+            self.parameters().map(|(parameter, view)| Ok((parameter, like(view)?))).collect::<Result<_>>()?;
+        let mut all = LayerGradients { input: like(x)?, parameters };
+        self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
+        Ok(all)
+    }
+
+    /// [`backward`](Self::backward) into the `gradients` that are wanted.
+    ///
+    /// `logits_gradient`, `[T, E]`, is that of any loss on the logits themselves: see
+    /// [`RouterLosses`](crate::RouterLosses). `x` and the parameters must be as they were in the forward pass.
+    pub fn backward_into<'g, 'x>(
+        &self,
+        mut gradients: Gradients<'_, B>,
+        gradient: impl Into<View<'g, B>>,
+        logits_gradient: Option<View<'_, B>>,
+        x: impl Into<View<'x, B>>,
+        tape: &Tape<B>,
+        scratch: &mut Scratch<B>,
+    ) -> Result<()> {
+        let (device, experts) = (self.device(), self.experts());
+        let [gradient, x] =
+            self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
+        let inputs = ExpertsPass::new(device, x, &experts, tape.expert_weights(), tape.routing())?.inputs;
+        let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
+        let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
+        let (parts, mut of_logits, mut of_weights) = (own(), own(), own());
+        let mut of_x = gradients.input.take().map(ViewMut::flatten_rows).transpose()?;
+
+        device.experts_backward(ExpertsBackwardRequest {
+            gradients: gradients
+                .of_experts(of_x.as_mut().map(ViewMut::view_mut), Some(of_weights.view_mut())),
+            gradient,
+            pre_activation: tape.pre_activation(),
+            inputs,
+            scratch,
+        })?;
+        if let Some(out) = gradients.routing_weights.take() {
+            convert_into(device, out, of_weights.view())?;
+        }
+        device.top_k_backward(TopKBackwardRequest {
+            out: of_logits.view_mut(),
+            base: logits_gradient,
+            gradient: of_weights.view(),
+            logits: tape.logits(),
+            experts: tape.expert_ids(),
+            rule: self.gate.0,
+        })?;
+        if let Some(out) = of_x {
+            let product = MatmulRequest::linear(out, of_logits.view(), self.router().transpose(0, 1)?)?;
+            device.grouped_matmul(MatmulRequest { mode: OutputMode::Add, ..product })?;
+        }
+        self.router_gradients(gradients, of_logits.view(), x, parts)
+    }
+
+    /// `parts` is f32 `[E, parts, more than H]`, for the sums over each part of the tokens. Column `H` is the bias's.
+    fn router_gradients(
+        &self,
+        mut gradients: Gradients<'_, B>,
+        of_logits: View<'_, B>,
+        x: View<'_, B>,
+        mut parts: ViewMut<'_, B>,
+    ) -> Result<()> {
+        let (device, add) = (self.device(), gradients.accumulate);
+        let (experts, count, hidden) = (parts.shape()[0], parts.shape()[1], x.shape()[1]);
+        let of_tokens = Runs::Even { rows: x.shape()[0], count };
+        if let Some(out) = gradients.take(Parameter::Router) {
+            let mut parts = parts.view_mut().narrow(2, 0, hidden)?;
+            device.weight_gradient(WeightGradientRequest::new(
+                parts.view_mut().transpose(0, 1)?,
+                [of_logits, x],
+                of_tokens,
+                false,
+            ))?;
+            let of_parts = Runs::Even { rows: experts * count, count: experts };
+            device.bias_gradient(BiasGradientRequest::new(
+                out,
+                parts.view().flatten_rows()?,
+                of_parts,
+                add,
+            ))?;
+        }
+        if let Some(out) = gradients.take(Parameter::RouterBias) {
+            let mut parts = parts.transpose(0, 2)?.select(hidden)?;
+            device.bias_gradient(BiasGradientRequest::new(parts.view_mut(), of_logits, of_tokens, false))?;
+            let of_parts = Runs::Even { rows: count, count: 1 };
+            device.bias_gradient(BiasGradientRequest::new(
+                out.flatten_rows()?,
+                parts.view(),
+                of_parts,
+                add,
+            ))?;
+        }
+        Ok(())
+    }
+
+    /// The experts' scratch, and then the gradients of the weights and of the logits, and the router's parts.
+    fn backward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
+        let shape = self.experts().shape(self.rows(tokens, dtype)?, dtype);
+        let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
+        CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
+        let mut layouts = self.device().experts_backward_scratch(shape)?;
+        layouts.extend([
+            Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?,
+            // It meets both the tokens and the router in a matmul, which is fast when all agree.
+            Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
+            Layout::contiguous(DType::F32, &[experts, parts, (shape.hidden + 1).next_multiple_of(4)])?,
+        ]);
+        Ok(layouts)
+    }
+
+    /// Returns `gradient` and `x` as `[T, H]`.
+    fn check_backward<'a>(
+        &self,
+        gradients: &Gradients<'_, B>,
+        gradient: View<'a, B>,
+        logits_gradient: Option<View<'_, B>>,
+        x: View<'a, B>,
+        tape: &Tape<B>,
+    ) -> Result<[View<'a, B>; 2]> {
+        let rows = self.token_rows("x", x)?;
+        let (tokens, taped) = (rows.shape()[0], tape.routing().tokens());
+        self.check_tape("tape", tape, rows)?;
+        CHECK.that(tokens == taped, || {
+            format!("`x` has {tokens} tokens, but `tape` holds a forward pass of {taped}")
+        })?;
+        if let Some(view) = logits_gradient {
+            let shape = [is("tokens", tokens), is("experts", self.router.shape()[0])];
+            CHECK.tensor("logits_gradient", view.layout(), WIDE_FLOATS, shape)?;
+            self.device().check_memory(CHECK.0, "logits_gradient", view.memory())?;
+        }
+        let shape_of =
+            |wanted| Some(self.parameters().find(|&(parameter, _)| parameter == wanted)?.1.shape().to_vec());
+        gradients.validate(CHECK, self.device(), [x.shape(), tape.expert_weights().shape()], shape_of)?;
+        if let Some(out) = &gradients.input {
+            self.token_rows("gradients.input", out.view())?;
+        }
+        Ok([self.rows_like("gradient", gradient, x)?, rows])
+    }
+}

@@ -1,0 +1,152 @@
+//! What a call of a layer leaves behind.
+
+use super::{CHECK, Layer};
+use crate::check::WIDE_FLOATS;
+use crate::contract::Device;
+use crate::{Backend, DType, Result, Routing, Scratch, Tensor, TopK, View};
+
+/// What a forward pass keeps for the backward one: the router's results and the experts' pre-activation.
+#[derive(Debug)]
+pub struct Tape<B: Device> {
+    made_for: Sizes,
+    pub(super) logits: Tensor<B>,
+    pub(super) top: TopK<B>,
+    pub(super) routing: Routing<B>,
+    /// It has no rows inside a [`Workspace`].
+    pub(super) pre_activation: Tensor<B>,
+}
+
+/// Everything that [`Layer::forward_into`] needs between its input and its output.
+#[derive(Debug)]
+pub struct Workspace<B: Device> {
+    pub(super) tape: Tape<B>,
+    pub(super) scratch: Scratch<B>,
+}
+
+/// What layers must agree on to share a tape or a workspace.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Sizes {
+    hidden: usize,
+    width: usize,
+    projected: usize,
+    experts: usize,
+    top_k: usize,
+    capacity_factor: Option<f64>,
+}
+
+impl<B: Backend> Layer<B> {
+    /// Room for inputs of `dtype` with up to `tokens` tokens. Layers of one shape can share it.
+    pub fn workspace(&self, tokens: usize, dtype: DType) -> Result<Workspace<B>> {
+        let rows = self.rows(tokens, dtype)?;
+        let scratch = Scratch::for_experts(self.device(), &self.experts(), rows, dtype)?;
+        Ok(Workspace { tape: self.tape_of_rows(tokens, 0, dtype)?, scratch })
+    }
+
+    /// A tape for inputs of `dtype` with up to `tokens` tokens. Each layer in training needs its own.
+    pub fn tape(&self, tokens: usize, dtype: DType) -> Result<Tape<B>> {
+        self.tape_of_rows(tokens, self.rows(tokens, dtype)?, dtype)
+    }
+
+    /// Checks a size and a dtype of input, and returns the rows that it takes.
+    pub(super) fn rows(&self, tokens: usize, dtype: DType) -> Result<usize> {
+        CHECK.dtype("dtype", dtype, WIDE_FLOATS)?;
+        let pairs = CHECK.extent("the number of pairs", tokens.saturating_mul(self.gate.top_k()))?;
+        self.spec(tokens)?.rows(CHECK, pairs)
+    }
+
+    fn tape_of_rows(&self, tokens: usize, rows: usize, dtype: DType) -> Result<Tape<B>> {
+        let (device, sizes) = (self.device(), self.sizes());
+        Ok(Tape {
+            made_for: sizes,
+            routing: Routing::with_room(device, [tokens, sizes.top_k], self.spec(tokens)?)?,
+            logits: Tensor::empty(device, DType::F32, &[tokens, sizes.experts])?,
+            top: TopK::empty(device, tokens, sizes.top_k)?,
+            pre_activation: Tensor::empty(device, dtype, &[rows, sizes.projected])?,
+        })
+    }
+
+    fn sizes(&self) -> Sizes {
+        let experts = self.experts();
+        Sizes {
+            hidden: experts.hidden(),
+            width: experts.width(),
+            projected: experts.projected(),
+            experts: experts.count(),
+            top_k: self.gate.top_k(),
+            capacity_factor: self.capacity_factor,
+        }
+    }
+
+    /// Checks that `tape`, the argument `name`, has room for `x`, `[T, H]`.
+    pub(super) fn check_tape(&self, name: &str, tape: &Tape<B>, x: View<'_, B>) -> Result<()> {
+        let (tokens, room, dtype) = (x.shape()[0], tape.logits.shape()[0], tape.pre_activation.dtype());
+        CHECK.that(tokens <= room && x.dtype() == dtype, || {
+            format!("`x` has {tokens} tokens of {}, but `{name}` is for {room} of {dtype}", x.dtype())
+        })?;
+        let (made_for, needed) = (tape.made_for, self.sizes());
+        CHECK.that(made_for == needed, || {
+            format!("`{name}` is for {made_for:?}, but the layer has {needed:?}")
+        })?;
+        self.device().check_memory(CHECK.0, name, tape.logits.view().memory())
+    }
+}
+
+impl<B: Device> Tape<B> {
+    /// The last call's plan.
+    pub fn routing(&self) -> &Routing<B> {
+        &self.routing
+    }
+
+    /// The last call's logits: f32 `[T, E]`.
+    pub fn logits(&self) -> View<'_, B> {
+        first_rows(&self.logits, self.routing.tokens())
+    }
+
+    /// The last call's choices: i32 `[T, K]`, best first.
+    pub fn expert_ids(&self) -> View<'_, B> {
+        first_rows(&self.top.experts, self.routing.tokens())
+    }
+
+    /// The weights of those choices: f32 `[T, K]`.
+    pub fn expert_weights(&self) -> View<'_, B> {
+        first_rows(&self.top.weights, self.routing.tokens())
+    }
+
+    /// The last call's first projection, with a row for each of the routing's. Unused rows hold anything.
+    pub fn pre_activation(&self) -> View<'_, B> {
+        first_rows(&self.pre_activation, self.routing.rows())
+    }
+
+    /// The bytes held on the device.
+    pub fn byte_count(&self) -> usize {
+        let tensors = [&self.logits, &self.top.experts, &self.top.weights, &self.pre_activation];
+        self.routing.byte_count()
+            + tensors.iter().map(|tensor| tensor.view().layout().byte_end()).sum::<usize>()
+    }
+}
+
+impl<B: Device> Workspace<B> {
+    /// The last call's plan.
+    pub fn routing(&self) -> &Routing<B> {
+        self.tape.routing()
+    }
+
+    /// The last call's logits: f32 `[T, E]`.
+    pub fn logits(&self) -> View<'_, B> {
+        self.tape.logits()
+    }
+
+    /// The last call's choices: i32 `[T, K]`, best first.
+    pub fn expert_ids(&self) -> View<'_, B> {
+        self.tape.expert_ids()
+    }
+
+    /// The weights of those choices: f32 `[T, K]`.
+    pub fn expert_weights(&self) -> View<'_, B> {
+        self.tape.expert_weights()
+    }
+}
+
+fn first_rows<B: Device>(matrix: &Tensor<B>, rows: usize) -> View<'_, B> {
+    matrix.view().narrow(0, 0, rows).expect("the last call fitted")
+}

@@ -1,0 +1,89 @@
+//! Every kernel must compile for every card.
+
+use rayon::prelude::*;
+
+use super::*;
+use crate::activation::Curve;
+use crate::matmul::Form;
+
+/// Every activation.
+const FUNCTIONS: [(Curve, bool); 8] = [
+    (Curve::Silu, true),
+    (Curve::ClampedSilu, true),
+    (Curve::Gelu, true),
+    (Curve::GeluTanh, true),
+    (Curve::Gelu, false),
+    (Curve::GeluTanh, false),
+    (Curve::Relu, false),
+    (Curve::ReluSquared, false),
+];
+
+/// Each form with and without the gather, and each activation. The other settings take turns, since all their
+/// combinations would take an hour.
+fn matmuls(target: Target) -> Vec<Kernel> {
+    let forms = [Form::Plain, Form::TransposedWeights, Form::WeightGradient];
+    let plain = forms
+        .into_iter()
+        .flat_map(|form| [false, true].map(|gathered| (form, gathered, Function::default())));
+    let activated = FUNCTIONS
+        .into_iter()
+        .zip([0, 1, 0, 1, 1, 0, 0, 1])
+        .map(|((curve, gated), form)| (forms[form], true, Function { curve, gated }));
+    let mut kernels = Vec::new();
+    for (turn, (form, gathered, function)) in plain.chain(activated).enumerate() {
+        let (variant, element) = (
+            Variant { form, gathered, extras: turn % 3 == 1, function },
+            [DType::BF16, DType::F16][turn / 2 % 2],
+        );
+        kernels.push(Kernel::MatmulFma(variant));
+        kernels.extend((target.features >= 80).then_some(Kernel::MatmulMma { variant, element }));
+        let exits = &[Exit::Strips, Exit::Direct, Exit::TransposedStrips]
+            [..2 + usize::from(form == Form::WeightGradient)];
+        for (tiling, &exit) in
+            Tiling::all(variant).zip(exits.iter().cycle().skip(turn)).filter(|_| target.has_wgmma())
+        {
+            kernels.push(Kernel::MatmulHopper { variant, element, tiling, exit });
+        }
+    }
+    kernels
+}
+
+/// A kernel for each file and setting that the back end can ask for on `target`.
+fn kernels(target: Target) -> Vec<Kernel> {
+    use Kernel::*;
+    let mut kernels =
+        vec![TopKBackward, FinishLosses, PlaceKeys, Index(IndexKernel::Fill), ZeroGaps, PeakF32];
+    kernels.extend([ChoiceKind::Ids, ChoiceKind::Mask, ChoiceKind::Sorted].map(PlacePairs));
+    for grouped in [false, true] {
+        kernels.extend([DType::F32, DType::F16, DType::BF16].map(|logits| TopK { logits, grouped }));
+    }
+    for packets in Packets::all() {
+        kernels.push(Gather(packets));
+        kernels.extend([Combine(packets), PairDot(packets)].into_iter().filter(|_| !packets.copy));
+        let is_alike = packets.dtypes.is_none_or(|[input, output]| input == output && input.size() > 1);
+        if is_alike && !packets.copy {
+            kernels.extend([Scales(packets), BiasGradient(packets)]);
+            kernels.extend(FUNCTIONS.map(|(curve, gated)| Activate(packets, Function { curve, gated })));
+        }
+    }
+    kernels.extend(matmuls(target));
+    kernels
+}
+
+#[test]
+#[ignore = "needs NVRTC 12.8 or later"]
+fn every_kernel_compiles_for_every_card() {
+    let nvrtc = Nvrtc::find(None).unwrap();
+    for card in [90, 75, 80, 89, 100, 120] {
+        let target = nvrtc.target(card, card).unwrap();
+        assert!(target.machine_code, "NVRTC {} does not know sm_{card}", nvrtc.version());
+        kernels(target).par_iter().for_each(|kernel| {
+            let image = kernel.image(&nvrtc, target).unwrap_or_else(|error| panic!("{error}"));
+            let entry = kernel.entry().to_bytes_with_nul();
+            assert!(
+                image.windows(entry.len()).any(|bytes| bytes == entry),
+                "{kernel:?} lacks its entry point"
+            );
+        });
+    }
+}
