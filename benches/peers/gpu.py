@@ -1,5 +1,6 @@
 """Times PyTorch on the GPU workloads: python gpu.py [PREFIX...]"""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -36,6 +37,13 @@ def layers() -> None:
             )
 
 
+def kept_bytes(forward: Callable[[], torch.Tensor]) -> int:
+    """What a forward pass holds for the backward one, apart from its result."""
+    before = torch.cuda.memory_allocated()
+    y = forward()
+    return int(torch.cuda.memory_allocated() - before - y.nbytes)
+
+
 def training() -> None:
     for name, shape in ({"granite": GRANITE} | LARGE_SHAPES).items():
         if selected(workload := f"train/{name}"):
@@ -44,9 +52,7 @@ def training() -> None:
             inputs = [tensor.clone().requires_grad_() for tensor in (x, *random_weights(shape, BF16, "cuda"))]
             compiled = torch.compile(layer, dynamic=False)
             time = median_us(partial(gradients, compiled, inputs, shape.top_k, gradient))
-            before = torch.cuda.memory_allocated()
-            y = compiled(*inputs, shape.top_k)
-            kept = torch.cuda.memory_allocated() - before - y.nbytes
+            kept = kept_bytes(partial(compiled, *inputs, shape.top_k))
             report(workload, "torch.compile", BF16, time, flops=3 * shape.flops, kept_bytes=kept)
 
 
