@@ -65,7 +65,20 @@ template <int DTYPE> struct Packet {
 template <> struct Packet<ANY> {
     float value;
 
-    void load(const Matrix& matrix, int row, int column) { value = load_float(matrix, row, column); }
+    // Without branches: NVRTC's time grows exponentially with a run of branches on the same dtype.
+    void load(const Matrix& matrix, int row, int column) {
+        const int dtype = matrix.dtype;
+        uint32 bits = 0;
+        asm volatile(
+            "{ .reg .pred p;"
+            "setp.eq.s32 p, %2, 4; @p ld.global.u32 %0, [%1];"
+            "setp.eq.s32 p, %2, 2; @p ld.global.u16 %0, [%1];"
+            "setp.eq.s32 p, %2, 1; @p ld.global.u8 %0, [%1]; }"
+            : "+r"(bits) : "l"(matrix.at(row, column)), "r"(size_of(dtype)) : "memory");
+        const float as_f32 = __uint_as_float(bits << (dtype == BF16 ? 16 : 0));
+        const float as_f16 = decode<F16>(bits << (dtype == F8E5M2 ? 8 : 0)), as_e4m3 = decode<F8E4M3>(bits);
+        value = dtype == F32 || dtype == BF16 ? as_f32 : dtype == F8E4M3 ? as_e4m3 : as_f16;
+    }
     void store(const Matrix& matrix, int row, int column) const { store_float(matrix.at(row, column), matrix.dtype, value); }
     float get(int) const { return value; }
     void set(const float (&values)[WIDTH]) { value = values[0]; }
