@@ -35,13 +35,32 @@ impl<'a> Transfer<'a> {
         self.x.columns * self.x.dtype.size()
     }
 
+    fn keeps_bits(&self) -> bool {
+        self.x.dtype == self.out.dtype() && self.x_scales.is_none() && self.out_scales.is_none()
+    }
+
+    /// Copies each token to its rows. Reading in order is faster than writing in order: only loads are waited for.
+    fn spread_tokens(&self, cpu: &Cpu, routing: &Routing<Cpu>) {
+        let (row_of_pair, top_k) = (indices(routing.row_of_pair()), routing.top_k());
+        for_each_range(self.x.rows, self.row_bytes().saturating_mul(top_k), |tokens| {
+            with_simd!(cpu, |simd| for token in tokens {
+                for &row in row_of_pair[token * top_k..][..top_k].iter().filter(|&&row| row >= 0) {
+                    // SAFETY: a row has one pair, and so one token and one thread.
+                    unsafe { self.out.copy_row(simd, row as usize, &self.x, token) };
+                }
+            });
+            finish_streaming();
+        });
+        let pair_of_row = indices(routing.pair_of_row());
+        for_each_range(pair_of_row.len(), self.row_bytes(), |rows| {
+            // SAFETY: each row is in one range, and so has one thread.
+            rows.filter(|&row| pair_of_row[row] < 0).for_each(|row| unsafe { self.out.clear_row(row) });
+        });
+    }
+
     /// Sets each row of the output to the one term that `term_of` gives it, or to zero.
     fn move_rows(&self, cpu: &Cpu, weighted: bool, term_of: impl Fn(usize) -> Option<Term> + Sync) {
-        if weighted
-            || self.x.dtype != self.out.dtype()
-            || self.x_scales.is_some()
-            || self.out_scales.is_some()
-        {
+        if weighted || !self.keeps_bits() {
             return self.sum_rows(cpu, 1, |row| term_of(row).into_iter());
         }
         for_each_range(self.out.rows(), self.row_bytes(), |rows| {
@@ -145,7 +164,12 @@ impl PermuteOps for Cpu {
         let PermuteRequest { out, x, weights, routing, .. } = request;
         let (pair_of_row, top_k, weights) =
             (indices(routing.pair_of_row()), routing.top_k(), weights.map(Matrix::new));
-        Transfer::new(out, x).move_rows(self, weights.is_some(), |row| {
+        let transfer = Transfer::new(out, x);
+        if weights.is_none() && transfer.keeps_bits() {
+            transfer.spread_tokens(self, routing);
+            return Ok(());
+        }
+        transfer.move_rows(self, weights.is_some(), |row| {
             let pair = usize::try_from(pair_of_row[row]).ok()?;
             Some((pair / top_k, weights.map_or(1.0, |weights| weights.float(pair / top_k, pair % top_k))))
         });
