@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
 use moe_conformance::bench::workloads;
-use moekit::Backend;
 use moekit::contract::Measure;
+use moekit::sparse::SparseBackend;
 
-fn register<B: Backend + Measure>(criterion: &mut Criterion, name: &str, device: &B) {
+fn register<B: SparseBackend + Measure>(criterion: &mut Criterion, name: &str, device: &B) {
     let filtered = std::env::args().skip(1).any(|argument| argument.contains('/'));
     let mut group = criterion.benchmark_group(name);
     group.sampling_mode(SamplingMode::Flat).sample_size(20);

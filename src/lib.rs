@@ -6,6 +6,8 @@
 //! | `cuda` | `Cuda`, for NVIDIA GPUs; it builds with no toolkit |
 //! | `models` | the module `models`, which loads a layer of a checkpoint |
 //!
+//! CSR and block-sparse tensors are in [`sparse`].
+//!
 //! Shapes are written with `T` tokens, hidden size `H`, expert width `I`, `E` experts and `K` choices a
 //! token. A *pair* `p = t * K + k` is token `t`'s `k`-th choice. Each op has an `_into` form that never
 //! allocates on the device, reads back or waits, and that leaves its output untouched if it refuses.
@@ -38,6 +40,7 @@ pub use moe_cpu::Cpu;
 pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaOptions};
 #[cfg(feature = "models")]
 pub use moe_models as models;
+pub use moe_sparse as sparse;
 
 /// What only the CPU back end has.
 #[cfg(feature = "cpu")]

@@ -2,6 +2,7 @@
 
 use moe_conformance::bench::{LayerShape, random_tensor};
 use moekit::contract::Device;
+use moekit::sparse::AttentionBuilder;
 use moekit::{Cpu, DType, RouterLosses};
 
 #[test]
@@ -25,5 +26,22 @@ fn results_do_not_depend_on_the_threads() {
             })
         });
         assert!(one == three && one == many, "{dtype}");
+    }
+}
+
+#[test]
+fn sparse_results_do_not_depend_on_the_threads() {
+    let (cpu, builder) = (Cpu::new(), AttentionBuilder::new(2048).sliding_window(100).global_tokens([3]));
+    let cases = [(builder.csr(&cpu), &[2, 2048, 136][..]), (builder.blocks(&cpu, 2, 32), &[1, 2, 2048, 136])];
+    for (attention, shape) in cases {
+        let (attention, x) = (attention.unwrap(), random_tensor(&cpu, DType::F32, shape, 1.0, 0).unwrap());
+        let [one, many] = [1, 16].map(|threads| {
+            rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
+                let (y, probabilities) = attention.forward(&x, &x, &x).unwrap();
+                let all = attention.backward(&y, &x, &x, &x, &probabilities).unwrap();
+                [y, all.queries, all.keys, all.values].map(|tensor| tensor.to_bytes().unwrap())
+            })
+        });
+        assert!(one == many, "{shape:?}");
     }
 }

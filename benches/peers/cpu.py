@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from common import GRANITE, report, selected
+from sparse_patterns import csr_steps
 from torch_layer import gradients, layer, random_weights
 
 
@@ -70,7 +71,14 @@ def time_all(prefix: str, dtype: torch.dtype, steps: dict[str, Callable[[], obje
             report(workload, "torch", dtype, median_us(work))
 
 
+def sparse() -> None:
+    for workload, work in csr_steps("cpu"):
+        if selected(workload):
+            report(workload, "torch", torch.float32, median_us(work))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     layers()
     permutations()
+    sparse()

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.sparse import _triton_ops as bsr
 
 from common import GRANITE, LARGE_SHAPES, report, selected
 from gpu_timing import as_graph, median_us
+from sparse_patterns import TOKENS, WIDTH, csr_steps, layout
 from torch_layer import gradients, layer, random_weights
 
 BF16 = torch.bfloat16
@@ -73,9 +76,37 @@ def grouped_matmuls() -> None:
                     report(workload, "torch grouped_mm", BF16, time, flops=2 * len(ids) * inputs * outputs)
 
 
+def csr() -> None:
+    for workload, work in csr_steps("cuda"):
+        if selected(workload):
+            peer = "torch" if workload.startswith("softmax") else "cuSPARSE"
+            report(workload, peer, torch.float32, median_us(work))
+
+
+def blocks(block: int) -> None:
+    flags, (queries, keys, values) = layout(block, "cuda"), randn(3, 8, TOKENS, WIDTH)
+    mask = flags.repeat_interleave(block, 0).repeat_interleave(block, 1)
+    matrix = ((randn(8, TOKENS, TOKENS).abs() + 0.1) * mask).to_sparse_bsr(block)
+    steps = {
+        "spmm": partial(bsr.bsr_dense_mm, matrix, values),
+        "sddmm": partial(bsr.sampled_addmm, matrix, queries, keys.mT, beta=0),
+        "softmax": partial(bsr.bsr_softmax, matrix),
+    }
+    for step, work in steps.items():
+        if selected(workload := f"{step}/block-{block}"):
+            report(workload, "torch Triton BSR", BF16, median_us(work))
+    if block == 128 and selected(workload := "attention/block-128"):
+        rule = create_block_mask(lambda _b, _h, row, column: mask[row, column], None, None, TOKENS, TOKENS)
+        work = partial(torch.compile(flex_attention), queries[None], keys[None], values[None], block_mask=rule)
+        report(workload, "flex_attention", BF16, median_us(work))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     dense()
     layers()
     training()
     grouped_matmuls()
+    csr()
+    for size in (32, 64, 128):
+        blocks(size)

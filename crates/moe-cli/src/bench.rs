@@ -3,8 +3,9 @@
 use std::io::Write;
 
 use moe_conformance::bench::{Limits, Workload, median_time, workloads};
+use moekit::DType;
 use moekit::contract::Measure;
-use moekit::{Backend, DType};
+use moekit::sparse::SparseBackend;
 
 use crate::device::{AnyDevice, with_device};
 use crate::options::BenchOptions;
@@ -54,7 +55,7 @@ fn select(names: &[String]) -> Result<Vec<Workload>> {
         .collect())
 }
 
-fn time_all<B: Backend + Measure>(
+fn time_all<B: SparseBackend + Measure>(
     device: &B,
     backend: &str,
     runs: &[(&Workload, DType)],

@@ -37,6 +37,7 @@ mod permute;
 mod routing;
 mod scales;
 mod simd;
+pub mod sparse;
 
 pub use moe_core::*;
 

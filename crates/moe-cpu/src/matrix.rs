@@ -14,7 +14,7 @@ use crate::simd::{MAX_LANES, Simd, prefetch};
 /// An output this large will not be found in a cache anyway.
 const STREAMED_BYTES: usize = 32 << 20;
 
-/// A view of two axes, or of one as a single row. Its methods check their indices.
+/// The first matrix of a view, which must have one; a vector is a single row. Its methods check their indices.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     data: *const u8,
@@ -41,10 +41,11 @@ impl<'a> Matrix<'a> {
         Self::over(view.memory().as_ptr(), view.layout())
     }
 
+    /// The last two axes of `layout`, or its only one as a row.
     fn over(memory: *const u8, layout: &Layout) -> Self {
         let ([rows, columns], [row_stride, column_stride]) = match (layout.shape(), layout.strides()) {
             (&[columns], &[stride]) => ([1, columns], [0, stride]),
-            (&[rows, columns], &[row_stride, column_stride]) => {
+            (&[.., rows, columns], &[.., row_stride, column_stride]) => {
                 ([rows, columns], [row_stride, column_stride])
             }
             _ => unreachable!("the core checks ranks"),
@@ -52,6 +53,15 @@ impl<'a> Matrix<'a> {
         let (data, dtype) = (memory.wrapping_add(layout.byte_offset()), layout.dtype());
         let column_stride = if columns > 1 { column_stride } else { 1 };
         Self { data, dtype, rows, columns, row_stride, column_stride, memory: PhantomData }
+    }
+
+    /// This matrix, `elements` further on.
+    ///
+    /// # Safety
+    /// The result must lie inside the same view.
+    #[inline(always)]
+    pub unsafe fn shifted(self, elements: usize) -> Self {
+        Self { data: self.data.wrapping_add(elements * self.dtype.size()), ..self }
     }
 
     pub fn transposed(self) -> Self {
@@ -178,12 +188,16 @@ impl<'a> MatrixMut<'a> {
     /// Each matrix of a view of three axes.
     pub fn stack(view: ViewMut<'a, Cpu>) -> impl Iterator<Item = Self> {
         let layout = *view.layout();
-        let (shape, strides) = (layout.shape(), layout.strides());
-        let first = Layout::strided(layout.dtype(), &shape[1..], &strides[1..], layout.byte_offset());
-        let first =
-            Matrix::over(view.into_memory().as_mut_ptr(), &first.expect("it is part of a valid layout"));
-        let step = strides[0] * first.dtype.size();
-        (0..shape[0]).map(move |index| Self(Matrix { data: first.data.wrapping_add(index * step), ..first }))
+        let first = Self::new(view);
+        // SAFETY: these are the view's own matrices.
+        (0..layout.shape()[0]).map(move |index| unsafe { first.shifted(index * layout.strides()[0]) })
+    }
+
+    /// See [`Matrix::shifted`].
+    #[inline(always)]
+    pub unsafe fn shifted(self, elements: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { self.0.shifted(elements) })
     }
 
     /// Adds the elements from `(row, column)` on to `values`. No other thread may write them.

@@ -169,10 +169,15 @@ inline void store_integer(const Matrix& matrix, int64 row, int64 column, int64 v
 
 inline float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
 
-// Good to a few f32 ulps near zero, and far finer than 16-bit results need anywhere.
+// Good to about 2 + |value| f32 ulps, which is far finer than 16-bit results need.
+inline float fast_exp(float value) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.4426950408889634f));
+    return power;
+}
+
 inline float fast_sigmoid(float value) {
-    float power, result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * -1.4426950408889634f));
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + fast_exp(-value)));
     return result;
 }

@@ -27,6 +27,7 @@ mod memory;
 mod nvrtc;
 mod permute;
 mod routing;
+mod sparse;
 mod stream;
 
 use std::ffi::c_void;

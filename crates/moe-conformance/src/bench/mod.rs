@@ -6,6 +6,7 @@ mod data;
 mod layer;
 mod matmul;
 mod permute;
+mod sparse;
 mod verify;
 mod workloads;
 

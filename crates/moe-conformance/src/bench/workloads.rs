@@ -1,10 +1,12 @@
 //! The table of workloads.
 
 use moe_core::DType::{self, BF16, F16, F32, I32};
-use moe_core::{Backend, Result, RoutingSpec};
+use moe_core::{Result, RoutingSpec};
+use moe_sparse::SparseBackend;
 
 use super::matmul::Pass;
 use super::permute::{Permutation, Step};
+use super::sparse::{self, Sparsity};
 use super::{LayerShape, Prepared, layer, matmul};
 
 const GRANITE: LayerShape = LayerShape::GRANITE;
@@ -29,6 +31,7 @@ enum Work {
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
+    Sparse(Sparsity, sparse::Step),
 }
 
 /// Where a workload runs when none is named.
@@ -66,7 +69,7 @@ impl Workload {
     }
 
     /// Puts the data on the device, runs once, and checks the result.
-    pub fn prepare<B: Backend>(&self, device: &B, dtype: DType) -> Result<Prepared> {
+    pub fn prepare<B: SparseBackend>(&self, device: &B, dtype: DType) -> Result<Prepared> {
         match self.work {
             Work::Layer(shape) => layer::forward(device, shape, dtype),
             Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
@@ -74,6 +77,7 @@ impl Workload {
             Work::Decode(shape) => layer::decode(device, shape, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
+            Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
         }
     }
 }
@@ -179,5 +183,29 @@ pub fn workloads() -> Vec<Workload> {
             );
         }
     }
+
+    let csr =
+        [("csr-10", Sparsity::Csr(100)), ("csr-1", Sparsity::Csr(10)), ("csr-skewed", Sparsity::Skewed)];
+    for (op, step) in
+        [("spmm", sparse::Step::Spmm), ("sddmm", sparse::Step::Sddmm), ("softmax", sparse::Step::Softmax)]
+    {
+        for (name, sparsity) in csr {
+            add(format!("{op}/{name}"), &[F32], Suits::Both, Work::Sparse(sparsity, step));
+        }
+        for block in [32, 64, 128] {
+            add(
+                format!("{op}/block-{block}"),
+                &[BF16],
+                Suits::Both,
+                Work::Sparse(Sparsity::Blocks(block), step),
+            );
+        }
+    }
+    add(
+        "attention/block-128".into(),
+        &[BF16],
+        Suits::Both,
+        Work::Sparse(Sparsity::Blocks(128), sparse::Step::Attention),
+    );
     all
 }

@@ -51,6 +51,11 @@ pub fn expect_close<D: Dimension>(
     })
 }
 
+/// For what is not a matter of numbers.
+pub fn expect(holds: bool, claim: &str) -> Outcome {
+    if holds { Ok(()) } else { Err(format!("it does not hold that {claim}").into()) }
+}
+
 /// For indices and copies.
 pub fn expect_equal<D: Dimension>(name: &str, results: &ArrayD<f64>, expected: &Array<f64, D>) -> Outcome {
     compare(name, results, expected, is_same)

@@ -10,13 +10,14 @@ mod operands;
 mod placed;
 mod refusals;
 mod sharing;
+mod sparse;
 mod transformer_engine;
 
 use std::env;
 use std::fmt::Debug;
 
 use libtest_mimic::{Arguments, Trial};
-use moe_core::Backend;
+use moe_sparse::SparseBackend;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
@@ -31,7 +32,7 @@ trait Case: Clone + Debug + Send + 'static {
 
     fn strategy() -> impl Strategy<Value = Self>;
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome;
+    fn check<B: SparseBackend>(&self, device: &B) -> Outcome;
 }
 
 /// A test that is one function.
@@ -54,7 +55,7 @@ impl Suite {
     /// `name` starts each test's name, and its part before any `-` is what `MOEKIT_REQUIRE` lists.
     ///
     /// A `device` that could not be opened gives one ignored test, which shows the reason.
-    pub fn new<B: Backend>(name: &str, device: moe_core::Result<B>) -> Self {
+    pub fn new<B: SparseBackend>(name: &str, device: moe_core::Result<B>) -> Self {
         let mut suite = Self { name: name.into(), tests: Vec::new() };
         match device {
             Ok(device) => suite.add_all(&device),
@@ -73,7 +74,7 @@ impl Suite {
         suite
     }
 
-    fn add_all<B: Backend>(&mut self, device: &B) {
+    fn add_all<B: SparseBackend>(&mut self, device: &B) {
         self.add_case::<B, cases::TopK>(device);
         self.add_case::<B, cases::TopKBackward>(device);
         self.add_case::<B, cases::Losses>(device);
@@ -97,16 +98,19 @@ impl Suite {
         for (name, case) in transformer_engine::grid() {
             self.add(device, "transformer_engine", &name, move |device| case.check(device));
         }
-        for (family, scenarios) in
-            [("known", known::all()), ("refusals", refusals::all()), ("sharing", sharing::all())]
-        {
-            for (name, scenario) in scenarios {
-                self.add(device, family, name, scenario);
-            }
+        self.add_scenarios(device, "known", known::all());
+        self.add_scenarios(device, "refusals", refusals::all());
+        self.add_scenarios(device, "sharing", sharing::all());
+        sparse::add_all(self, device);
+    }
+
+    fn add_scenarios<B: SparseBackend>(&mut self, device: &B, family: &str, scenarios: Vec<Scenario<B>>) {
+        for (name, scenario) in scenarios {
+            self.add(device, family, name, scenario);
         }
     }
 
-    fn add<B: Backend>(
+    fn add<B: SparseBackend>(
         &mut self,
         device: &B,
         family: &str,
@@ -118,7 +122,7 @@ impl Suite {
         self.tests.push(Test { name, ignored, run: Box::new(move || test(&device)) });
     }
 
-    fn add_case<B: Backend, C: Case>(&mut self, device: &B) {
+    fn add_case<B: SparseBackend, C: Case>(&mut self, device: &B) {
         for (name, case) in C::examples() {
             self.add(device, C::OP, name, move |device| case.check(device));
         }

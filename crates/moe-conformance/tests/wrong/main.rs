@@ -4,6 +4,7 @@ mod experts;
 mod host;
 mod losses;
 mod naive;
+mod sparse;
 
 use moe_conformance::Suite;
 use naive::{Fault, Naive};
@@ -25,9 +26,9 @@ fn each_fault_is_caught() {
         (Fault::ScalesIgnored, "convert::random", "`out`"),
         (Fault::StridesIgnored, "convert::random", "`out`"),
         (Fault::WritesPastTheEnd, "activate::random", "outside the output"),
-        (Fault::OperandsInTf32, "matmul::random", "`out`"),
+        (Fault::OperandsInTf32, "::matmul::random", "`out`"),
         (Fault::LastInputSkipped, "experts::random", "`out`"),
-        (Fault::Irreproducible, "matmul::random", "different bits"),
+        (Fault::Irreproducible, "::matmul::random", "different bits"),
         (Fault::EndBitIgnored, "integers::random", "`positions`"),
         (Fault::ScalesLeftOutOfDots, "pair_dot::random", "`out`"),
         (Fault::NeverAdds, "experts::random", "gradient Of("),
@@ -35,7 +36,10 @@ fn each_fault_is_caught() {
         (Fault::GeluGradientByTanh, "activate::tails", "the input's gradient"),
         (Fault::LossGradientLost, "layer::gpt_oss", "gradient Input"),
         (Fault::PaddingCounted, "losses::many_tokens", "`counts`"),
-        (Fault::NoF16, "matmul::random", "no f16"),
+        (Fault::LastEntriesDropped, "sparse_known::odd_entry_count", "`out`"),
+        (Fault::SourcesIgnored, "sparse_matmul::xformers_blocks", "the dense gradient"),
+        (Fault::CausalByBlocks, "sparse_attention::causal_blocks", "`probabilities`"),
+        (Fault::NoF16, "::matmul::random", "no f16"),
     ];
     for (fault, test, words) in faults {
         let failures = Suite::new("naive", Ok(Naive(fault))).failures(test);

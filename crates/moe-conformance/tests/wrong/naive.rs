@@ -30,6 +30,9 @@ pub enum Fault {
     GeluGradientByTanh,
     LossGradientLost,
     PaddingCounted,
+    LastEntriesDropped,
+    SourcesIgnored,
+    CausalByBlocks,
 }
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ mod bias_gradient;
 pub(crate) mod kernel;
 mod rows;
 mod tile;
-mod words;
+pub(crate) mod words;
 
 use std::ops::Range;
 

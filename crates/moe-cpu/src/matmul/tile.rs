@@ -4,11 +4,9 @@ use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use moe_core::DType;
-
 use super::Product;
 use super::kernel::{Operands, multiply};
-use super::words::{BLOCK_WORDS, Operand, Source, pack, words_of};
+use super::words::{BLOCK_WORDS, Source, pack, words_of};
 use crate::activation::{LINE, Line};
 use crate::simd::{MAX_LANES, Simd};
 
@@ -48,12 +46,9 @@ pub(super) fn with_buffer(body: impl FnOnce(&mut [f32])) {
 /// No other thread may use the tile's part of the output.
 #[inline(always)]
 pub(super) unsafe fn compute<S: Simd>(simd: S, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
-    let gives_pairs = |operand: &Operand<'_>| {
-        operand.matrix.dtype == DType::BF16 && operand.source(true) != Source::Converted
-    };
     // SAFETY: the caller's promise.
     unsafe {
-        if S::HAS_PAIRS && gives_pairs(&product.x) && gives_pairs(&product.weights) {
+        if S::HAS_PAIRS && product.x.gives_pairs() && product.weights.gives_pairs() {
             compute_in_words::<S, true>(simd, product, tile, buffer);
         } else {
             compute_in_words::<S, false>(simd, product, tile, buffer);

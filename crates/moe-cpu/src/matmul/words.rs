@@ -9,11 +9,11 @@ use crate::matrix::Matrix;
 use crate::simd::{MAX_LANES, Simd};
 
 /// The inputs taken at a time, in words.
-pub(super) const BLOCK_WORDS: usize = 512;
+pub(crate) const BLOCK_WORDS: usize = 512;
 
 /// One side of a product: lines of inputs.
 #[derive(Clone, Copy)]
-pub(super) struct Operand<'a> {
+pub(crate) struct Operand<'a> {
     /// `[lines, inputs]`, but for the axis that is gathered.
     pub matrix: Matrix<'a>,
     line_tokens: Option<Tokens<'a>>,
@@ -48,6 +48,11 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// Whether it can be taken as pairs of bf16.
+    pub fn gives_pairs(&self) -> bool {
+        self.matrix.dtype == DType::BF16 && self.source(true) != Source::Converted
+    }
+
     #[inline(always)]
     fn stored_line(&self, line: usize) -> usize {
         self.line_tokens.map_or(line, |tokens| tokens.of(line))
@@ -61,7 +66,7 @@ impl<'a> Operand<'a> {
 
 /// Where the lines of an operand come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Source {
+pub(crate) enum Source {
     /// The matrix holds them as words.
     InPlace,
     /// It is column-major, so adjacent lines are read together and transposed.
@@ -73,7 +78,7 @@ pub(super) enum Source {
 /// The words `span` of `LANES` lines: each of `lines`, and then the last again. Unless they are in place, they are
 /// in `staging`.
 #[inline(always)]
-pub(super) fn words_of<S: Simd, const PAIRS: bool>(
+pub(crate) fn words_of<S: Simd, const PAIRS: bool>(
     simd: S,
     (operand, source): (&Operand<'_>, Source),
     lines: Range<usize>,
@@ -168,7 +173,7 @@ fn read_word<const PAIRS: bool>(
 /// # Safety
 /// The first `LANES` sources must have `words` words each.
 #[inline(always)]
-pub(super) unsafe fn pack<S: Simd>(
+pub(crate) unsafe fn pack<S: Simd>(
     simd: S,
     sources: &[*const f32; MAX_LANES],
     words: usize,

@@ -2,6 +2,8 @@
 //!
 //! It shares no code with the tuned kernels, and rounds nothing in between. Run it in `f64` to judge a back end.
 
+pub mod sparse;
+
 mod activation;
 mod experts;
 mod index;

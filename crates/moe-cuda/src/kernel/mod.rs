@@ -12,27 +12,38 @@ use crate::matmul::Variant;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::permute::Packets;
 use crate::routing::ChoiceKind;
+use crate::sparse::SparseKernel;
 
-macro_rules! file {
+/// A file's name and text.
+pub(crate) type Source = (&'static str, &'static str);
+
+macro_rules! source {
     ($name:literal) => {
-        ($name, include_str!(concat!("../../kernels/", $name)))
+        source!("", $name)
+    };
+    ($folder:literal, $name:literal) => {
+        ($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $folder, $name)))
     };
 }
+pub(crate) use source;
 
-const HEADERS: &[(&str, &str)] = &[
-    file!("prelude.cuh"),
-    file!("rows.cuh"),
-    file!("groups.cuh"),
-    file!("pair_lists.cuh"),
-    file!("counting_sort.cuh"),
-    file!("scores.cuh"),
-    file!("activation.cuh"),
-    file!("matmul.cuh"),
-    file!("epilogue.cuh"),
-    file!("ampere.cuh"),
-    file!("hopper.cuh"),
-    file!("hopper_gather.cuh"),
-    file!("hopper_strips.cuh"),
+const HEADERS: &[Source] = &[
+    source!("prelude.cuh"),
+    source!("rows.cuh"),
+    source!("groups.cuh"),
+    source!("pair_lists.cuh"),
+    source!("counting_sort.cuh"),
+    source!("scores.cuh"),
+    source!("activation.cuh"),
+    source!("matmul.cuh"),
+    source!("epilogue.cuh"),
+    source!("ampere.cuh"),
+    source!("hopper.cuh"),
+    source!("hopper_gather.cuh"),
+    source!("hopper_strips.cuh"),
+    source!("sparse/", "sparse.cuh"),
+    source!("sparse/", "teams.cuh"),
+    source!("sparse/", "tile_product.cuh"),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +71,7 @@ pub(crate) enum Kernel {
     MatmulFma(Variant),
     MatmulMma { variant: Variant, element: DType },
     MatmulHopper { variant: Variant, element: DType, tiling: Tiling, exit: Exit },
+    Sparse(SparseKernel),
     Hold,
     PeakF32,
     Peak16Bit,
@@ -94,35 +106,36 @@ impl IndexKernel {
 }
 
 impl Kernel {
-    /// The file's name and text, and the entry point.
-    fn source(&self) -> ((&'static str, &'static str), &'static CStr) {
+    /// The file, and the entry point.
+    fn source(&self) -> (Source, &'static CStr) {
         match self {
-            Self::TopK { .. } => (file!("top_k.cu"), c"top_k"),
-            Self::TopKBackward => (file!("top_k_backward.cu"), c"top_k_backward"),
-            Self::SumLossParts => (file!("losses.cu"), c"sum_loss_parts"),
-            Self::FinishLosses => (file!("losses.cu"), c"finish_losses"),
-            Self::LossesBackward => (file!("losses.cu"), c"losses_backward"),
-            Self::CountPairs(_) => (file!("plan.cu"), c"count_pairs"),
-            Self::PlacePairs(_) => (file!("plan.cu"), c"place_pairs"),
-            Self::FindFirstPositions => (file!("plan.cu"), c"find_first_positions"),
-            Self::ListPairs => (file!("plan.cu"), c"list_pairs"),
-            Self::CountDigits => (file!("sort.cu"), c"count_digits"),
-            Self::PlaceKeys => (file!("sort.cu"), c"place_keys"),
-            Self::Index(kernel) => (file!("index.cu"), kernel.entry()),
-            Self::Gather(_) => (file!("gather.cu"), c"gather"),
-            Self::Combine(_) => (file!("combine.cu"), c"combine"),
-            Self::PairDot(_) => (file!("pair_dot.cu"), c"pair_dot"),
-            Self::Scales(_) => (file!("scales.cu"), c"scales"),
-            Self::Activate(..) => (file!("activate.cu"), c"activate"),
-            Self::ActivateBackward(..) => (file!("activate.cu"), c"activate_backward"),
-            Self::BiasGradient(_) => (file!("bias_gradient.cu"), c"bias_gradient"),
-            Self::ZeroGaps => (file!("zero_gaps.cu"), c"zero_gaps"),
-            Self::MatmulFma(_) => (file!("matmul_fma.cu"), c"matmul_fma"),
-            Self::MatmulMma { .. } => (file!("matmul_mma.cu"), c"matmul_mma"),
-            Self::MatmulHopper { .. } => (file!("matmul_hopper.cu"), c"matmul_hopper"),
-            Self::Hold => (file!("measure.cu"), c"hold"),
-            Self::PeakF32 => (file!("measure.cu"), c"peak_f32"),
-            Self::Peak16Bit => (file!("measure.cu"), c"peak_16_bit"),
+            Self::TopK { .. } => (source!("top_k.cu"), c"top_k"),
+            Self::TopKBackward => (source!("top_k_backward.cu"), c"top_k_backward"),
+            Self::SumLossParts => (source!("losses.cu"), c"sum_loss_parts"),
+            Self::FinishLosses => (source!("losses.cu"), c"finish_losses"),
+            Self::LossesBackward => (source!("losses.cu"), c"losses_backward"),
+            Self::CountPairs(_) => (source!("plan.cu"), c"count_pairs"),
+            Self::PlacePairs(_) => (source!("plan.cu"), c"place_pairs"),
+            Self::FindFirstPositions => (source!("plan.cu"), c"find_first_positions"),
+            Self::ListPairs => (source!("plan.cu"), c"list_pairs"),
+            Self::CountDigits => (source!("sort.cu"), c"count_digits"),
+            Self::PlaceKeys => (source!("sort.cu"), c"place_keys"),
+            Self::Index(kernel) => (source!("index.cu"), kernel.entry()),
+            Self::Gather(_) => (source!("gather.cu"), c"gather"),
+            Self::Combine(_) => (source!("combine.cu"), c"combine"),
+            Self::PairDot(_) => (source!("pair_dot.cu"), c"pair_dot"),
+            Self::Scales(_) => (source!("scales.cu"), c"scales"),
+            Self::Activate(..) => (source!("activate.cu"), c"activate"),
+            Self::ActivateBackward(..) => (source!("activate.cu"), c"activate_backward"),
+            Self::BiasGradient(_) => (source!("bias_gradient.cu"), c"bias_gradient"),
+            Self::ZeroGaps => (source!("zero_gaps.cu"), c"zero_gaps"),
+            Self::MatmulFma(_) => (source!("matmul_fma.cu"), c"matmul_fma"),
+            Self::MatmulMma { .. } => (source!("matmul_mma.cu"), c"matmul_mma"),
+            Self::MatmulHopper { .. } => (source!("matmul_hopper.cu"), c"matmul_hopper"),
+            Self::Sparse(kernel) => kernel.source(),
+            Self::Hold => (source!("measure.cu"), c"hold"),
+            Self::PeakF32 => (source!("measure.cu"), c"peak_f32"),
+            Self::Peak16Bit => (source!("measure.cu"), c"peak_16_bit"),
         }
     }
 
@@ -177,6 +190,7 @@ impl Kernel {
                 ];
                 [of_variant(variant), own].concat()
             }
+            Self::Sparse(kernel) => kernel.defines(),
             _ => Vec::new(),
         }
     }
@@ -192,6 +206,7 @@ impl Kernel {
             Self::CountPairs(_) | Self::PlacePairs(_) | Self::FindFirstPositions => 1024,
             Self::CountDigits | Self::PlaceKeys => 1024,
             Self::MatmulHopper { .. } => 384,
+            Self::Sparse(kernel) => kernel.threads(),
             Self::Hold => 1,
             _ => 256,
         }

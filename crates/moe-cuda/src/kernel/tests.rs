@@ -67,6 +67,7 @@ fn kernels(target: Target) -> Vec<Kernel> {
         }
     }
     kernels.extend(matmuls(target));
+    kernels.extend(SparseKernel::all(target.features >= 80).into_iter().map(Sparse));
     kernels
 }
 

@@ -1,0 +1,142 @@
+//! The simple back end's sparse ops, element by element.
+
+use moe_core::*;
+use moe_cpu::{Cpu, array, reference};
+use moe_sparse::contract::*;
+use ndarray::{Array1, Array4, s};
+
+use crate::host::*;
+use crate::naive::{Fault, Naive};
+
+fn read(view: View<'_, Naive>) -> Array4<f32> {
+    let values = match view.dtype() {
+        DType::U8 => integers(view).into_iter().map(|flag| flag as f32).collect(),
+        _ => convert(&Cpu::new(), on_cpu(view), DType::F32).unwrap().to_vec().unwrap(),
+    };
+    Array4::from_shape_vec(shape_of(view), values).unwrap()
+}
+
+fn shape_of(view: View<'_, Naive>) -> [usize; 4] {
+    view.shape().try_into().unwrap()
+}
+
+/// Writes zeros, as `fill` has changed them.
+fn write(out: ViewMut<'_, Naive>, fill: impl FnOnce(&mut Array4<f32>)) -> Result<()> {
+    let mut values = Array4::zeros(shape_of(out.view()));
+    fill(&mut values);
+    convert_into(&Cpu::new(), on_cpu_mut(out), array::view(&values)?)
+}
+
+impl Naive {
+    /// The index of each stored element among the values, and in a dense tensor.
+    fn elements(&self, index: Index<'_, Self>, batches: usize) -> Vec<([usize; 4], [usize; 4])> {
+        let (lines, columns, block) = (integers(index.lines), integers(index.columns), index.block);
+        let entries = lines.len() - if self.0 == Fault::LastEntriesDropped { lines.len() % 4 } else { 0 };
+        let place = |(batch, entry, row, column): (usize, usize, usize, usize)| {
+            let (line, first) = (lines[entry] as usize, columns[entry] as usize * block);
+            (
+                [batch, entry, row, column],
+                [batch, line / index.rows, line % index.rows * block + row, first + column],
+            )
+        };
+        ndarray::indices((batches, entries, block, block)).into_iter().map(place).collect()
+    }
+
+    /// As one matrix with the rows of all batches and heads.
+    fn rows(elements: &[([usize; 4], [usize; 4])], index: Index<'_, Self>) -> Vec<[usize; 2]> {
+        let place = |[batch, head, row, column]: [usize; 4]| {
+            [(batch * index.heads + head) * index.rows * index.block + row, column]
+        };
+        elements.iter().map(|(_, dense)| place(*dense)).collect()
+    }
+}
+
+impl SparseOps for Naive {
+    fn sampled_matmul(&self, request: SampledMatmulRequest<'_, Self>) -> Result<()> {
+        let (left, right) = (read(request.left), read(request.right));
+        write(request.out, |out| {
+            for (own, [batch, head, row, column]) in self.elements(request.index, left.dim().0) {
+                out[own] =
+                    left.slice(s![batch, head, row, ..]).dot(&right.slice(s![batch, head, column, ..]));
+            }
+        })
+    }
+
+    fn sparse_matmul(&self, request: SparseMatmulRequest<'_, Self>) -> Result<()> {
+        let (values, x) = (read(request.values), read(request.x));
+        let sources = request.sources.filter(|_| self.0 != Fault::SourcesIgnored).map(integers);
+        write(request.out, |out| {
+            for (mut own, [batch, head, row, column]) in self.elements(request.index, x.dim().0) {
+                own[1] = sources.as_ref().map_or(own[1], |sources| sources[own[1]] as usize);
+                out.slice_mut(s![batch, head, row, ..])
+                    .scaled_add(values[own], &x.slice(s![batch, head, column, ..]));
+            }
+        })
+    }
+
+    fn sparse_softmax(&self, request: SoftmaxRequest<'_, Self>) -> Result<()> {
+        let (x, index) = (read(request.x), request.index);
+        let (elements, grain) =
+            (self.elements(index, x.dim().0), if self.0 == Fault::CausalByBlocks { index.block } else { 1 });
+        let exponent = |&(own, [.., row, column]): &([usize; 4], [usize; 4])| match request.causal
+            && column / grain > row / grain
+        {
+            true => f64::NEG_INFINITY,
+            false => f64::from(x[own]) * f64::from(request.scale),
+        };
+        let exponents = Array1::from_iter(elements.iter().map(exponent));
+        let shares = reference::sparse::softmax(exponents.view(), &Self::rows(&elements, index))?;
+        write(request.out, |out| {
+            elements.iter().zip(shares).for_each(|((own, _), share)| out[*own] = share as f32)
+        })
+    }
+
+    fn sparse_softmax_backward(&self, request: SoftmaxBackwardRequest<'_, Self>) -> Result<()> {
+        let elements = self.elements(request.index, request.out.shape()[0]);
+        let [gradient, shares] = [request.gradient, request.probabilities]
+            .map(read)
+            .map(|all| Array1::from_iter(elements.iter().map(|(own, _)| all[*own])));
+        let results = reference::sparse::softmax_backward(
+            gradient.view(),
+            shares.view(),
+            &Self::rows(&elements, request.index),
+        )?;
+        write(request.out, |out| {
+            elements.iter().zip(results).for_each(|((own, _), result)| out[*own] = request.scale * result)
+        })
+    }
+
+    fn move_entries(&self, request: MoveRequest<'_, Self>) -> Result<()> {
+        let x = read(request.x);
+        write(request.out, |out| match request.movement {
+            Movement::Expand(index) => {
+                self.elements(index, x.dim().0).into_iter().for_each(|(own, dense)| out[dense] = x[own])
+            }
+            Movement::Sample(index) => {
+                self.elements(index, x.dim().0).into_iter().for_each(|(own, dense)| out[own] = x[dense])
+            }
+            Movement::Reorder(sources) => {
+                *out = x.select(
+                    ndarray::Axis(1),
+                    &Vec::from_iter(integers(sources).into_iter().map(|source| source as usize)),
+                );
+            }
+            _ => unreachable!(),
+        })
+    }
+
+    fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()> {
+        let x = read(request.x);
+        write(request.out, |out| {
+            *out = match request.operation {
+                Operation::Add(other) => x + read(other),
+                Operation::Multiply(other) => x * read(other),
+                Operation::Scale(factor) => x * factor,
+                Operation::Keep(mask, fill) => ndarray::Zip::from(&x)
+                    .and(&read(mask))
+                    .map_collect(|&x, &flag| if flag == 0.0 { fill } else { x }),
+                _ => unreachable!(),
+            }
+        })
+    }
+}

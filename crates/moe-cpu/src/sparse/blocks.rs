@@ -1,0 +1,283 @@
+//! The two block-sparse products, on the dense matmul's micro-kernel.
+//!
+//! The right operand is packed once, with the result's columns along the lanes. Rows of the left one, which is a
+//! stored block or a row of blocks of a dense matrix, are broadcast from where they lie.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use moe_core::Result;
+use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
+
+use super::operands::{Lines, Stack};
+use super::panels::Panels;
+use crate::Cpu;
+use crate::matmul::kernel::{Operands, multiply};
+use crate::matmul::words::{BLOCK_WORDS, Operand, pack, words_of};
+use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::parallel::for_each_task;
+use crate::simd::{MAX_LANES, Simd, with_simd};
+
+/// The most rows, and columns, of a tile of results. It is the largest block.
+const TILE: usize = 128;
+const STAGING: usize = MAX_LANES * BLOCK_WORDS;
+
+thread_local! {
+    /// Converted rows, and a tile of sums.
+    static BUFFER: RefCell<Vec<f32>> = RefCell::new(vec![0.0; STAGING + TILE * TILE]);
+}
+
+/// One thread's sums: `[vectors][block][LANES]`.
+struct Tile<'a, S> {
+    simd: S,
+    pairs: bool,
+    block: usize,
+    /// Floats from one vector of the packed operand to the next.
+    pitch: usize,
+    staging: &'a mut [f32],
+    sums: &'a mut [f32],
+}
+
+impl<S: Simd> Tile<'_, S> {
+    /// `sums` gets, or with `add` also gets, the `block` rows of `left` from `row` on, times the start of `packed`.
+    #[inline(always)]
+    fn multiply(&mut self, left: Matrix<'_>, row: usize, packed: &[f32], columns: usize, add: bool) {
+        if S::HAS_PAIRS && self.pairs {
+            self.multiply_words::<true>(left, row, packed, columns.div_ceil(S::LANES), add);
+        } else {
+            self.multiply_words::<false>(left, row, packed, columns.div_ceil(S::LANES), add);
+        }
+    }
+
+    #[inline(always)]
+    fn multiply_words<const PAIRS: bool>(
+        &mut self,
+        left: Matrix<'_>,
+        row: usize,
+        packed: &[f32],
+        vectors: usize,
+        add: bool,
+    ) {
+        let (words, left) = (left.columns.div_ceil(1 + usize::from(PAIRS)), Operand::rows(left, None));
+        let sums = &mut self.sums[..vectors * self.block * S::LANES];
+        assert!(packed.len() >= (vectors - 1) * self.pitch + words * S::LANES);
+        for start in (0..words.max(1)).step_by(BLOCK_WORDS) {
+            let span = start..words.min(start + BLOCK_WORDS);
+            for first in (0..self.block).step_by(S::LANES) {
+                let lines = row + first..row + first + S::LANES;
+                let rows = words_of::<S, PAIRS>(
+                    self.simd,
+                    (&left, left.source(PAIRS)),
+                    lines,
+                    span.clone(),
+                    self.staging,
+                );
+                for line in (0..S::LANES).step_by(S::STRIP) {
+                    let operands = Operands {
+                        weights: std::array::from_fn(|offset| rows[line + offset]),
+                        lookahead: 0,
+                        words: span.len(),
+                        tokens: packed[start * S::LANES..].as_ptr(),
+                        tokens_stride: self.pitch,
+                        sums: sums[(first + line) * S::LANES..].as_mut_ptr(),
+                        sums_stride: self.block * S::LANES,
+                        accumulate: add || start > 0,
+                    };
+                    // SAFETY: `packed` and `sums` were checked to hold all the vectors, the rows have the span's
+                    // words, and a strip divides the lanes, which divide the block.
+                    unsafe { multiply::<S, PAIRS>(self.simd, operands, vectors) };
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other thread may use these `columns` of the `block` rows of `out` from `row` on.
+    #[inline(always)]
+    unsafe fn store(&self, out: MatrixMut<'_>, row: usize, columns: Range<usize>) {
+        let mut line = [0.0; TILE];
+        for offset in 0..self.block {
+            let vectors =
+                self.sums.chunks_exact(self.block * S::LANES).take(columns.len().div_ceil(S::LANES));
+            for (lanes, sums) in line.chunks_exact_mut(S::LANES).zip(vectors) {
+                lanes.copy_from_slice(&sums[offset * S::LANES..][..S::LANES]);
+            }
+            // SAFETY: the caller's promise.
+            unsafe { out.write(self.simd, row + offset, columns.start, &line[..columns.len()]) };
+        }
+    }
+}
+
+/// What one product does with the packed operand.
+trait Product: Sync {
+    /// Any matrix of the left operand.
+    fn left(&self) -> Option<Matrix<'_>>;
+
+    /// The tasks that share a line.
+    fn parts(&self) -> usize;
+
+    /// # Safety
+    /// No other thread may be given the same `batch`, `line` and `part`.
+    unsafe fn compute<S: Simd>(&self, tile: &mut Tile<'_, S>, place: [usize; 3], packed: &[f32]);
+}
+
+/// `right` is `[B, heads, result columns, inputs]`.
+fn run(cpu: &Cpu, lines: &Lines<'_>, right: Stack<Matrix<'_>>, product: &impl Product) -> Result<()> {
+    with_simd!(cpu, |simd| run_on(simd, lines, right, product))
+}
+
+fn run_on<S: Simd>(
+    simd: S,
+    lines: &Lines<'_>,
+    right: Stack<Matrix<'_>>,
+    product: &impl Product,
+) -> Result<()> {
+    let gives_pairs = |matrix| Operand::rows(matrix, None).gives_pairs();
+    let (first, parts) = (right.nth(0), product.parts());
+    let pairs = S::HAS_PAIRS && gives_pairs(first) && product.left().is_some_and(gives_pairs);
+    // The extra word keeps the vectors' streams out of each other's cache sets.
+    let pitch = (first.columns.div_ceil(1 + usize::from(pairs)) + 1) * S::LANES;
+    let panels = Panels { matrices: right.count(), parts: first.rows.div_ceil(S::LANES), part_length: pitch };
+    let pack = |matrix, vector, floats: &mut [f32]| {
+        BUFFER.with_borrow_mut(|staging| match pairs {
+            true => simd.run(
+                #[inline(always)]
+                || pack_vector::<S, true>(simd, right.nth(matrix), vector, floats, staging),
+            ),
+            false => simd.run(
+                #[inline(always)]
+                || pack_vector::<S, false>(simd, right.nth(matrix), vector, floats, staging),
+            ),
+        });
+    };
+    panels.for_each_round(pack, |matrices, floats| {
+        for_each_task(matrices.len() * lines.rows * parts, |index| {
+            let (own, row, part) = (index / parts / lines.rows, index / parts % lines.rows, index % parts);
+            let (matrix, packed) =
+                (matrices.start + own, &floats[own * panels.length()..][..panels.length()]);
+            let place = [matrix / lines.heads, matrix % lines.heads * lines.rows + row, part];
+            BUFFER.with_borrow_mut(|buffer| {
+                let (staging, sums) = buffer.split_at_mut(STAGING);
+                let mut tile = Tile { simd, pairs, block: lines.block, pitch, staging, sums };
+                // SAFETY: each index has one thread, and a place of its own.
+                simd.run(
+                    #[inline(always)]
+                    || unsafe { product.compute(&mut tile, place, packed) },
+                );
+            });
+        });
+    })
+}
+
+/// `floats[word][lane]` gets the words of the rows of `matrix` from `vector * LANES` on.
+#[inline(always)]
+fn pack_vector<S: Simd, const PAIRS: bool>(
+    simd: S,
+    matrix: Matrix<'_>,
+    vector: usize,
+    floats: &mut [f32],
+    staging: &mut [f32],
+) {
+    let (words, operand) = (matrix.columns.div_ceil(1 + usize::from(PAIRS)), Operand::rows(matrix, None));
+    let rows = vector * S::LANES..matrix.rows.min((vector + 1) * S::LANES);
+    for start in (0..words).step_by(BLOCK_WORDS) {
+        let span = start..words.min(start + BLOCK_WORDS);
+        let sources = words_of::<S, PAIRS>(
+            simd,
+            (&operand, operand.source(PAIRS)),
+            rows.clone(),
+            span.clone(),
+            staging,
+        );
+        // SAFETY: each source has the span's words.
+        unsafe { pack(simd, &sources, span.len(), &mut floats[start * S::LANES..]) };
+    }
+}
+
+struct SparseTimesDense<'a> {
+    out: Stack<MatrixMut<'a>>,
+    lines: Lines<'a>,
+    values: Stack<Matrix<'a>>,
+    sources: Option<&'a [i32]>,
+}
+
+impl Product for SparseTimesDense<'_> {
+    fn left(&self) -> Option<Matrix<'_>> {
+        (self.values.count() > 0).then(|| self.values.nth(0))
+    }
+
+    fn parts(&self) -> usize {
+        self.out.nth(0).columns().div_ceil(TILE)
+    }
+
+    #[inline(always)]
+    unsafe fn compute<S: Simd>(
+        &self,
+        tile: &mut Tile<'_, S>,
+        [batch, line, part]: [usize; 3],
+        packed: &[f32],
+    ) {
+        let (out, entries) = (self.out.at(batch, line / self.lines.rows), self.lines.entries(line));
+        let columns = part * TILE..out.columns().min((part + 1) * TILE);
+        if entries.is_empty() {
+            tile.sums[..tile.block * TILE].fill(0.0);
+        }
+        for entry in entries.clone() {
+            let block = self.values.at(batch, self.sources.map_or(entry, |sources| sources[entry] as usize));
+            let word = (self.lines.columns[entry] as usize * tile.block) >> u8::from(tile.pairs);
+            let packed = &packed[columns.start / S::LANES * tile.pitch + word * S::LANES..];
+            tile.multiply(block, 0, packed, columns.len(), entry > entries.start);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { tile.store(out, line % self.lines.rows * tile.block, columns) };
+    }
+}
+
+pub(super) fn sparse_matmul(cpu: &Cpu, request: SparseMatmulRequest<'_, Cpu>) -> Result<()> {
+    let SparseMatmulRequest { out, index, values, sources, x, .. } = request;
+    let lines = Lines::new(index);
+    let product =
+        SparseTimesDense { out: out.into(), lines, values: values.into(), sources: sources.map(indices) };
+    run(cpu, &lines, x.transpose(2, 3)?.into(), &product)
+}
+
+struct Sampled<'a> {
+    out: Stack<MatrixMut<'a>>,
+    lines: Lines<'a>,
+    left: Stack<Matrix<'a>>,
+    parts: usize,
+}
+
+impl Product for Sampled<'_> {
+    fn left(&self) -> Option<Matrix<'_>> {
+        Some(self.left.nth(0))
+    }
+
+    fn parts(&self) -> usize {
+        self.parts
+    }
+
+    #[inline(always)]
+    unsafe fn compute<S: Simd>(
+        &self,
+        tile: &mut Tile<'_, S>,
+        [batch, line, part]: [usize; 3],
+        packed: &[f32],
+    ) {
+        let (left, block) = (self.left.at(batch, line / self.lines.rows), tile.block);
+        for entry in self.lines.entries(line).skip(part).step_by(self.parts) {
+            let packed = &packed[self.lines.columns[entry] as usize * block / S::LANES * tile.pitch..];
+            tile.multiply(left, line % self.lines.rows * block, packed, block, false);
+            // SAFETY: each entry belongs to one part of one line.
+            unsafe { tile.store(self.out.at(batch, entry), 0, 0..block) };
+        }
+    }
+}
+
+pub(super) fn sampled_matmul(cpu: &Cpu, request: SampledMatmulRequest<'_, Cpu>) -> Result<()> {
+    let SampledMatmulRequest { out, index, left, right, .. } = request;
+    let lines = Lines::new(index);
+    // More than one only if there are too few lines for the threads.
+    let parts = (4 * rayon::current_num_threads()).div_ceil(lines.rows);
+    run(cpu, &lines, right.into(), &Sampled { out: out.into(), lines, left: left.into(), parts })
+}

@@ -1,0 +1,242 @@
+//! CSR's two products. Each entry reads a whole row of a dense operand, so all depends on where that row is found.
+//!
+//! A task therefore takes many rows of the pattern, and walks them together through one band of columns after
+//! another. The dense rows of a band stay in L2. The order of each sum is that of its entries, whatever the bands.
+
+use std::ops::Range;
+
+use moe_core::Result;
+use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
+
+use super::operands::{Lines, Stack, along_rows, along_rows_mut};
+use super::panels::Panels;
+use crate::Cpu;
+use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::parallel::{for_each_range, for_each_task};
+use crate::simd::{MAX_LANES, Simd, with_simd};
+
+/// The rows of the pattern in a task.
+const TASK_ROWS: usize = 128;
+/// The dense rows of a band have about this many floats.
+const BAND_FLOATS: usize = 1 << 16;
+/// A band is widened until it has about this many entries of each row, to pay for the visit.
+const BAND_ENTRIES: usize = 32;
+/// The sums of a row that stay in registers.
+const VECTORS: usize = 8;
+
+/// A dense operand as rows of f32 that are whole cache lines.
+#[derive(Clone, Copy)]
+struct Rows<'a> {
+    floats: &'a [f32],
+    pitch: usize,
+}
+
+/// Calls `task(matrix, run of lines, dense rows)` for each run of each matrix of `dense`.
+fn for_each_run(
+    cpu: &Cpu,
+    lines: &Lines<'_>,
+    dense: Stack<Matrix<'_>>,
+    task: impl Fn(usize, Range<usize>, Rows<'_>) + Sync,
+) -> Result<()> {
+    let Matrix { rows, columns, .. } = dense.nth(0);
+    let panels =
+        Panels { matrices: dense.count(), parts: rows, part_length: columns.next_multiple_of(MAX_LANES) };
+    let (runs, pitch) = (lines.runs(TASK_ROWS), panels.part_length);
+    let pack = |matrix, row, floats: &mut [f32]| {
+        with_simd!(cpu, |simd| dense.nth(matrix).read(simd, row, 0, &mut floats[..columns]));
+    };
+    panels.for_each_round(pack, |matrices, floats| {
+        let one = |index: usize| {
+            let (matrix, run) = (index / runs.len(), runs[index % runs.len()].clone());
+            task(
+                matrices.start + matrix,
+                run,
+                Rows { floats: &floats[matrix * panels.length()..][..panels.length()], pitch },
+            );
+        };
+        if runs.len() > 1 {
+            for_each_task(matrices.len() * runs.len(), one);
+        } else {
+            for_each_range(matrices.len(), 4 * pitch * lines.columns.len(), |range| range.for_each(one));
+        }
+    })
+}
+
+/// Where the bands of a run of lines end, for dense rows of which `width` floats are read.
+fn band_ends(
+    lines: &Lines<'_>,
+    run: &Range<usize>,
+    dense: Rows<'_>,
+    width: usize,
+) -> impl Iterator<Item = i32> {
+    let entries = lines.entries(run.end - 1).end - lines.entries(run.start).start;
+    let columns = dense.floats.len() / dense.pitch.max(1);
+    let bands = (columns * width / BAND_FLOATS).min(entries / (run.len() * BAND_ENTRIES)).max(1);
+    (1..=bands).map(move |band| if band == bands { i32::MAX } else { (columns * band / bands) as i32 })
+}
+
+pub(super) fn sparse_matmul(cpu: &Cpu, request: SparseMatmulRequest<'_, Cpu>) -> Result<()> {
+    let SparseMatmulRequest { out, index, values, sources, x, .. } = request;
+    let (lines, out, values, sources) =
+        (Lines::new(index), Stack::from(out), along_rows(values)?, sources.map(indices));
+    for_each_run(cpu, &lines, x.into(), |matrix, run, x| {
+        let (values, first) = (values.nth(matrix), lines.entries(run.start).start);
+        let mut factors = vec![0.0; lines.entries(run.end - 1).end - first];
+        with_simd!(cpu, |simd| {
+            match sources {
+                Some(sources) => {
+                    for (factor, &source) in factors.iter_mut().zip(&sources[first..]) {
+                        *factor = values.float(0, source as usize);
+                    }
+                }
+                None => values.read(simd, 0, first, &mut factors),
+            }
+            // SAFETY: each run of each matrix has one thread.
+            unsafe { multiply_run(simd, out.nth(matrix), &lines, run, &factors, x) }
+        });
+    })
+}
+
+/// # Safety
+/// No other thread may use the rows `run` of `out`.
+#[inline(always)]
+unsafe fn multiply_run<S: Simd>(
+    simd: S,
+    out: MatrixMut<'_>,
+    lines: &Lines<'_>,
+    run: Range<usize>,
+    factors: &[f32],
+    x: Rows<'_>,
+) {
+    let (first, mut all_sums) =
+        (lines.entries(run.start).start, vec![0.0; run.len() * x.pitch.min(VECTORS * S::LANES)]);
+    let mut column = 0;
+    while column < out.columns() {
+        let vectors = 1 << (out.columns() - column).div_ceil(S::LANES).min(VECTORS).ilog2();
+        let (width, mut remaining) =
+            (vectors * S::LANES, run.clone().map(|line| lines.entries(line)).collect::<Vec<_>>());
+        all_sums.fill(0.0);
+        for end in band_ends(lines, &run, x, width) {
+            for (entries, sums) in remaining.iter_mut().zip(all_sums.chunks_exact_mut(width)) {
+                let terms = (&lines.columns[entries.clone()], &factors[entries.start - first..], end);
+                entries.start += match vectors {
+                    1 => add_terms::<S, 1>(simd, sums, terms, x, column),
+                    2 => add_terms::<S, 2>(simd, sums, terms, x, column),
+                    4 => add_terms::<S, 4>(simd, sums, terms, x, column),
+                    _ => add_terms::<S, VECTORS>(simd, sums, terms, x, column),
+                };
+            }
+        }
+        for (row, sums) in run.clone().zip(all_sums.chunks_exact(width)) {
+            // SAFETY: the caller's promise.
+            unsafe { out.write(simd, row, column, &sums[..width.min(out.columns() - column)]) };
+        }
+        column += width;
+    }
+}
+
+/// Adds each factor times its row of `x`, from `column` on, up to the row `end`. Returns how many those were.
+#[inline(always)]
+fn add_terms<S: Simd, const COUNT: usize>(
+    simd: S,
+    sums: &mut [f32],
+    (rows, factors, end): (&[i32], &[f32], i32),
+    x: Rows<'_>,
+    column: usize,
+) -> usize {
+    let (sums, mut totals, mut taken) = (&mut sums[..COUNT * S::LANES], [simd.splat(0.0); COUNT], 0);
+    // SAFETY: `sums` and each `source` were cut to `COUNT` vectors.
+    unsafe {
+        for (vector, total) in totals.iter_mut().enumerate() {
+            *total = simd.load(sums.as_ptr().add(vector * S::LANES));
+        }
+        for (&row, &factor) in rows.iter().zip(factors) {
+            if row >= end {
+                break;
+            }
+            let (source, factor) =
+                (&x.floats[row as usize * x.pitch + column..][..COUNT * S::LANES], simd.splat(factor));
+            for (vector, total) in totals.iter_mut().enumerate() {
+                *total = simd.multiply_add(simd.load(source.as_ptr().add(vector * S::LANES)), factor, *total);
+            }
+            taken += 1;
+        }
+        for (vector, &total) in totals.iter().enumerate() {
+            simd.store(sums.as_mut_ptr().add(vector * S::LANES), total);
+        }
+    }
+    taken
+}
+
+pub(super) fn sampled_matmul(cpu: &Cpu, request: SampledMatmulRequest<'_, Cpu>) -> Result<()> {
+    let SampledMatmulRequest { out, index, left, right, .. } = request;
+    let (lines, out, left) = (Lines::new(index), along_rows_mut(out)?, Stack::from(left));
+    for_each_run(cpu, &lines, right.into(), |matrix, run, right| {
+        // SAFETY: each run of each matrix has one thread.
+        with_simd!(cpu, |simd| unsafe {
+            sample_run(simd, out.nth(matrix), &lines, run, left.nth(matrix), right)
+        });
+    })
+}
+
+/// # Safety
+/// No other thread may use the entries of `run` in `out`.
+#[inline(always)]
+unsafe fn sample_run<S: Simd>(
+    simd: S,
+    out: MatrixMut<'_>,
+    lines: &Lines<'_>,
+    run: Range<usize>,
+    left: Matrix<'_>,
+    right: Rows<'_>,
+) {
+    let (mut own, pitch) = (vec![0.0; right.pitch], right.pitch);
+    let mut remaining: Vec<_> = run.clone().map(|line| lines.entries(line)).collect();
+    for end in band_ends(lines, &run, right, pitch) {
+        for (row, entries) in run.clone().zip(&mut remaining).filter(|(_, entries)| !Range::is_empty(entries))
+        {
+            left.read(simd, row, 0, &mut own[..left.columns]);
+            // Whole vectors of entries are taken, even if they reach into the next band.
+            while entries.start < entries.end && lines.columns[entries.start] < end {
+                let rows = &lines.columns[entries.start..entries.end.min(entries.start + S::LANES)];
+                let dots = dot_rows(simd, &own, rows, right);
+                // SAFETY: the caller's promise.
+                unsafe { out.write(simd, 0, entries.start, &dots[..rows.len()]) };
+                entries.start += rows.len();
+            }
+        }
+    }
+}
+
+/// The dot product of `own` with each of up to `LANES` `rows` of `right`.
+#[inline(always)]
+fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f32; MAX_LANES] {
+    const TOGETHER: usize = 4;
+    let (mut partial, mut dots) = ([simd.splat(0.0); MAX_LANES], [0.0; MAX_LANES]);
+    for (first, partial) in (0..rows.len()).step_by(TOGETHER).zip(partial.as_chunks_mut::<TOGETHER>().0) {
+        // Spare lanes repeat the last row.
+        let sources: [&[f32]; TOGETHER] = std::array::from_fn(|lane| {
+            &right.floats[rows[(first + lane).min(rows.len() - 1)] as usize * right.pitch..][..own.len()]
+        });
+        let mut totals = [simd.splat(0.0); TOGETHER];
+        for start in (0..own.len() / S::LANES).map(|vector| vector * S::LANES) {
+            // SAFETY: the vector at `start` lies inside `own`, and each source is as long.
+            unsafe {
+                let factor = simd.load(own.as_ptr().add(start));
+                for (total, source) in totals.iter_mut().zip(sources) {
+                    *total = simd.multiply_add(simd.load(source.as_ptr().add(start)), factor, *total);
+                }
+            }
+        }
+        *partial = totals;
+    }
+    simd.transpose(&mut partial);
+    for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
+        for lane in 0..half {
+            partial[lane] = simd.multiply_add(partial[lane + half], simd.splat(1.0), partial[lane]);
+        }
+    }
+    // SAFETY: `dots` holds a vector.
+    unsafe { simd.store(dots.as_mut_ptr(), partial[0]) };
+    dots
+}

@@ -1,0 +1,51 @@
+//! CSR and block-sparse tensors.
+
+mod blocks;
+mod csr;
+mod elements;
+mod kernel;
+mod operands;
+mod softmax;
+
+use moe_core::Result;
+use moe_sparse::contract::{
+    ElementwiseRequest, MoveRequest, SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest,
+    SparseMatmulRequest, SparseOps,
+};
+
+use crate::Cuda;
+pub(crate) use kernel::SparseKernel;
+
+impl SparseOps for Cuda {
+    fn sampled_matmul(&self, request: SampledMatmulRequest<'_, Self>) -> Result<()> {
+        if request.index.block == 1 {
+            csr::sampled_matmul(self, request)
+        } else {
+            blocks::sampled_matmul(self, request)
+        }
+    }
+
+    fn sparse_matmul(&self, request: SparseMatmulRequest<'_, Self>) -> Result<()> {
+        if request.index.block == 1 {
+            csr::sparse_matmul(self, request)
+        } else {
+            blocks::sparse_matmul(self, request)
+        }
+    }
+
+    fn sparse_softmax(&self, request: SoftmaxRequest<'_, Self>) -> Result<()> {
+        softmax::forward(self, request)
+    }
+
+    fn sparse_softmax_backward(&self, request: SoftmaxBackwardRequest<'_, Self>) -> Result<()> {
+        softmax::backward(self, request)
+    }
+
+    fn move_entries(&self, request: MoveRequest<'_, Self>) -> Result<()> {
+        elements::move_entries(self, request)
+    }
+
+    fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()> {
+        elements::elementwise(self, request)
+    }
+}
