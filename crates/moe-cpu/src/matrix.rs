@@ -9,7 +9,7 @@ use moe_core::{DType, Element, Groups, Layout, View, ViewMut, f16};
 use crate::Cpu;
 use crate::floats::{E4M3, E5M2, decode_bf16, encode_bf16};
 use crate::memory::CACHE_LINE;
-use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::simd::{Simd, prefetch};
 
 /// An output this large will not be found in a cache anyway.
 const STREAMED_BYTES: usize = 32 << 20;
@@ -73,6 +73,15 @@ impl<'a> Matrix<'a> {
         self.column_stride == 1
     }
 
+    /// All its elements, if they are f32 and row-major with no gaps.
+    pub fn as_floats(&self) -> Option<&'a [f32]> {
+        let (length, is_packed) =
+            (self.rows * self.columns, self.has_contiguous_rows() && self.row_stride == self.columns);
+        // SAFETY: they are then the view's own elements, which are in bounds, aligned and borrowed.
+        (self.dtype == DType::F32 && is_packed && length > 0)
+            .then(|| unsafe { std::slice::from_raw_parts(self.data.cast(), length) })
+    }
+
     /// The address of a run of `length` elements. A view's elements are in bounds and aligned, so these are.
     #[inline(always)]
     pub fn run(&self, row: usize, column: usize, length: usize) -> *const u8 {
@@ -123,31 +132,55 @@ impl<'a> Matrix<'a> {
     ) {
         match self.dtype {
             DType::F32 => self.merge_raw(row, column, values, merge),
-            DType::BF16 => self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits))),
             DType::F8E4M3 => self.merge_raw(row, column, values, |old, bits| merge(old, E4M3.decode(bits))),
             DType::F8E5M2 => self.merge_raw(row, column, values, |old, bits| merge(old, E5M2.decode(bits))),
+            DType::BF16 => self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits))),
             _ => {
-                assert_eq!(self.dtype, DType::F16);
-                // The compiler does not vectorise f16 conversions by itself.
-                let whole = if self.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
-                let from = self.run(row, column, whole).cast::<u16>();
-                for (index, chunk) in values[..whole].chunks_exact_mut(S::LANES).enumerate() {
-                    let mut wide = [0.0; MAX_LANES];
-                    // SAFETY: `run` checked the range, and `wide` holds a vector.
-                    unsafe { simd.store(wide.as_mut_ptr(), simd.load_f16(from.add(index * S::LANES))) };
-                    chunk.iter_mut().zip(wide).for_each(|(value, wide)| *value = merge(*value, wide));
+                // Widening first leaves a plain loop, which the compiler vectorises.
+                let mut buffer = [0.0; 128];
+                for (index, chunk) in values.chunks_mut(buffer.len()).enumerate() {
+                    let (start, wide) = (column + index * buffer.len(), &mut buffer[..chunk.len()]);
+                    self.read_16_bits::<S, false>(simd, row, start, wide);
+                    chunk.iter_mut().zip(wide).for_each(|(value, wide)| *value = merge(*value, *wide));
                 }
-                self.merge_raw(row, column + whole, &mut values[whole..], |old, half: f16| {
-                    merge(old, half.to_f32())
-                });
             }
         }
     }
 
     /// Fills `values` from `(row, column)` on, for a float dtype.
     #[inline(always)]
-    pub fn read(&self, simd: impl Simd, row: usize, column: usize, values: &mut [f32]) {
-        self.merge(simd, row, column, values, |_, value| value);
+    pub fn read<S: Simd>(&self, simd: S, row: usize, column: usize, values: &mut [f32]) {
+        match self.dtype {
+            DType::BF16 => self.read_16_bits::<S, true>(simd, row, column, values),
+            DType::F16 => self.read_16_bits::<S, false>(simd, row, column, values),
+            _ => self.merge(simd, row, column, values, |_, value| value),
+        }
+    }
+
+    /// By itself the compiler vectorises only long runs of bf16, and none of f16.
+    #[inline(always)]
+    fn read_16_bits<S: Simd, const BF16: bool>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        values: &mut [f32],
+    ) {
+        assert_eq!(self.dtype, if BF16 { DType::BF16 } else { DType::F16 });
+        let whole = if self.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
+        let from = self.run(row, column, whole).cast::<u16>();
+        for start in (0..whole).step_by(S::LANES) {
+            // SAFETY: `run` checked the range, and `values` is at least as long.
+            unsafe {
+                let vector =
+                    if BF16 { simd.load_bf16(from.add(start)) } else { simd.load_f16(from.add(start)) };
+                simd.store(values.as_mut_ptr().add(start), vector);
+            }
+        }
+        if whole < values.len() {
+            let decode = |_, bits| if BF16 { decode_bf16(bits) } else { f16::from_bits(bits).to_f32() };
+            self.merge_raw(row, column + whole, &mut values[whole..], decode);
+        }
     }
 
     /// One element of a float dtype.
@@ -245,23 +278,43 @@ impl<'a> MatrixMut<'a> {
     /// Rounds `values` to a float dtype, and stores them from `(row, column)` on.
     #[inline(always)]
     pub unsafe fn write<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
-        // SAFETY: the caller excludes races, and `run` checks the range of the vector stores.
+        // SAFETY: the caller excludes races.
         unsafe {
             match self.0.dtype {
                 DType::F32 => self.write_raw(row, column, values, |value| value),
-                DType::BF16 => self.write_raw(row, column, values, |value| encode_bf16(value) as i16),
                 DType::F8E4M3 => self.write_raw(row, column, values, |value| E4M3.encode(value)),
                 DType::F8E5M2 => self.write_raw(row, column, values, |value| E5M2.encode(value)),
-                _ => {
-                    assert_eq!(self.0.dtype, DType::F16);
-                    let whole =
-                        if self.0.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
-                    let to = self.0.run(row, column, whole).cast::<u16>().cast_mut();
-                    for start in (0..whole).step_by(S::LANES) {
-                        simd.store_f16(to.add(start), simd.load(values.as_ptr().add(start)));
-                    }
-                    self.write_raw(row, column + whole, &values[whole..], f16::from_f32);
+                DType::BF16 => self.write_16_bits::<S, true>(simd, row, column, values),
+                _ => self.write_16_bits::<S, false>(simd, row, column, values),
+            }
+        }
+    }
+
+    /// See [`Matrix::read_16_bits`].
+    #[inline(always)]
+    unsafe fn write_16_bits<S: Simd, const BF16: bool>(
+        &self,
+        simd: S,
+        row: usize,
+        column: usize,
+        values: &[f32],
+    ) {
+        assert_eq!(self.0.dtype.size(), 2);
+        let whole = if self.0.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
+        let to = self.0.run(row, column, whole).cast::<u16>().cast_mut();
+        // SAFETY: the caller excludes races, and `run` checked the range of the vector stores.
+        unsafe {
+            for start in (0..whole).step_by(S::LANES) {
+                let vector = simd.load(values.as_ptr().add(start));
+                if BF16 {
+                    simd.store_bf16(to.add(start), vector)
+                } else {
+                    simd.store_f16(to.add(start), vector)
                 }
+            }
+            if whole < values.len() {
+                let encode = |value| if BF16 { encode_bf16(value) } else { f16::from_f32(value).to_bits() };
+                self.write_raw(row, column + whole, &values[whole..], |value| encode(value) as i16);
             }
         }
     }

@@ -10,6 +10,18 @@ use crate::Cpu;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
+/// The unit of buffers that vectors are loaded from.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct CacheLine(pub [f32; 16]);
+
+impl CacheLine {
+    /// Enough for this many floats.
+    pub fn zeros(floats: usize) -> Vec<Self> {
+        vec![Self([0.0; 16]); floats.div_ceil(16)]
+    }
+}
+
 /// The bytes that a tensor on the CPU owns.
 pub struct CpuBuffer {
     // Borrowed from `owner` once, so that a caller's `Deref` cannot answer differently later.

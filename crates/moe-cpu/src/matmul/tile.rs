@@ -8,6 +8,7 @@ use super::Product;
 use super::kernel::{Operands, multiply};
 use super::words::{BLOCK_WORDS, Source, pack, words_of};
 use crate::activation::{LINE, Line};
+use crate::memory::CacheLine;
 use crate::simd::{MAX_LANES, Simd};
 
 /// With `BLOCK_WORDS`, this keeps the packed tokens within half of a 1 MiB L2.
@@ -21,10 +22,6 @@ pub(super) struct Tile {
     pub rows: Range<usize>,
     pub outputs: Range<usize>,
 }
-
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C, align(64))]
-struct CacheLine([f32; 16]);
 
 thread_local! {
     /// Under 1 MiB, and kept so that no call pays for page faults.

@@ -105,6 +105,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Rounds and stores. Safety as for [`store`](Self::store).
     unsafe fn store_f16(self, to: *mut u16, vector: Self::Vector);
 
+    /// As [`load_f16`](Self::load_f16).
+    unsafe fn load_bf16(self, from: *const u16) -> Self::Vector;
+
+    /// As [`store_f16`](Self::store_f16), with the results of `encode_bf16`.
+    unsafe fn store_bf16(self, to: *mut u16, vector: Self::Vector);
+
     /// `a * b + sum` in each lane.
     fn multiply_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 

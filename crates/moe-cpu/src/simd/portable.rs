@@ -5,6 +5,7 @@ use std::array::from_fn;
 use moe_core::f16;
 
 use super::{MAX_LANES, Simd};
+use crate::floats::{decode_bf16, encode_bf16};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -46,6 +47,18 @@ impl Simd for Portable {
     unsafe fn store_f16(self, to: *mut u16, vector: [f32; 4]) {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<[f16; 4]>().write_unaligned(vector.map(f16::from_f32)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u16) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[u16; 4]>().read_unaligned() }.map(decode_bf16)
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(self, to: *mut u16, vector: [f32; 4]) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<[u16; 4]>().write_unaligned(vector.map(encode_bf16)) }
     }
 
     #[inline(always)]

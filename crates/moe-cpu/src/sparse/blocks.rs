@@ -15,6 +15,7 @@ use crate::Cpu;
 use crate::matmul::kernel::{Operands, multiply};
 use crate::matmul::words::{BLOCK_WORDS, Operand, pack, words_of};
 use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::memory::CacheLine;
 use crate::parallel::for_each_task;
 use crate::simd::{MAX_LANES, Simd, with_simd};
 
@@ -24,7 +25,11 @@ const STAGING: usize = MAX_LANES * BLOCK_WORDS;
 
 thread_local! {
     /// Converted rows, and a tile of sums.
-    static BUFFER: RefCell<Vec<f32>> = RefCell::new(vec![0.0; STAGING + TILE * TILE]);
+    static BUFFER: RefCell<Vec<CacheLine>> = RefCell::new(CacheLine::zeros(STAGING + TILE * TILE));
+}
+
+fn with_buffer(body: impl FnOnce(&mut [f32])) {
+    BUFFER.with_borrow_mut(|lines| body(bytemuck::cast_slice_mut(lines)));
 }
 
 /// One thread's sums: `[vectors][block][LANES]`.
@@ -139,7 +144,7 @@ fn run_on<S: Simd>(
     let pitch = (first.columns.div_ceil(1 + usize::from(pairs)) + 1) * S::LANES;
     let panels = Panels { matrices: right.count(), parts: first.rows.div_ceil(S::LANES), part_length: pitch };
     let pack = |matrix, vector, floats: &mut [f32]| {
-        BUFFER.with_borrow_mut(|staging| match pairs {
+        with_buffer(|staging| match pairs {
             true => simd.run(
                 #[inline(always)]
                 || pack_vector::<S, true>(simd, right.nth(matrix), vector, floats, staging),
@@ -156,7 +161,7 @@ fn run_on<S: Simd>(
             let (matrix, packed) =
                 (matrices.start + own, &floats[own * panels.length()..][..panels.length()]);
             let place = [matrix / lines.heads, matrix % lines.heads * lines.rows + row, part];
-            BUFFER.with_borrow_mut(|buffer| {
+            with_buffer(|buffer| {
                 let (staging, sums) = buffer.split_at_mut(STAGING);
                 let mut tile = Tile { simd, pairs, block: lines.block, pitch, staging, sums };
                 // SAFETY: each index has one thread, and a place of its own.

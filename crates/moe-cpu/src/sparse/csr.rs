@@ -12,15 +12,16 @@ use super::operands::{Lines, Stack, along_rows, along_rows_mut};
 use super::panels::Panels;
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::memory::{CACHE_LINE, CacheLine};
 use crate::parallel::{for_each_range, for_each_task};
 use crate::simd::{MAX_LANES, Simd, with_simd};
 
 /// The rows of the pattern in a task.
 const TASK_ROWS: usize = 128;
 /// The dense rows of a band have about this many floats.
-const BAND_FLOATS: usize = 1 << 16;
+const BAND_FLOATS: usize = 1 << 15;
 /// A band is widened until it has about this many entries of each row, to pay for the visit.
-const BAND_ENTRIES: usize = 32;
+const BAND_ENTRIES: usize = 16;
 /// The sums of a row that stay in registers.
 const VECTORS: usize = 8;
 
@@ -42,24 +43,30 @@ fn for_each_run(
     let panels =
         Panels { matrices: dense.count(), parts: rows, part_length: columns.next_multiple_of(MAX_LANES) };
     let (runs, pitch) = (lines.runs(TASK_ROWS), panels.part_length);
-    let pack = |matrix, row, floats: &mut [f32]| {
-        with_simd!(cpu, |simd| dense.nth(matrix).read(simd, row, 0, &mut floats[..columns]));
-    };
-    panels.for_each_round(pack, |matrices, floats| {
+    let run_all = |matrices: Range<usize>, packed: Option<&[f32]>| {
         let one = |index: usize| {
-            let (matrix, run) = (index / runs.len(), runs[index % runs.len()].clone());
-            task(
-                matrices.start + matrix,
-                run,
-                Rows { floats: &floats[matrix * panels.length()..][..panels.length()], pitch },
-            );
+            let (own, run) = (index / runs.len(), runs[index % runs.len()].clone());
+            let floats = packed.map(|all| &all[own * panels.length()..][..panels.length()]);
+            let floats = floats.or_else(|| dense.nth(own).as_floats()).unwrap_or_default();
+            task(matrices.start + own, run, Rows { floats, pitch });
         };
         if runs.len() > 1 {
             for_each_task(matrices.len() * runs.len(), one);
         } else {
             for_each_range(matrices.len(), 4 * pitch * lines.columns.len(), |range| range.for_each(one));
         }
-    })
+    };
+    // Rows that straddle cache lines cost more to read, so they are used in place only if each is read a few times.
+    let suits =
+        |floats: &[f32]| floats.as_ptr().addr().is_multiple_of(CACHE_LINE) || lines.columns.len() < 8 * rows;
+    if pitch == columns && dense.nth(0).as_floats().is_some_and(suits) {
+        run_all(0..dense.count(), None);
+        return Ok(());
+    }
+    let pack = |matrix, row, floats: &mut [f32]| {
+        with_simd!(cpu, |simd| dense.nth(matrix).read(simd, row, 0, &mut floats[..columns]));
+    };
+    panels.for_each_round(pack, |matrices, floats| run_all(matrices, Some(floats)))
 }
 
 /// Where the bands of a run of lines end, for dense rows of which `width` floats are read.
@@ -108,8 +115,8 @@ unsafe fn multiply_run<S: Simd>(
     factors: &[f32],
     x: Rows<'_>,
 ) {
-    let (first, mut all_sums) =
-        (lines.entries(run.start).start, vec![0.0; run.len() * x.pitch.min(VECTORS * S::LANES)]);
+    let mut buffer = CacheLine::zeros(run.len() * x.pitch.min(VECTORS * S::LANES));
+    let (first, all_sums) = (lines.entries(run.start).start, bytemuck::cast_slice_mut::<_, f32>(&mut buffer));
     let mut column = 0;
     while column < out.columns() {
         let vectors = 1 << (out.columns() - column).div_ceil(S::LANES).min(VECTORS).ilog2();
@@ -190,7 +197,8 @@ unsafe fn sample_run<S: Simd>(
     left: Matrix<'_>,
     right: Rows<'_>,
 ) {
-    let (mut own, pitch) = (vec![0.0; right.pitch], right.pitch);
+    let (mut buffer, pitch) = (CacheLine::zeros(right.pitch), right.pitch);
+    let own = bytemuck::cast_slice_mut::<_, f32>(&mut buffer);
     let mut remaining: Vec<_> = run.clone().map(|line| lines.entries(line)).collect();
     for end in band_ends(lines, &run, right, pitch) {
         for (row, entries) in run.clone().zip(&mut remaining).filter(|(_, entries)| !Range::is_empty(entries))
@@ -199,7 +207,7 @@ unsafe fn sample_run<S: Simd>(
             // Whole vectors of entries are taken, even if they reach into the next band.
             while entries.start < entries.end && lines.columns[entries.start] < end {
                 let rows = &lines.columns[entries.start..entries.end.min(entries.start + S::LANES)];
-                let dots = dot_rows(simd, &own, rows, right);
+                let dots = dot_rows(simd, own, rows, right);
                 // SAFETY: the caller's promise.
                 unsafe { out.write(simd, 0, entries.start, &dots[..rows.len()]) };
                 entries.start += rows.len();

@@ -20,8 +20,9 @@ struct Row {
     batch: usize,
     entries: Range<usize>,
     block: usize,
-    /// The row within its head.
-    number: usize,
+    /// Its line's row of blocks within the head, and its own row within those.
+    diagonal: usize,
+    offset: usize,
 }
 
 impl Row {
@@ -39,7 +40,7 @@ impl Row {
             return values.at(self.batch, 0).read(simd, 0, self.entries.start, own);
         }
         for (entry, piece) in self.entries.clone().zip(own.chunks_exact_mut(self.block)) {
-            values.at(self.batch, entry).read(simd, self.number % self.block, 0, piece);
+            values.at(self.batch, entry).read(simd, self.offset, 0, piece);
         }
     }
 
@@ -53,16 +54,15 @@ impl Row {
                 return values.at(self.batch, 0).write(simd, 0, self.entries.start, &floats[..self.length()]);
             }
             for (entry, piece) in self.entries.clone().zip(floats.chunks_exact(self.block)) {
-                values.at(self.batch, entry).write(simd, self.number % self.block, 0, piece);
+                values.at(self.batch, entry).write(simd, self.offset, 0, piece);
             }
         }
     }
 
     /// How many of its elements have a column that is not past the row.
     fn visible(&self, lines: &Lines<'_>) -> usize {
-        let (columns, diagonal) = (&lines.columns[self.entries.clone()], (self.number / self.block) as i32);
-        match columns.binary_search(&diagonal) {
-            Ok(before) => before * self.block + self.number % self.block + 1,
+        match lines.columns[self.entries.clone()].binary_search(&(self.diagonal as i32)) {
+            Ok(before) => before * self.block + self.offset + 1,
             Err(before) => before * self.block,
         }
     }
@@ -71,13 +71,15 @@ impl Row {
 /// Gives each row that has entries to one call of `task`, with others.
 fn for_each_share(lines: &Lines<'_>, batches: usize, task: impl Fn(&mut dyn Iterator<Item = Row>) + Sync) {
     let Lines { block, rows, .. } = *lines;
-    let row_bytes = 16 * block * lines.columns.len().div_ceil(lines.count());
-    for_each_range(batches * lines.count() * block, row_bytes, |range| {
-        let rows = range.map(|index| {
-            let (batch, line) = (index / block / lines.count(), index / block % lines.count());
-            Row { batch, entries: lines.entries(line), block, number: line % rows * block + index % block }
-        });
-        task(&mut rows.filter(|row| !row.entries.is_empty()));
+    let line_bytes = 16 * block * block * lines.columns.len().div_ceil(lines.count());
+    for_each_range(batches * lines.count(), line_bytes, |range| {
+        let own = range
+            .map(|index| (index / lines.count(), index % lines.count()))
+            .filter(|&(_, line)| !lines.entries(line).is_empty());
+        task(&mut own.flat_map(|(batch, line)| {
+            let (entries, diagonal) = (lines.entries(line), line % rows);
+            (0..block).map(move |offset| Row { batch, entries: entries.clone(), block, diagonal, offset })
+        }));
     });
 }
 
