@@ -6,7 +6,8 @@ use moe_core::DType;
 
 use super::rows::Tokens;
 use crate::matrix::Matrix;
-use crate::simd::{MAX_LANES, Simd};
+use crate::memory::CACHE_LINE;
+use crate::simd::{MAX_LANES, Simd, prefetch};
 
 /// The inputs taken at a time, in words.
 pub(crate) const BLOCK_WORDS: usize = 512;
@@ -129,15 +130,7 @@ fn transpose_columns<S: Simd, const PAIRS: bool>(
     for start in (0..span.len().min(BLOCK_WORDS)).step_by(S::LANES) {
         let mut square = [simd.splat(0.0); MAX_LANES];
         for (vector, word) in square[..S::LANES].iter_mut().zip(span.start + start..span.end) {
-            let mut lanes = [0.0f32; MAX_LANES];
-            // With a constant length, the usual case becomes single vector instructions.
-            if count == S::LANES {
-                read_word::<PAIRS>(simd, operand, word, first, &mut lanes[..S::LANES]);
-            } else {
-                read_word::<PAIRS>(simd, operand, word, first, &mut lanes[..count]);
-            }
-            // SAFETY: `lanes` holds a vector.
-            *vector = unsafe { simd.load(lanes.as_ptr()) };
+            *vector = read_word::<S, PAIRS>(simd, operand, word, first, count);
         }
         simd.transpose(&mut square);
         for (lane, &vector) in square[..S::LANES].iter().enumerate() {
@@ -147,25 +140,48 @@ fn transpose_columns<S: Simd, const PAIRS: bool>(
     }
 }
 
-/// One word for each line from `first` on. An odd last input is paired with zero.
+/// One word for each of `count` lines from `first` on. An odd last input is paired with zero.
 #[inline(always)]
-fn read_word<const PAIRS: bool>(
-    simd: impl Simd,
+fn read_word<S: Simd, const PAIRS: bool>(
+    simd: S,
     operand: &Operand<'_>,
     word: usize,
     first: usize,
-    lanes: &mut [f32],
-) {
-    let stored = operand.matrix.transposed();
-    if !PAIRS {
-        return stored.read(simd, operand.stored_input(word), first, lanes);
+    count: usize,
+) -> S::Vector {
+    let (stored, input) = (operand.matrix.transposed(), word << u8::from(PAIRS));
+    let has_pair = PAIRS && input + 1 < operand.inputs();
+    let run = |input| {
+        let start = stored.run(operand.stored_input(input), first, count);
+        // The hardware follows too few streams to guess that this row's next lines are wanted.
+        prefetch(start.wrapping_add(CACHE_LINE));
+        start
+    };
+    if count == S::LANES && stored.has_contiguous_rows() && has_pair == PAIRS {
+        // SAFETY: `run` checked that each row has a vector of elements, and the dtype says of which size.
+        unsafe {
+            match stored.dtype {
+                DType::BF16 if PAIRS => return simd.load_pairs(run(input).cast(), run(input + 1).cast()),
+                DType::BF16 => return simd.load_bf16(run(input).cast()),
+                DType::F16 => return simd.load_f16(run(input).cast()),
+                DType::F32 => return simd.load(run(input).cast()),
+                _ => {}
+            }
+        }
     }
-    stored.merge_raw(operand.stored_input(2 * word), first, lanes, |_, low: u16| f32::from_bits(low.into()));
-    if 2 * word + 1 < operand.inputs() {
-        stored.merge_raw(operand.stored_input(2 * word + 1), first, lanes, |low, high: u16| {
-            f32::from_bits(low.to_bits() | u32::from(high) << 16)
-        });
+    let mut all = [0.0f32; MAX_LANES];
+    let lanes = &mut all[..count];
+    if PAIRS {
+        stored.merge_raw(operand.stored_input(input), first, lanes, |_, low: u16| f32::from_bits(low.into()));
+    } else {
+        stored.read(simd, operand.stored_input(input), first, lanes);
     }
+    if has_pair {
+        let join = |low: f32, high: u16| f32::from_bits(low.to_bits() | u32::from(high) << 16);
+        stored.merge_raw(operand.stored_input(input + 1), first, lanes, join);
+    }
+    // SAFETY: `all` holds a vector.
+    unsafe { simd.load(all.as_ptr()) }
 }
 
 /// `packed[word][lane] = sources[lane][word]`.

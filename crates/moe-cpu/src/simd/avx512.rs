@@ -123,6 +123,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn load_pairs(self, low: *const u16, high: *const u16) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(low.cast()));
+            _mm512_or_ps(_mm512_castsi512_ps(low), self.load_bf16(high))
+        }
+    }
+
+    #[inline(always)]
     fn transpose(self, square: &mut [__m512; MAX_LANES]) {
         // SAFETY: `self` proves the features.
         unsafe {

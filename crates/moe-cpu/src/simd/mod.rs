@@ -125,6 +125,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
         unreachable!("callers check `HAS_PAIRS`")
     }
 
+    /// Lane `i` gets the pair of `low[i]` and `high[i]`. Only with `HAS_PAIRS`; safety as for [`load`](Self::load).
+    unsafe fn load_pairs(self, _low: *const u16, _high: *const u16) -> Self::Vector {
+        unreachable!("callers check `HAS_PAIRS`")
+    }
+
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 }
