@@ -126,6 +126,6 @@ any_view!(View, ViewMut);
 pub(crate) fn zeros<T: bytemuck::Zeroable>(length: usize) -> Result<Vec<T>> {
     bytemuck::allocation::try_zeroed_vec(length).map_err(|()| {
         let bytes = length.saturating_mul(size_of::<T>());
-        Error::new(ErrorKind::OutOfMemory, "pattern", format!("cannot allocate {bytes} bytes on the host"))
+        Error::new(ErrorKind::OutOfMemory, "sparse", format!("cannot allocate {bytes} bytes on the host"))
     })
 }

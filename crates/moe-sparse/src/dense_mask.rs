@@ -4,7 +4,7 @@ use moe_core::{DType, Groups, MatmulOptions, Result, Tensor, View, convert, grou
 
 use crate::SparseBackend;
 use crate::arithmetic::run;
-use crate::check::{AnyView, Axis, Check};
+use crate::check::{AnyView, Axis, Check, zeros};
 use crate::contract::Operation;
 
 /// `a * b` as a dense tensor in the dtype of `a`: -inf where a u8 `mask` is zero, or with a float `mask` added.
@@ -29,7 +29,8 @@ pub fn dense_masked_matmul<'a, 'b, 'm, B: SparseBackend>(
 
 /// The gradients of `a` and `b`, in their dtypes, from that of a [`dense_masked_matmul`]'s result.
 ///
-/// Where a u8 `mask` is zero, `gradient` is not used. The gradient of a float `mask` is `gradient` itself.
+/// Where a u8 `mask` is zero, `gradient` is not used. The gradient of a float `mask` is `gradient`, summed over
+/// any axes that the mask was broadcast along.
 pub fn dense_masked_matmul_backward<'g, 'a, 'b, 'm, B: SparseBackend>(
     device: &B,
     gradient: impl Into<View<'g, B>>,
@@ -66,6 +67,12 @@ fn check_factors<B: SparseBackend>(check: Check, a: View<'_, B>, b: View<'_, B>)
         b.layout(),
         &axes(a.shape(), [("inputs", Some(a.shape()[last])), ("columns", None)]),
     )?;
+    for (name, shape) in [("a", a.shape()), ("b", b.shape())] {
+        check.extent(
+            &format!("the number of rows in all matrices of `{name}`"),
+            Some(shape[..last].iter().product()),
+        )?;
+    }
     Ok([&a.shape()[..last], &b.shape()[last..]].concat())
 }
 
@@ -113,7 +120,9 @@ fn batched_product<B: SparseBackend>(
     let [of_a, of_b] = &mut copies;
     let x = reshaped(device, a, &[count * rows, inputs], of_a)?;
     let weights = reshaped(device, b, &[count, inputs, columns], of_b)?.transposed()?;
-    let groups = Groups::from_sizes(device, &vec![rows; count], count * rows)?;
+    let mut sizes = zeros(count)?;
+    sizes.fill(rows);
+    let groups = Groups::from_sizes(device, &sizes, count * rows)?;
     let results = out.view_mut().reshape(&[count * rows, columns])?;
     grouped_matmul_into(device, results, x, weights, &groups, MatmulOptions::new())?;
     Ok(out)

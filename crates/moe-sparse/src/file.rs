@@ -105,7 +105,7 @@ fn require_regular_file(path: &Path) -> io::Result<fs::Metadata> {
         .ok_or_else(|| io::Error::other("it is not a regular file"))
 }
 
-/// Renames a finished file into place. Through a link, it is the target that gets replaced.
+/// Renames a finished file into place. Through a link to a file, it is that file that gets replaced.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let old = path.exists().then(|| require_regular_file(path)).transpose()?;
     let path = if old.is_some() { path.canonicalize()? } else { std::path::absolute(path)? };

@@ -8,8 +8,9 @@
 //! An *entry* is a stored element, or a stored block. Entries are in order of head, row and column. Dense operands
 //! have the same leading axes, written `...`, and any strides. Each tensor of an op may have its own dtype.
 //!
-//! The `_into` form of an op never allocates on the device, reads back or waits. Where the result is sparse, it takes
-//! the values alone as its destination. To write a back end, see [`contract`].
+//! The `_into` form of an op never allocates on the device, reads back or waits, once any [`Pattern::transpose`] that
+//! it needs has been built. Where the result is sparse, it takes the values alone as its destination. To write a back
+//! end, see [`contract`].
 
 #![forbid(unsafe_code)]
 

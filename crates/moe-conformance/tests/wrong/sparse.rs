@@ -16,6 +16,16 @@ fn read(view: View<'_, Naive>) -> Array4<f32> {
     Array4::from_shape_vec(shape_of(view), values).unwrap()
 }
 
+/// Without repeating what is broadcast.
+fn read_once(mut view: View<'_, Naive>) -> Array4<f32> {
+    for axis in 0..4 {
+        if view.layout().strides()[axis] == 0 {
+            view = view.narrow(axis, 0, view.shape()[axis].min(1)).unwrap();
+        }
+    }
+    read(view)
+}
+
 fn shape_of(view: View<'_, Naive>) -> [usize; 4] {
     view.shape().try_into().unwrap()
 }
@@ -53,7 +63,8 @@ impl Naive {
 
 impl SparseOps for Naive {
     fn sampled_matmul(&self, request: SampledMatmulRequest<'_, Self>) -> Result<()> {
-        let (left, right) = (read(request.left), read(request.right));
+        let (left, right) = (read(request.left), read_once(request.right));
+        let right = right.broadcast(shape_of(request.right)).unwrap();
         write(request.out, |out| {
             for (own, [batch, head, row, column]) in self.elements(request.index, left.dim().0) {
                 out[own] =
@@ -63,7 +74,8 @@ impl SparseOps for Naive {
     }
 
     fn sparse_matmul(&self, request: SparseMatmulRequest<'_, Self>) -> Result<()> {
-        let (values, x) = (read(request.values), read(request.x));
+        let (values, x) = (read(request.values), read_once(request.x));
+        let x = x.broadcast(shape_of(request.x)).unwrap();
         let sources = request.sources.filter(|_| self.0 != Fault::SourcesIgnored).map(integers);
         write(request.out, |out| {
             for (mut own, [batch, head, row, column]) in self.elements(request.index, x.dim().0) {

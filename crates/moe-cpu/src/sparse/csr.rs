@@ -10,11 +10,12 @@ use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
 
 use super::operands::{Lines, Stack, along_rows, along_rows_mut};
 use super::panels::Panels;
+use super::unpacked;
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut, indices};
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::parallel::{for_each_range, for_each_task};
-use crate::simd::{MAX_LANES, Simd, with_simd};
+use crate::simd::{MAX_LANES, Simd, prefetch, with_simd};
 
 /// The rows of the pattern in a task.
 const TASK_ROWS: usize = 128;
@@ -22,7 +23,7 @@ const TASK_ROWS: usize = 128;
 const BAND_FLOATS: usize = 1 << 15;
 /// A band is widened until it has about this many entries of each row, to pay for the visit.
 const BAND_ENTRIES: usize = 16;
-/// The sums of a row that stay in registers.
+/// The vectors of a row that stay in registers.
 const VECTORS: usize = 8;
 
 /// A dense operand as rows of f32 that are whole cache lines.
@@ -32,12 +33,13 @@ struct Rows<'a> {
     pitch: usize,
 }
 
-/// Calls `task(matrix, run of lines, dense rows)` for each run of each matrix of `dense`.
+/// Calls `task(matrix, run of lines, dense rows)` for each run of each matrix of `dense`. There are no rows if a copy
+/// of them would be out of proportion: mostly unused, or mostly padding.
 fn for_each_run(
     cpu: &Cpu,
     lines: &Lines<'_>,
     dense: Stack<Matrix<'_>>,
-    task: impl Fn(usize, Range<usize>, Rows<'_>) + Sync,
+    task: impl Fn(usize, Range<usize>, Option<Rows<'_>>) + Sync,
 ) -> Result<()> {
     let Matrix { rows, columns, .. } = dense.nth(0);
     let panels =
@@ -47,8 +49,8 @@ fn for_each_run(
         let one = |index: usize| {
             let (own, run) = (index / runs.len(), runs[index % runs.len()].clone());
             let floats = packed.map(|all| &all[own * panels.length()..][..panels.length()]);
-            let floats = floats.or_else(|| dense.nth(own).as_floats()).unwrap_or_default();
-            task(matrices.start + own, run, Rows { floats, pitch });
+            let floats = floats.or_else(|| dense.nth(own).as_floats().filter(|_| pitch == columns));
+            task(matrices.start + own, run, floats.map(|floats| Rows { floats, pitch }));
         };
         if runs.len() > 1 {
             for_each_task(matrices.len() * runs.len(), one);
@@ -59,7 +61,8 @@ fn for_each_run(
     // Rows that straddle cache lines cost more to read, so they are used in place only if each is read a few times.
     let suits =
         |floats: &[f32]| floats.as_ptr().addr().is_multiple_of(CACHE_LINE) || lines.columns.len() < 8 * rows;
-    if pitch == columns && dense.nth(0).as_floats().is_some_and(suits) {
+    let is_wasteful = lines.columns.len() < rows || 4 * columns < pitch;
+    if is_wasteful || (pitch == columns && dense.nth(0).as_floats().is_some_and(suits)) {
         run_all(0..dense.count(), None);
         return Ok(());
     }
@@ -69,6 +72,12 @@ fn for_each_run(
     panels.for_each_round(pack, |matrices, floats| run_all(matrices, Some(floats)))
 }
 
+/// The vectors to take next, of a row with this many floats left: a power of two, which may reach into its padding.
+#[inline(always)]
+fn vectors_for<S: Simd>(floats: usize) -> usize {
+    1 << floats.div_ceil(S::LANES).min(VECTORS).ilog2()
+}
+
 /// Where the bands of a run of lines end, for dense rows of which `width` floats are read.
 fn band_ends(
     lines: &Lines<'_>,
@@ -76,7 +85,7 @@ fn band_ends(
     dense: Rows<'_>,
     width: usize,
 ) -> impl Iterator<Item = i32> {
-    let entries = lines.entries(run.end - 1).end - lines.entries(run.start).start;
+    let entries = lines.entries_of(run).len();
     let columns = dense.floats.len() / dense.pitch.max(1);
     let bands = (columns * width / BAND_FLOATS).min(entries / (run.len() * BAND_ENTRIES)).max(1);
     (1..=bands).map(move |band| if band == bands { i32::MAX } else { (columns * band / bands) as i32 })
@@ -86,9 +95,10 @@ pub(super) fn sparse_matmul(cpu: &Cpu, request: SparseMatmulRequest<'_, Cpu>) ->
     let SparseMatmulRequest { out, index, values, sources, x, .. } = request;
     let (lines, out, values, sources) =
         (Lines::new(index), Stack::from(out), along_rows(values)?, sources.map(indices));
-    for_each_run(cpu, &lines, x.into(), |matrix, run, x| {
+    let x = Stack::from(x);
+    for_each_run(cpu, &lines, x, |matrix, run, rows| {
         let (values, first) = (values.nth(matrix), lines.entries(run.start).start);
-        let mut factors = vec![0.0; lines.entries(run.end - 1).end - first];
+        let mut factors = vec![0.0; lines.entries_of(&run).len()];
         with_simd!(cpu, |simd| {
             match sources {
                 Some(sources) => {
@@ -99,7 +109,14 @@ pub(super) fn sparse_matmul(cpu: &Cpu, request: SparseMatmulRequest<'_, Cpu>) ->
                 None => values.read(simd, 0, first, &mut factors),
             }
             // SAFETY: each run of each matrix has one thread.
-            unsafe { multiply_run(simd, out.nth(matrix), &lines, run, &factors, x) }
+            unsafe {
+                match rows {
+                    Some(rows) => multiply_run(simd, out.nth(matrix), &lines, run, &factors, rows),
+                    None => {
+                        unpacked::multiply_run(simd, out.nth(matrix), &lines, run, &factors, x.nth(matrix))
+                    }
+                }
+            }
         });
     })
 }
@@ -119,7 +136,7 @@ unsafe fn multiply_run<S: Simd>(
     let (first, all_sums) = (lines.entries(run.start).start, bytemuck::cast_slice_mut::<_, f32>(&mut buffer));
     let mut column = 0;
     while column < out.columns() {
-        let vectors = 1 << (out.columns() - column).div_ceil(S::LANES).min(VECTORS).ilog2();
+        let vectors = vectors_for::<S>(out.columns() - column);
         let (width, mut remaining) =
             (vectors * S::LANES, run.clone().map(|line| lines.entries(line)).collect::<Vec<_>>());
         all_sums.fill(0.0);
@@ -178,10 +195,15 @@ fn add_terms<S: Simd, const COUNT: usize>(
 pub(super) fn sampled_matmul(cpu: &Cpu, request: SampledMatmulRequest<'_, Cpu>) -> Result<()> {
     let SampledMatmulRequest { out, index, left, right, .. } = request;
     let (lines, out, left) = (Lines::new(index), along_rows_mut(out)?, Stack::from(left));
-    for_each_run(cpu, &lines, right.into(), |matrix, run, right| {
+    let right = Stack::from(right);
+    for_each_run(cpu, &lines, right, |matrix, run, rows| {
+        let (out, left) = (out.nth(matrix), left.nth(matrix));
         // SAFETY: each run of each matrix has one thread.
         with_simd!(cpu, |simd| unsafe {
-            sample_run(simd, out.nth(matrix), &lines, run, left.nth(matrix), right)
+            match rows {
+                Some(rows) => sample_run(simd, out, &lines, run, left, rows),
+                None => unpacked::sample_run(simd, out, &lines, run, left, right.nth(matrix)),
+            }
         });
     })
 }
@@ -200,6 +222,10 @@ unsafe fn sample_run<S: Simd>(
     let (mut buffer, pitch) = (CacheLine::zeros(right.pitch), right.pitch);
     let own = bytemuck::cast_slice_mut::<_, f32>(&mut buffer);
     let mut remaining: Vec<_> = run.clone().map(|line| lines.entries(line)).collect();
+    // Results wait here, because the rows' turns would scatter their stores over more streams than memory can follow.
+    let all = lines.entries_of(&run);
+    let mut results = vec![0.0; all.len()];
+    lines.columns[all.clone()].chunks(CACHE_LINE / 4).for_each(|line| prefetch(line.as_ptr().cast()));
     for end in band_ends(lines, &run, right, pitch) {
         for (row, entries) in run.clone().zip(&mut remaining).filter(|(_, entries)| !Range::is_empty(entries))
         {
@@ -208,35 +234,28 @@ unsafe fn sample_run<S: Simd>(
             while entries.start < entries.end && lines.columns[entries.start] < end {
                 let rows = &lines.columns[entries.start..entries.end.min(entries.start + S::LANES)];
                 let dots = dot_rows(simd, own, rows, right);
-                // SAFETY: the caller's promise.
-                unsafe { out.write(simd, 0, entries.start, &dots[..rows.len()]) };
+                results[entries.start - all.start..][..rows.len()].copy_from_slice(&dots[..rows.len()]);
                 entries.start += rows.len();
             }
         }
     }
+    // SAFETY: the caller's promise.
+    unsafe { out.write(simd, 0, all.start, &results) };
 }
 
 /// The dot product of `own` with each of up to `LANES` `rows` of `right`.
 #[inline(always)]
 fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f32; MAX_LANES] {
-    const TOGETHER: usize = 4;
-    let (mut partial, mut dots) = ([simd.splat(0.0); MAX_LANES], [0.0; MAX_LANES]);
-    for (first, partial) in (0..rows.len()).step_by(TOGETHER).zip(partial.as_chunks_mut::<TOGETHER>().0) {
-        // Spare lanes repeat the last row.
-        let sources: [&[f32]; TOGETHER] = std::array::from_fn(|lane| {
-            &right.floats[rows[(first + lane).min(rows.len() - 1)] as usize * right.pitch..][..own.len()]
-        });
-        let mut totals = [simd.splat(0.0); TOGETHER];
-        for start in (0..own.len() / S::LANES).map(|vector| vector * S::LANES) {
-            // SAFETY: the vector at `start` lies inside `own`, and each source is as long.
-            unsafe {
-                let factor = simd.load(own.as_ptr().add(start));
-                for (total, source) in totals.iter_mut().zip(sources) {
-                    *total = simd.multiply_add(simd.load(source.as_ptr().add(start)), factor, *total);
-                }
-            }
+    let (mut partial, mut dots, mut column) = ([simd.splat(0.0); MAX_LANES], [0.0; MAX_LANES], 0);
+    while column < own.len() {
+        let vectors = vectors_for::<S>(own.len() - column);
+        match vectors {
+            1 => add_products::<S, 1>(simd, &mut partial, own, rows, right, column),
+            2 => add_products::<S, 2>(simd, &mut partial, own, rows, right, column),
+            4 => add_products::<S, 4>(simd, &mut partial, own, rows, right, column),
+            _ => add_products::<S, VECTORS>(simd, &mut partial, own, rows, right, column),
         }
-        *partial = totals;
+        column += vectors * S::LANES;
     }
     simd.transpose(&mut partial);
     for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
@@ -247,4 +266,31 @@ fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f3
     // SAFETY: `dots` holds a vector.
     unsafe { simd.store(dots.as_mut_ptr(), partial[0]) };
     dots
+}
+
+/// Adds to each row's `partial` sums its products with `own`, from `column` on. A row at a time reads fastest.
+#[inline(always)]
+fn add_products<S: Simd, const COUNT: usize>(
+    simd: S,
+    partial: &mut [S::Vector],
+    own: &[f32],
+    rows: &[i32],
+    right: Rows<'_>,
+    column: usize,
+) {
+    let (own, mut factors) = (&own[column..][..COUNT * S::LANES], [simd.splat(0.0); COUNT]);
+    // SAFETY: `own` and each `source` were cut to `COUNT` vectors.
+    unsafe {
+        for (vector, factor) in factors.iter_mut().enumerate() {
+            *factor = simd.load(own.as_ptr().add(vector * S::LANES));
+        }
+        for (total, &row) in partial.iter_mut().zip(rows) {
+            let (source, mut sum) =
+                (&right.floats[row as usize * right.pitch + column..][..COUNT * S::LANES], *total);
+            for (vector, &factor) in factors.iter().enumerate() {
+                sum = simd.multiply_add(simd.load(source.as_ptr().add(vector * S::LANES)), factor, sum);
+            }
+            *total = sum;
+        }
+    }
 }

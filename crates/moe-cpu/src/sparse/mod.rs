@@ -6,6 +6,7 @@ mod elements;
 mod operands;
 mod panels;
 mod row_softmax;
+mod unpacked;
 
 use moe_core::Result;
 use moe_sparse::contract::{

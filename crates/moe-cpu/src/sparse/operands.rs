@@ -95,16 +95,18 @@ impl<'a> Lines<'a> {
         self.offsets[line] as usize..self.offsets[line + 1] as usize
     }
 
+    /// Those of a run of lines.
+    pub fn entries_of(&self, run: &Range<usize>) -> Range<usize> {
+        self.offsets[run.start] as usize..self.offsets[run.end] as usize
+    }
+
     /// Cuts the lines into runs of up to `most`, with few enough entries to keep all threads busy.
     pub fn runs(&self, most: usize) -> Vec<Range<usize>> {
         let share = (self.columns.len() / (8 * rayon::current_num_threads())).max(256);
         let mut runs: Vec<Range<usize>> = Vec::new();
         for line in 0..self.count() {
             match runs.last_mut() {
-                Some(run)
-                    if run.len() < most
-                        && self.entries(line).end - self.entries(run.start).start <= share =>
-                {
+                Some(run) if run.len() < most && self.entries_of(&(run.start..line + 1)).len() <= share => {
                     run.end += 1;
                 }
                 _ => runs.push(line..line + 1),

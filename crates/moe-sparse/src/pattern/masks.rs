@@ -26,8 +26,11 @@ impl<B: Backend> Pattern<B> {
     /// The places that are not zero in any of the copies of `grid` in `view`, where a place is `side` by `side`.
     pub(crate) fn covering(device: &B, view: View<'_, B>, grid: Grid, side: usize) -> Result<Self> {
         let (dtype, bytes) = (view.dtype(), convert(device, view, view.dtype())?.to_bytes()?);
+        if bytes.is_empty() {
+            return Self::upload(device, Structure::from_runs(grid, |_| None)?);
+        }
         let mut is_set = zeros::<bool>(grid.lines().saturating_mul(grid.columns))?;
-        let row_bytes = (grid.columns * side * dtype.size()).max(1);
+        let row_bytes = grid.columns * side * dtype.size();
         for (row, bytes) in bytes.chunks_exact(row_bytes).enumerate() {
             let flags = &mut is_set[row / side % grid.lines() * grid.columns..][..grid.columns];
             for (flag, run) in flags.iter_mut().zip(bytes.chunks_exact(side * dtype.size())) {

@@ -23,6 +23,7 @@ pub fn all<B: SparseBackend>() -> Vec<Scenario<B>> {
         ("nan_outside_the_pattern", nan_outside_the_pattern),
         ("a_batch_shares_its_pattern", a_batch_shares_its_pattern),
         ("a_million_rows_and_columns", a_million_rows_and_columns),
+        ("a_billion_unused_columns", a_billion_unused_columns),
         ("topology", topology),
         ("experts_through_blocks", experts_through_blocks),
     ]
@@ -146,6 +147,23 @@ fn a_million_rows_and_columns<B: SparseBackend>(device: &B) -> Outcome {
         &attention.backward(&values, &zeros, &zeros, &values, &shares)?.values,
         &expected,
     )
+}
+
+/// Neither time nor memory may follow the columns that hold nothing.
+fn a_billion_unused_columns<B: SparseBackend>(device: &B) -> Outcome {
+    const COLUMNS: usize = 1 << 30;
+    let three = Tensor::from_slice(device, &[3f32], &[1, 1])?;
+    let matrix = SparseTensor::from_coordinates(device, [1, COLUMNS], &[[0, COLUMNS - 1]], &three)?;
+    let (own, all) = (three.view().broadcast(&[1, 1, 70])?, three.view().broadcast(&[1, COLUMNS, 70])?);
+    expect_values("product", &sparse_dense_matmul(device, &matrix, all)?, &[9.0; 70])?;
+    expect_values(
+        "masked",
+        masked_matmul(device, own, all.transpose(1, 2)?, matrix.pattern())?.values(),
+        &[630.0],
+    )?;
+    let nothing =
+        SparseTensor::from_dense(device, &Tensor::zeros(device, F32, &[0, 1024, COLUMNS])?, Format::Csr)?;
+    expect(nothing.pattern().entries() == 0, "an empty batch has no entries")
 }
 
 fn topology<B: SparseBackend>(device: &B) -> Outcome {

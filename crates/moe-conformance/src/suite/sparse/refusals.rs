@@ -109,6 +109,11 @@ fn bad_ops<B: SparseBackend>(device: &B) -> Outcome {
         dense_masked_matmul(device, short.view().reshape(&[8])?, wide, &tall),
         "`a` has shape [8]",
     )?;
+    let many = tall.view().narrow(1, 0, 1)?.broadcast(&[1 << 16, 1 << 16, 1, 4])?;
+    expect_refusal(
+        dense_masked_matmul(device, many, many.transpose(2, 3)?, many.narrow(3, 0, 1)?),
+        "all matrices of `a`",
+    )?;
     let attention = Attention::new(a.pattern());
     expect_refusal(attention.forward(&short, &short, &tall), "`keys` has shape")?;
     expect_refusal(attention.backward(&short, &short, &tall, &tall, &other), "`probabilities`")
