@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `cpu` (default) | `Cpu`, and the module `cpu` with the reference and `ndarray` views |
 //! | `cuda` | `Cuda`, for NVIDIA GPUs; it builds with no toolkit |
+//! | `wgpu` | `Wgpu`, for any GPU with Vulkan, Metal or DX12 |
 //! | `models` | the module `models`, which loads a layer of a checkpoint |
 //!
 //! CSR and block-sparse tensors are in [`sparse`].
@@ -16,7 +17,7 @@
 //! # #[cfg(feature = "cpu")] {
 //! use moekit::{Cpu, Gate, Routing, RoutingSpec, Tensor};
 //!
-//! let device = Cpu::new(); // or `Cuda::new(0)?`: nothing else changes
+//! let device = Cpu::new(); // or `Cuda::new(0)?`, or `Wgpu::new()?`: nothing else changes
 //! let x = Tensor::from_slice(&device, &[1.0f32, 2.0], &[2, 1])?;
 //! let logits = Tensor::from_slice(&device, &[0.0f32, 9.0, 9.0, 0.0], &[2, 2])?;
 //! let weights = Tensor::from_slice(&device, &[10.0f32, 100.0], &[2, 1, 1])?;
@@ -41,6 +42,8 @@ pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaOptions};
 #[cfg(feature = "models")]
 pub use moe_models as models;
 pub use moe_sparse as sparse;
+#[cfg(feature = "wgpu")]
+pub use moe_wgpu::{Wgpu, WgpuBuffer, WgpuOptions};
 
 /// What only the CPU back end has.
 #[cfg(feature = "cpu")]

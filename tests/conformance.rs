@@ -12,12 +12,12 @@ fn main() {
         ("cpu-avx512-bf16", Avx512Bf16),
     ];
     let cpus = sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set)));
-    moe_conformance::run(cpus.into_iter().chain(gpus()));
+    moe_conformance::run(cpus.into_iter().chain(cuda()).chain(wgpu()));
 }
 
 /// The card's own kernels, and then those that older cards get.
 #[cfg(feature = "cuda")]
-fn gpus() -> Vec<Suite> {
+fn cuda() -> Vec<Suite> {
     use moekit::{Cuda, CudaOptions};
     let older = |architecture| Cuda::with_options(0, CudaOptions::default().max_architecture(architecture));
     vec![
@@ -27,11 +27,30 @@ fn gpus() -> Vec<Suite> {
     ]
 }
 
+/// With all that the adapter has, and then with what every adapter has.
+#[cfg(feature = "wgpu")]
+fn wgpu() -> Vec<Suite> {
+    use moekit::{Wgpu, WgpuOptions};
+    vec![
+        Suite::new("wgpu", Wgpu::new()),
+        Suite::new("wgpu-portable", Wgpu::with_options(WgpuOptions::default().portable())),
+    ]
+}
+
 #[cfg(not(feature = "cuda"))]
-fn gpus() -> Vec<Suite> {
+fn cuda() -> Vec<Suite> {
+    left_out("cuda")
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn wgpu() -> Vec<Suite> {
+    left_out("wgpu")
+}
+
+#[cfg(not(all(feature = "cuda", feature = "wgpu")))]
+fn left_out(feature: &'static str) -> Vec<Suite> {
     use moekit::{Error, ErrorKind};
-    vec![Suite::new::<Cpu>(
-        "cuda",
-        Err(Error::new(ErrorKind::Unavailable, "cuda", "built without the `cuda` feature")),
-    )]
+    let reason =
+        Error::new(ErrorKind::Unavailable, feature, format!("built without the `{feature}` feature"));
+    vec![Suite::new::<Cpu>(feature, Err(reason))]
 }

@@ -20,6 +20,8 @@ def dense() -> None:
     if selected("dense/8192"):
         left, right = randn(2, 8192, 8192)
         report("dense/8192", "cuBLAS", BF16, median_us(lambda: left @ right.T), flops=2 * 8192**3)
+        left, right = left.float(), right.float()
+        report("dense/8192", "cuBLAS", torch.float32, median_us(lambda: left @ right.T), flops=2 * 8192**3)
 
 
 def layers() -> None:

@@ -18,7 +18,7 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     }
     let (device, _) = AnyDevice::open(options.backend)?;
     if options.names.is_empty() {
-        selected.retain(|workload| workload.suits(!matches!(device, AnyDevice::Cpu(_))));
+        selected.retain(|workload| workload.suits(device.is_gpu()));
     }
     let wanted =
         |dtype: &DType| !dtype.is_float() || options.dtype.is_none_or(|wanted| DType::from(wanted) == *dtype);

@@ -3,16 +3,15 @@
 use std::io::Write;
 
 use moekit::contract::Device;
-use moekit::{Cpu, Cuda};
+use moekit::{Cpu, Cuda, Wgpu, WgpuOptions};
 
 use crate::Result;
 use crate::options::BackendChoice;
 
-const NO_WGPU: &str = "wgpu: this version has no wgpu back end";
-
 pub enum AnyDevice {
     Cpu(Cpu),
     Cuda(Cuda),
+    Wgpu(Wgpu),
 }
 
 /// Evaluates `$body` with `$device` bound to the concrete back end.
@@ -21,29 +20,45 @@ macro_rules! with_device {
         match $any {
             $crate::device::AnyDevice::Cpu($device) => $body,
             $crate::device::AnyDevice::Cuda($device) => $body,
+            $crate::device::AnyDevice::Wgpu($device) => $body,
         }
     };
 }
 pub(crate) use with_device;
 
 impl AnyDevice {
-    /// The device, and why the automatic choice passed over a faster one.
-    pub fn open(choice: BackendChoice) -> Result<(Self, Option<moekit::Error>)> {
-        match choice {
-            BackendChoice::Cpu => Ok((Self::Cpu(Cpu::new()), None)),
-            BackendChoice::Cuda => Ok((Self::Cuda(Cuda::new(0)?), None)),
-            BackendChoice::Wgpu => Err(NO_WGPU.into()),
-            BackendChoice::Auto => Ok(match Cuda::new(0) {
-                Ok(cuda) => (Self::Cuda(cuda), None),
-                Err(reason) => (Self::Cpu(Cpu::new()), Some(reason)),
-            }),
-        }
+    /// The device, and why the automatic choice passed over the faster ones.
+    pub fn open(choice: BackendChoice) -> Result<(Self, Vec<moekit::Error>)> {
+        let mut passed_over = Vec::new();
+        let device = match choice {
+            BackendChoice::Cpu => Self::Cpu(Cpu::new()),
+            BackendChoice::Cuda => Self::Cuda(Cuda::new(0)?),
+            BackendChoice::Wgpu => Self::Wgpu(Wgpu::new()?),
+            BackendChoice::Auto => {
+                let gpus: [fn() -> moekit::Result<Self>; 2] = [
+                    || Cuda::new(0).map(Self::Cuda),
+                    || Wgpu::with_options(WgpuOptions::default().hardware_only()).map(Self::Wgpu),
+                ];
+                let gpu = gpus.iter().find_map(|open| open().map_err(|reason| passed_over.push(reason)).ok());
+                gpu.unwrap_or_else(|| Self::Cpu(Cpu::new()))
+            }
+        };
+        Ok((device, passed_over))
     }
 
     pub fn backend(&self) -> &'static str {
         match self {
             Self::Cpu(_) => "cpu",
             Self::Cuda(_) => "cuda",
+            Self::Wgpu(_) => "wgpu",
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        match self {
+            Self::Cpu(_) => false,
+            Self::Cuda(_) => true,
+            Self::Wgpu(wgpu) => !wgpu.is_software(),
         }
     }
 

@@ -26,7 +26,7 @@ pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let input = options.input.as_deref().map(open_input).transpose()?;
     let (device, passed_over) = AnyDevice::open(options.backend)?;
     let mut heading = format!("device   {}: {}\n", device.backend(), device.description());
-    if let Some(reason) = passed_over {
+    for reason in passed_over {
         heading += &format!("skipped  {reason}\n");
     }
     with_device!(&device, |device| run_on(device, options, input, output, &heading, out))

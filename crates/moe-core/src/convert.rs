@@ -35,7 +35,7 @@ pub fn convert_into<'o, 'x, B: Backend>(
     if x.values.layout().element_count() == 0 {
         return Ok(());
     }
-    convert_any_rank(device, out.values, x.values)
+    device.batch(|| convert_any_rank(device, out.values, x.values))
 }
 
 /// Back ends take matrices, so leading axes are merged where both sides allow it and walked where not.

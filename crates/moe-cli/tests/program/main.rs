@@ -82,8 +82,24 @@ fn without_cuda_the_reason_is_given_and_the_automatic_choice_moves_on() {
         "{list}"
     );
     fails(&mut without_nvrtc("run --backend cuda"), 1, "cuda: ");
-    let report = succeeds(&mut without_nvrtc("run --tokens 1"));
-    assert!(report.contains("device   cpu") && report.contains("skipped  cuda: "), "{report}");
+    let report = succeeds(without_nvrtc("run --tokens 1").env("WGPU_ADAPTER_NAME", "no such card"));
+    for words in ["device   cpu", "skipped  cuda: ", "skipped  wgpu: WGPU_ADAPTER_NAME is `no such card`"] {
+        assert!(report.contains(words), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs lavapipe"]
+fn wgpu_in_software_runs_only_when_it_is_asked_for() {
+    let in_software = |arguments| {
+        let mut command = moekit(arguments);
+        command.env("MOEKIT_NVRTC", fixture("README.md")).env("WGPU_ADAPTER_NAME", "llvmpipe");
+        succeeds(&mut command)
+    };
+    let report = in_software("run --tokens 1");
+    assert!(report.contains("device   cpu") && report.contains("runs in software"), "{report}");
+    let report = in_software("run --tokens 1 --backend wgpu");
+    assert!(report.contains("device   wgpu: llvmpipe") && report.contains("check    passed"), "{report}");
 }
 
 #[test]

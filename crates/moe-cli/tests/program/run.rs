@@ -141,3 +141,9 @@ fn real_granite_layer_on_the_cpu() {
 fn real_granite_layer_on_cuda() {
     real_granite_layer_matches_transformers("cuda");
 }
+
+#[test]
+#[ignore = "downloads 2.7 GB, and needs an adapter"]
+fn real_granite_layer_on_webgpu() {
+    real_granite_layer_matches_transformers("wgpu");
+}

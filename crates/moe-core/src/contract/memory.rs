@@ -61,6 +61,14 @@ pub trait Device: Clone + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Runs `work`, and lets the device take the ops that it calls on this thread as one submission.
+    ///
+    /// Until `work` returns, reads or writes, other threads may not see their results. If it fails, those that are
+    /// still held back are dropped. Only a back end that pays for each submission holds any back.
+    fn batch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        work()
+    }
+
     /// Copies `bytes` to `offset` in `memory`, after the work queued so far. Fails if they do not fit.
     fn write(&self, memory: &mut Self::Memory, offset: usize, bytes: &[u8]) -> Result<()>;
 

@@ -103,13 +103,8 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         let scratch = scratch.views(device, BACKWARD.0, device.experts_backward_scratch(self.shape())?)?;
         let (x, weights) = (gradients.input.take(), gradients.routing_weights.take());
         let gradients = gradients.of_experts(x, weights);
-        device.experts_backward(ExpertsBackwardRequest {
-            gradients,
-            gradient,
-            pre_activation,
-            inputs,
-            scratch,
-        })
+        let request = ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch };
+        device.batch(|| device.experts_backward(request))
     }
 
     pub(crate) fn forward(

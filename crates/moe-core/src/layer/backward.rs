@@ -66,16 +66,26 @@ impl<B: Backend> Layer<B> {
     /// [`RouterLosses`](crate::RouterLosses). `x` and the parameters must be as they were in the forward pass.
     pub fn backward_into<'g, 'x>(
         &self,
-        mut gradients: Gradients<'_, B>,
+        gradients: Gradients<'_, B>,
         gradient: impl Into<View<'g, B>>,
         logits_gradient: Option<View<'_, B>>,
         x: impl Into<View<'x, B>>,
         tape: &Tape<B>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
+        let inputs = self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
+        self.device().batch(|| self.run_backward(gradients, inputs, logits_gradient, tape, scratch))
+    }
+
+    fn run_backward(
+        &self,
+        mut gradients: Gradients<'_, B>,
+        [gradient, x]: [View<'_, B>; 2],
+        logits_gradient: Option<View<'_, B>>,
+        tape: &Tape<B>,
+        scratch: &mut Scratch<B>,
+    ) -> Result<()> {
         let (device, experts) = (self.device(), self.experts());
-        let [gradient, x] =
-            self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
         let inputs = ExpertsPass::new(device, x, &experts, tape.expert_weights(), tape.routing())?.inputs;
         let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
         let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");

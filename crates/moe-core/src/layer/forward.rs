@@ -21,7 +21,8 @@ impl<B: Backend> Layer<B> {
         x: impl Into<View<'x, B>>,
         workspace: &mut Workspace<B>,
     ) -> Result<()> {
-        self.run(out.into(), x.into(), &mut workspace.tape, &mut workspace.scratch, false)
+        let Workspace { tape, scratch, .. } = workspace;
+        self.device().batch(|| self.run(out.into(), x.into(), tape, scratch, false))
     }
 
     /// [`forward`](Self::forward), with what [`backward`](Self::backward) needs.
@@ -45,7 +46,7 @@ impl<B: Backend> Layer<B> {
         tape: &mut Tape<B>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
-        self.run(out.into(), x.into(), tape, scratch, true)
+        self.device().batch(|| self.run(out.into(), x.into(), tape, scratch, true))
     }
 
     fn run(

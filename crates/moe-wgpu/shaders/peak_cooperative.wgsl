@@ -1,0 +1,22 @@
+// Multiplies cooperative matrices with no memory traffic: 8 products for each subgroup and round.
+// It leaves the number of subgroups in `sink`.
+
+const THREADS = 256u;
+
+var<workgroup> operands: array<f16, THREADS>;
+var<workgroup> results: array<f32, 8 * SIZE * SIZE>;
+
+fn run(item: u32) {
+    operands[thread] = f16(given.factor * f32(thread % 7));
+    workgroupBarrier();
+    let left = coopLoad<LeftMatrix>(&operands[0], SIZE);
+    let right = coopLoad<RightMatrix>(&operands[0], SIZE);
+    // Chains that start from unknown values cannot be merged.
+    var sums_$chain = coopLoad<SumMatrix>(&results[$chain * SIZE * SIZE], SIZE);
+    for (var lap = 0u; lap < given.rounds; lap++) {
+        sums_$chain = coopMultiplyAdd(left, right, sums_$chain);
+    }
+    coopStore(sums_$chain, &results[$chain * SIZE * SIZE], SIZE);
+    workgroupBarrier();
+    sink_put(sink_at(0, u32(thread > 0)), select(subgroups, bitcast<u32>(results[thread]), thread > 0));
+}

@@ -1,0 +1,79 @@
+//! Choosing an adapter, and opening its device.
+
+use moe_core::{DType, Error, ErrorKind, Result, Tensor};
+use wgpu::{Adapter, DeviceType, Features};
+
+use crate::shader::sources;
+use crate::{Wgpu, WgpuOptions};
+
+/// What the faster shaders and the timer use.
+const OPTIONAL_FEATURES: Features = Features::SUBGROUP
+    .union(Features::SHADER_F16)
+    .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
+    .union(Features::TIMESTAMP_QUERY);
+
+pub(crate) fn unavailable(message: String) -> Error {
+    Error::new(ErrorKind::Unavailable, "wgpu", message)
+}
+
+pub(crate) fn open(options: WgpuOptions) -> Result<(Adapter, wgpu::Device, wgpu::Queue)> {
+    let adapter = choose()?;
+    let info = adapter.get_info();
+    if options.hardware_only && info.device_type == DeviceType::Cpu {
+        return Err(unavailable(format!("the adapter, {}, runs in software", info.name)));
+    }
+    let mut descriptor = wgpu::DeviceDescriptor { label: Some("moekit"), ..Default::default() };
+    if !options.portable {
+        descriptor.required_features = adapter.features() & OPTIONAL_FEATURES;
+        descriptor.required_limits = adapter.limits();
+        // SAFETY: the one experimental feature is cooperative matrices. Only our shaders use them, on workgroup
+        // memory, at offsets that depend on no input.
+        descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+    }
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+        .map_err(|error| unavailable(format!("cannot open {}: {error}", info.name)))?;
+    Ok((adapter, device, queue))
+}
+
+fn choose() -> Result<Adapter> {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // By default a debug build loads validation layers, and compiles shaders without optimisation.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    // An application may have built wgpu with OpenGL too, which falls short of WebGPU.
+    descriptor.backends = wgpu::Backends::PRIMARY;
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
+        let names: Vec<_> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
+        adapters.retain(|adapter| adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase()));
+        if adapters.is_empty() {
+            return Err(unavailable(format!(
+                "WGPU_ADAPTER_NAME is `{wanted}`, but the adapters are {names:?}"
+            )));
+        }
+    }
+    let rank = |adapter: &Adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    };
+    let advice = "found no adapter; install the GPU's driver, and on Linux the Vulkan loader (libvulkan1)";
+    adapters.into_iter().min_by_key(rank).ok_or_else(|| unavailable(advice.into()))
+}
+
+/// Some versions of lavapipe end a shader's loops after 65,535 rounds in all, which would give wrong results.
+pub(crate) fn check_long_loops(wgpu: &Wgpu) -> Result<()> {
+    const ROUNDS: i32 = 70_000;
+    if !wgpu.is_software() {
+        return Ok(());
+    }
+    let count = Tensor::zeros(wgpu, DType::I32, &[1])?;
+    let launch = wgpu.launch("wgpu", sources!["long_loop"]).update("out", count.view());
+    launch.number("rounds", ROUNDS as usize).run_flat(1, 1)?;
+    if count.to_vec::<i32>()? != [ROUNDS] {
+        let wgpu::AdapterInfo { name, driver_info: driver, .. } = wgpu.context.device.adapter_info();
+        return Err(unavailable(format!("{name} with {driver} ends long loops early; Mesa 26.2 does not")));
+    }
+    Ok(())
+}

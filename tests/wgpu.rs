@@ -1,0 +1,207 @@
+//! What only the wgpu back end can get wrong.
+
+use moe_conformance::bench::{LayerShape, random_tensor};
+use moekit::DType::{BF16, F16, F32, I32, U8};
+use moekit::contract::{Device, Measure};
+use moekit::{ErrorKind, Tensor, Wgpu, convert, convert_into};
+use wgpu::{BufferUsages, Limits};
+
+/// An application's own adapter, device and queue.
+fn application(limits: Limits) -> (Wgpu, wgpu::Device, wgpu::Queue) {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let adapter =
+        pollster::block_on(wgpu::Instance::new(descriptor).request_adapter(&Default::default())).unwrap();
+    let descriptor = wgpu::DeviceDescriptor { required_limits: limits, ..Default::default() };
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).unwrap();
+    (Wgpu::from_device(&adapter, &device, &queue).unwrap(), device, queue)
+}
+
+fn buffer(device: &wgpu::Device, size: u64, usage: BufferUsages) -> wgpu::Buffer {
+    device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+}
+
+/// The bytes of `y` and of every gradient.
+fn training_step(
+    device: &Wgpu,
+    [tokens, hidden, width, experts]: [usize; 4],
+    dtype: moekit::DType,
+) -> Vec<Vec<u8>> {
+    let layer = LayerShape::new([tokens, hidden, width, experts, 2]).random_layer(device, dtype, 0).unwrap();
+    let [x, gradient] =
+        [1, 2].map(|seed| random_tensor(device, dtype, &[tokens, hidden], 1.0, seed).unwrap());
+    let (y, tape) = layer.forward_taped(&x).unwrap();
+    let gradients = layer.backward(&gradient, &x, &tape).unwrap();
+    let all = gradients.parameters.iter().map(|(_, gradient)| gradient).chain([&gradients.input, &y]);
+    all.map(|tensor| tensor.to_bytes().unwrap()).collect()
+}
+
+#[test]
+fn other_types_than_those_of_wgpu_are_refused() {
+    let error = Wgpu::from_device(&1, &2, &3).unwrap_err();
+    assert!(error.to_string().contains("`adapter` is not a `wgpu::Adapter`"), "{error}");
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn an_applications_buffers_are_used_in_order() {
+    let (own, device, queue) = application(Limits::default());
+    let [input, output] = [BufferUsages::COPY_DST, BufferUsages::COPY_SRC]
+        .map(|usage| buffer(&device, 8, BufferUsages::STORAGE | usage));
+    let shared = |buffer: &wgpu::Buffer| {
+        Tensor::from_buffer(&own, F32, own.share_buffer(buffer).unwrap(), &[1, 2]).unwrap()
+    };
+    queue.write_buffer(&input, 0, &[3f32.to_le_bytes(), 4f32.to_le_bytes()].concat());
+    moekit::activate_into(&own, &mut shared(&output), &shared(&input), moekit::Activation::ReluSquared)
+        .unwrap();
+
+    let copy = Tensor::zeros(&own, F32, &[2]).unwrap();
+    let mut encoder = device.create_command_encoder(&Default::default());
+    encoder.copy_buffer_to_buffer(
+        &output,
+        0,
+        copy.view().memory().raw_buffer().downcast_ref().unwrap(),
+        0,
+        8,
+    );
+    queue.submit([encoder.finish()]);
+    assert_eq!(copy.to_vec::<f32>().unwrap(), [9.0, 16.0]);
+
+    let refusals = [
+        (convert_into(&own, &mut shared(&input), &shared(&input)), "are in one buffer"),
+        (shared(&input).to_bytes().map(drop), "COPY_SRC"),
+        (own.share_buffer(&buffer(&device, 8, BufferUsages::UNIFORM)).map(drop), "lacks the usage STORAGE"),
+    ];
+    for (outcome, words) in refusals {
+        let error = outcome.unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn memory_of_another_device_is_refused() {
+    let (first, second) = (Wgpu::new().unwrap(), Wgpu::new().unwrap());
+    let x = Tensor::from_slice(&first, &[1.5f32], &[1]).unwrap();
+    let error = convert(&second, &x, F16).unwrap_err();
+    assert!(error.to_string().contains("`x` belongs to another `Wgpu`"), "{error}");
+    let y = convert(&first.clone(), &x, F32).unwrap();
+    drop((first, x));
+    assert_eq!(y.to_vec::<f32>().unwrap(), [1.5]);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn small_bindings_and_short_dispatches_change_no_bit() {
+    let whole = application(Limits::default()).0;
+    let limits = Limits {
+        max_storage_buffer_binding_size: 32 << 10,
+        max_compute_workgroups_per_dimension: 23,
+        ..Limits::default()
+    };
+    let split = application(limits).0;
+    // Both stacks of weights take several bindings, and the rows take two.
+    for (shape, dtype) in [([120, 64, 32, 7], F32), ([211, 61, 30, 11], BF16)] {
+        assert!(training_step(&split, shape, dtype) == training_step(&whole, shape, dtype), "{dtype}");
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn an_output_may_take_any_number_of_bindings_and_an_input_may_not() {
+    let device = application(Limits { max_storage_buffer_binding_size: 4096, ..Limits::default() }).0;
+    let values: Vec<_> = (0..800).map(|value| value as f32).collect();
+    let x = Tensor::from_slice(&device, &values, &[2, 400]).unwrap();
+    let ids =
+        Tensor::from_slice(&device, &(0..32).map(|pair| pair % 16).collect::<Vec<i32>>(), &[2, 16]).unwrap();
+    let routing = moekit::Routing::new(&device, &ids, moekit::RoutingSpec::new(16)).unwrap();
+    let rows = moekit::gather(&device, &x, &routing).unwrap();
+    assert_eq!(rows.to_vec::<f32>().unwrap(), values.repeat(16));
+
+    let error = moekit::scatter(&device, &rows, &routing).unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Unsupported && error.to_string().contains("8 bindings of 4096 bytes"),
+        "{error}"
+    );
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn more_workgroups_than_one_axis_holds() {
+    let device = application(Limits::default()).0;
+    let length = 66_000 * 256;
+    let rounded =
+        moekit::round_up(&device, &Tensor::from_slice(&device, &vec![1i32; length], &[length]).unwrap(), 8)
+            .unwrap();
+    assert!(rounded.dtype() == I32 && rounded.to_vec::<i32>().unwrap() == vec![8; length]);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn copies_may_start_and_end_within_a_word() {
+    let device = Wgpu::new().unwrap();
+    let (mut memory, mut expected) = (device.allocate_zeroed(11).unwrap(), [0; 11]);
+    for (start, end) in (0..=11).flat_map(|start| (start..=11).map(move |end| (start, end))) {
+        let bytes: Vec<_> = (start..end).map(|at| (at + 11 * end + 7 * start) as u8).collect();
+        device.write(&mut memory, start, &bytes).unwrap();
+        expected[start..end].copy_from_slice(&bytes);
+        let (mut all, mut part) = ([0; 11], vec![0; end - start]);
+        device.read(&memory, 0, &mut all).and_then(|()| device.read(&memory, start, &mut part)).unwrap();
+        assert_eq!((all, part), (expected, bytes));
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_layer_is_held_whole_until_its_batch_ends() {
+    let device = Wgpu::new().unwrap();
+    let layer = LayerShape::new([9, 32, 16, 4, 2]).random_layer(&device, F32, 0).unwrap();
+    let x = random_tensor(&device, F32, &[9, 32], 1.0, 1).unwrap();
+    let (mut y, mut workspace) =
+        (Tensor::zeros(&device, F32, &[9, 32]).unwrap(), layer.workspace(9, F32).unwrap());
+    let abandoned = device.batch(|| {
+        layer.forward_into(&mut y, &x, &mut workspace)?;
+        moekit::round_up(&device, &x, 0)
+    });
+    // A submission or a read-back within the layer would have left something here.
+    assert!(abandoned.is_err() && y.to_vec::<f32>().unwrap() == [0.0; 9 * 32]);
+    assert_eq!(
+        convert(&device, workspace.expert_weights(), F32).unwrap().to_vec::<f32>().unwrap(),
+        [0.0; 18]
+    );
+    device.batch(|| layer.forward_into(&mut y, &x, &mut workspace)).unwrap();
+    assert!(y.to_bytes().unwrap() == layer.forward(&x).unwrap().to_bytes().unwrap());
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn too_much_memory_and_a_lost_device_are_errors() {
+    let (own, device, _) = application(Limits::default());
+    for bytes in [(256 << 20) + 1, 1 << 50] {
+        assert_eq!(Tensor::zeros(&own, U8, &[bytes]).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    }
+    let [x, mut y] = [1f32, 2.0].map(|value| Tensor::from_slice(&own, &[value], &[1]).unwrap());
+    convert_into(&own, &mut y, &x).unwrap();
+    device.destroy();
+    let outcomes = [
+        convert_into(&own, &mut y, &x),
+        convert(&own, &x, F16).map(drop),
+        x.to_bytes().map(drop),
+        Tensor::from_slice(&own, &[1f32], &[1]).map(drop),
+        own.synchronize(),
+    ];
+    for error in outcomes.map(Result::unwrap_err) {
+        assert!(error.kind() == ErrorKind::Device && error.to_string().contains("lost"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn timed_work_is_done_and_peak_rates_are_numbers() {
+    for device in [Wgpu::new().unwrap(), application(Limits::default()).0] {
+        let [x, mut y] = [1f32, 2.0].map(|value| Tensor::from_slice(&device, &[value], &[1]).unwrap());
+        device.time(&mut || convert_into(&device, &mut y, &x)).unwrap();
+        assert_eq!(y.to_vec::<f32>().unwrap(), [1.0]);
+        assert!([F32, F16].into_iter().all(|dtype| device.peak_flops(dtype).unwrap().is_normal()));
+    }
+}
