@@ -34,5 +34,10 @@ def selected(workload: str) -> bool:
 def report(workload: str, peer: str, dtype: object, microseconds: float, **more: int) -> None:
     """Prints one JSON line, with the workload names of `moekit bench --json`."""
     names = {"torch.bfloat16": "bf16", "torch.float16": "f16", "torch.float32": "f32", "torch.int32": "i32"}
-    line = {"workload": workload, "peer": peer, "dtype": names[str(dtype)], "median_us": round(microseconds, 1)}
+    line = {
+        "workload": workload,
+        "peer": peer,
+        "dtype": names.get(str(dtype), dtype),
+        "median_us": round(microseconds, 1),
+    }
     print(json.dumps(line | more), flush=True)

@@ -5,6 +5,7 @@
 mod bench;
 mod device;
 mod hub;
+mod inspect;
 mod options;
 mod output;
 mod report;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Devices => device::list(out),
         Command::Run(options) => run::run(&options, out),
+        Command::Inspect(options) => inspect::inspect(&options, out),
         Command::Bench(options) => bench::bench(&options, out),
     };
     match result {

@@ -21,17 +21,19 @@ pub enum Command {
     Devices,
     /// Run one MoE layer of a checkpoint
     Run(RunOptions),
+    /// Show a checkpoint's family, MoE layers, shapes, quantisation and memory
+    Inspect(InspectOptions),
     /// Time the benchmark workloads
     Bench(BenchOptions),
 }
 
 #[derive(Args, Default)]
 pub struct RunOptions {
-    /// A checkpoint's folder, or its id on the Hugging Face hub [default: a built-in layer, which is checked]
+    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub [default: a built-in layer, which is checked]
     pub model: Option<PathBuf>,
-    /// The layer's number
-    #[arg(long, value_name = "N", default_value_t = 0, requires = "model")]
-    pub layer: usize,
+    /// The layer's number [default: the first MoE layer]
+    #[arg(long, value_name = "N", requires = "model")]
+    pub layer: Option<usize>,
     /// A safetensors file whose tensor `x` is [..., hidden], in any float dtype [default: random tokens]
     #[arg(long, value_name = "FILE")]
     pub input: Option<PathBuf>,
@@ -41,12 +43,18 @@ pub struct RunOptions {
     /// Where to run
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
-    /// The dtype of the weights and the tokens [default: the checkpoint's]
+    /// The dtype of the tokens, and of weights that are not quantised [default: the checkpoint's]
     #[arg(long, value_enum)]
     pub dtype: Option<FloatType>,
     /// The number of random tokens [default: 512]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     pub tokens: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct InspectOptions {
+    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub
+    pub model: PathBuf,
 }
 
 #[derive(Args)]

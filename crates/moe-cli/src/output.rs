@@ -26,11 +26,22 @@ impl OutputFile {
         if ["/dev/stdout", "/dev/fd/1"].iter().any(|name| path == Path::new(name)) {
             return Err(file.failure("the report goes there"));
         }
-        let entries = model.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+        // The other files of a split GGUF lie beside it.
+        let (own, is_gguf) =
+            (model.and_then(|model| model.canonicalize().ok()), model.is_some_and(Path::is_file));
+        let folder = if is_gguf { own.as_deref().and_then(Path::parent) } else { model };
+        let entries = folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
         let mut checkpoint = entries.filter(|entry| {
-            ["model", "config"].iter().any(|start| entry.file_name().to_string_lossy().starts_with(start))
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if is_gguf {
+                name.ends_with(".gguf")
+            } else {
+                name.starts_with("model") || name.starts_with("config")
+            }
         });
-        if checkpoint.any(|entry| entry.path().canonicalize().is_ok_and(|part| part == file.path)) {
+        if own.as_ref() == Some(&file.path)
+            || checkpoint.any(|entry| entry.path().canonicalize().is_ok_and(|part| part == file.path))
+        {
             return Err(file.failure("it is part of the checkpoint"));
         }
         if !file.is_special() {

@@ -13,6 +13,15 @@ pub fn time(duration: Duration) -> String {
     }
 }
 
+pub fn bytes(count: f64) -> String {
+    let units =
+        [(30, "GiB"), (20, "MiB"), (10, "KiB")].map(|(power, unit)| (count / f64::from(1 << power), unit));
+    units
+        .iter()
+        .find(|(amount, _)| *amount >= 1.0)
+        .map_or(format!("{count} B"), |(amount, unit)| format!("{amount:.1} {unit}"))
+}
+
 /// `amount` of `unit` in `duration`, such as `512.3 GFLOP/s`.
 pub fn rate(amount: f64, unit: &str, duration: Duration) -> String {
     let rate = amount / duration.as_secs_f64().max(1e-9);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use moe_conformance::bench::{LayerShape, median_time, random_tensor, verify_layer};
 use moekit::contract::Measure;
 use moekit::models::TensorFile;
-use moekit::{Backend, Cpu, DType, Gradients, Layer, Tensor, f16};
+use moekit::{Backend, Cpu, DType, Gradients, Layer, Tensor, Weights, f16};
 
 use crate::device::{AnyDevice, with_device};
 use crate::options::RunOptions;
@@ -89,9 +89,11 @@ fn load_layer<B: Backend>(device: &B, options: &RunOptions) -> Result<(Layer<B>,
         let layer = LayerShape::GRANITE.random_layer(device, dtype.unwrap_or(DType::BF16), 0)?;
         return Ok((layer, "built-in, of Granite's shape, with seeded weights".into()));
     };
-    let checkpoint = hub::open_checkpoint(model)?;
-    let name = format!("{} ({}), layer {}", model.display(), checkpoint.model_type(), options.layer);
-    Ok((checkpoint.load(device, options.layer, dtype)?, name))
+    let checkpoint = hub::open_checkpoint(model, hub::Downloads::All)?;
+    let summary = checkpoint.summary();
+    let layer = options.layer.or(summary.moe_layers.first().copied()).unwrap_or(0);
+    let name = format!("{} ({}), layer {layer}", model.display(), summary.model_type);
+    Ok((checkpoint.load(device, layer, dtype)?, name))
 }
 
 fn run_on<B: Backend + Measure>(
@@ -145,17 +147,24 @@ fn run_on<B: Backend + Measure>(
     }
 
     let shape = LayerShape::new([tokens, hidden, experts.width(), experts.count(), layer.gate().top_k()]);
+    let packing = match experts.gate_up() {
+        Weights::Packed(packed) => format!(" on {} weights", packed.packing()),
+        _ => String::new(),
+    };
+    // A shared expert is one more choice, of its own width.
+    let widths = shape.top_k * shape.width + layer.shared_expert().map_or(0, |shared| shared.width());
+    let flops = 2.0 * (1 + experts.activation().operands()) as f64 * (tokens * hidden) as f64 * widths as f64;
     write!(out, "model    {name}\n{heading}")?;
     writeln!(
         out,
-        "shape    {tokens} tokens, hidden {hidden}, width {}, {} experts, top {}, {dtype}",
+        "shape    {tokens} tokens, hidden {hidden}, width {}, {} experts, top {}, {dtype}{packing}",
         shape.width, shape.experts, shape.top_k
     )?;
     writeln!(out, "time     {}", report::time(time))?;
     writeln!(
         out,
         "rate     {}, {:.0} tokens/s",
-        report::rate(shape.flops(), "FLOP", time),
+        report::rate(flops, "FLOP", time),
         tokens as f64 / time.as_secs_f64().max(1e-9)
     )?;
     if let Some((_, time)) = backward {

@@ -15,6 +15,7 @@
 #![deny(unsafe_code)]
 
 pub mod bench;
+mod packed;
 mod random;
 #[cfg(feature = "suite")]
 mod suite;

@@ -17,12 +17,15 @@ impl Random {
         (sum as f32 - 131_070.0) * (3f32.sqrt() / 65_536.0)
     }
 
+    pub fn fill(&mut self, bytes: &mut [u8]) {
+        self.0.fill_bytes(bytes);
+    }
+
     pub fn below(&mut self, bound: usize) -> usize {
         (self.0.next_u64() % bound as u64) as usize
     }
 
     /// From 0 up to 1.
-    #[cfg(feature = "suite")]
     pub fn uniform(&mut self) -> f32 {
         (self.0.next_u64() >> 40) as f32 / (1 << 24) as f32
     }

@@ -52,20 +52,25 @@ impl Check {
         layout: &Layout,
         expected: [Axis; N],
     ) -> Result<[usize; N]> {
+        self.extents(name, layout.shape(), expected)
+    }
+
+    pub fn extents<const N: usize>(
+        self,
+        name: &str,
+        given: &[usize],
+        expected: [Axis; N],
+    ) -> Result<[usize; N]> {
         let matches = |shape: &[usize; N]| {
             shape
                 .iter()
                 .zip(expected)
                 .all(|(&extent, (_, wanted))| wanted.is_none_or(|wanted| wanted == extent))
         };
-        let Some(shape) = <[usize; N]>::try_from(layout.shape()).ok().filter(matches) else {
+        let Some(shape) = <[usize; N]>::try_from(given).ok().filter(matches) else {
             let axes = expected
                 .map(|(axis, extent)| extent.map_or(axis.into(), |extent| format!("{axis} = {extent}")));
-            return Err(self.error(format!(
-                "`{name}` has shape {:?}, expected [{}]",
-                layout.shape(),
-                axes.join(", ")
-            )));
+            return Err(self.error(format!("`{name}` has shape {given:?}, expected [{}]", axes.join(", "))));
         };
         self.that(shape.iter().all(|&extent| extent <= MAX_EXTENT), || {
             format!("`{name}` has shape {shape:?}, with an axis above the limit of {MAX_EXTENT}")

@@ -20,14 +20,32 @@ pub enum Parameter {
     Down,
     /// `[E, H]`.
     DownBias,
+    /// `[1, H]`, the gate of the shared expert.
+    SharedGate,
+    /// The shared expert's first projection, as [`GateUp`](Self::GateUp) with one expert.
+    SharedGateUp,
+    /// Its second projection.
+    SharedDown,
 }
 
 impl Parameter {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Router, Self::RouterBias, Self::GateUp, Self::GateUpBias, Self::Down, Self::DownBias];
+    pub(crate) const ALL: [Self; 9] = {
+        use Parameter::*;
+        [Router, RouterBias, GateUp, GateUpBias, Down, DownBias, SharedGate, SharedGateUp, SharedDown]
+    };
 
     pub(crate) fn name(self) -> &'static str {
-        ["router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias"][self as usize]
+        match self {
+            Self::Router => "router",
+            Self::RouterBias => "router_bias",
+            Self::GateUp => "gate_up",
+            Self::GateUpBias => "gate_up_bias",
+            Self::Down => "down",
+            Self::DownBias => "down_bias",
+            Self::SharedGate => "shared_gate",
+            Self::SharedGateUp => "shared_gate_up",
+            Self::SharedDown => "shared_down",
+        }
     }
 }
 
@@ -88,8 +106,9 @@ impl<'a, B: Device> Gradients<'a, B> {
     ) -> Result<()> {
         let validate = |name: &str, out: &ViewMut<'_, B>, shape: Option<&[usize]>| {
             let name = format!("gradients.{name}");
-            let shape = shape
-                .ok_or_else(|| check.error(format!("`{name}` is set, but there is no such parameter")))?;
+            let shape = shape.ok_or_else(|| {
+                check.error(format!("`{name}` is set, but there is no such parameter, or it is packed"))
+            })?;
             check.dtype(&name, out.dtype(), WIDE_FLOATS)?;
             check.that(out.shape() == shape, || {
                 format!("`{name}` has shape {:?}, expected {shape:?}", out.shape())
@@ -109,11 +128,28 @@ impl<'a, B: Device> Gradients<'a, B> {
     pub(crate) fn of_experts<'b>(
         &'b mut self,
         x: Option<ViewMut<'b, B>>,
+        add_to_x: bool,
         weights: Option<ViewMut<'b, B>>,
     ) -> ExpertsGradients<'b, B> {
-        let [_, _, gate_up, gate_up_bias, down, down_bias] =
+        let [_, _, gate_up, gate_up_bias, down, down_bias, ..] =
             self.parameters.each_mut().map(|out| out.as_mut().map(ViewMut::view_mut));
-        ExpertsGradients { x, weights, gate_up, gate_up_bias, down, down_bias, add: self.accumulate }
+        ExpertsGradients {
+            x,
+            weights,
+            gate_up,
+            gate_up_bias,
+            down,
+            down_bias,
+            add: self.accumulate,
+            add_to_x,
+        }
+    }
+
+    /// Takes the shared expert's share, under the names that its parameters have in a layer of their own.
+    pub(crate) fn of_shared(&mut self) -> Self {
+        let [.., router, gate_up, down] = &mut self.parameters;
+        let parameters = [router.take(), None, gate_up.take(), None, down.take(), None, None, None, None];
+        Self { parameters, accumulate: self.accumulate, ..Self::new() }
     }
 }
 

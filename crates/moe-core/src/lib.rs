@@ -27,6 +27,7 @@ mod layout;
 mod losses;
 mod matmul;
 mod matmul_options;
+mod packed;
 mod pair_values;
 mod permute;
 mod permute_backward;
@@ -39,6 +40,7 @@ mod sort;
 mod tensor;
 mod top_k;
 mod view;
+mod weights;
 
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
@@ -60,9 +62,10 @@ pub use layer::{Layer, LayerGradients, Tape, Workspace};
 pub use layout::Layout;
 pub use losses::RouterLosses;
 pub use matmul::{
-    Weights, bias_gradient_into, grouped_matmul, grouped_matmul_into, linear_into, weight_gradient_into,
+    bias_gradient_into, grouped_matmul, grouped_matmul_into, linear_into, weight_gradient_into,
 };
 pub use matmul_options::{MatmulOptions, OutputMode};
+pub use packed::{Packed, Packing};
 pub use pair_values::{gather_weights, gather_weights_into, scatter_weights, scatter_weights_into};
 pub use permute::{combine, combine_into, gather, gather_into, scatter};
 pub use permute_backward::{CombineGradients, combine_backward, combine_backward_into, pair_dot_into};
@@ -75,3 +78,4 @@ pub use sort::{Sorted, sort, sort_into};
 pub use tensor::Tensor;
 pub use top_k::{TopK, top_k, top_k_backward, top_k_backward_into, top_k_into};
 pub use view::{View, ViewMut};
+pub use weights::{OwnedWeights, Weights};

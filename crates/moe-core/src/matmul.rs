@@ -2,31 +2,11 @@
 
 use std::ops::Range;
 
-use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
+use crate::check::{Check, WIDE_FLOATS, any, is};
 use crate::contract::{BiasGradientRequest, Device, MatmulRequest, Runs, WeightGradientRequest};
-use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut};
+use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut, Weights};
 
 const CHECK: Check = Check("grouped_matmul");
-
-/// One matrix for each expert, logically `[E, outputs, inputs]` as in checkpoints.
-#[non_exhaustive]
-pub enum Weights<'a, B: Device> {
-    /// f32, f16 or bf16, with any strides. For weights stored `[E, inputs, outputs]`, transpose the view.
-    Dense(View<'a, B>),
-}
-
-impl<B: Device> Weights<'_, B> {
-    pub(crate) fn shape(&self, check: Check, name: &str, expected: [Axis; 3]) -> Result<[usize; 3]> {
-        let Self::Dense(view) = self;
-        check.tensor(name, view.layout(), WIDE_FLOATS, expected)
-    }
-
-    /// With inputs and outputs swapped, to carry a gradient back.
-    pub(crate) fn transposed(self) -> Result<Self> {
-        let Self::Dense(view) = self;
-        Ok(Self::Dense(view.transpose(1, 2)?))
-    }
-}
 
 /// `out[r] = weights[g] * x[r]` for each row `r` of each group `g`, in the dtype of `x`.
 ///
@@ -163,30 +143,4 @@ pub fn linear_into<'o, 'x, 'w, B: Backend>(
         check.tensor("weight", weight.layout(), WIDE_FLOATS, [any("outputs"), is("inputs", inputs)])?;
     check.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", rows), is("outputs", outputs)])?;
     device.grouped_matmul(MatmulRequest::linear(out, x, weight)?)
-}
-
-impl<B: Device> Clone for Weights<'_, B> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<B: Device> Copy for Weights<'_, B> {}
-
-impl<'a, B: Device> From<View<'a, B>> for Weights<'a, B> {
-    fn from(view: View<'a, B>) -> Self {
-        Self::Dense(view)
-    }
-}
-
-impl<'a, B: Device> From<&View<'a, B>> for Weights<'a, B> {
-    fn from(view: &View<'a, B>) -> Self {
-        Self::Dense(*view)
-    }
-}
-
-impl<'a, B: Device> From<&'a Tensor<B>> for Weights<'a, B> {
-    fn from(tensor: &'a Tensor<B>) -> Self {
-        Self::Dense(tensor.view())
-    }
 }

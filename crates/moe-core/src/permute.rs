@@ -36,12 +36,7 @@ pub fn gather_into<'o, 'x, B: Backend>(
         check.dtype("out", out.values.dtype(), FLOATS)?;
     }
     check_weights(check, weights, routing)?;
-    device.gather(PermuteRequest {
-        out: out.checked(check, "out")?,
-        x: x.checked(check, "x")?,
-        weights,
-        routing,
-    })
+    device.gather(PermuteRequest::new(out.checked(check, "out")?, x.checked(check, "x")?, weights, routing))
 }
 
 /// Each token's weighted sum of its `rows`, `[rows, H]`, with `weights` `[T, K]`: `[T, H]`.
@@ -95,7 +90,7 @@ pub fn combine_into<'o, 'r, B: Backend>(
     )?;
     check_weights(check, weights, routing)?;
     let (out, x) = (out.checked(check, "out")?, rows.checked(check, "rows")?);
-    device.combine(PermuteRequest { out, x, weights, routing })
+    device.combine(PermuteRequest::new(out, x, weights, routing))
 }
 
 /// Checks a matrix in token order, and returns its width.

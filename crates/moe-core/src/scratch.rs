@@ -12,13 +12,15 @@ pub struct Scratch<B: Device> {
 impl<B: Backend> Scratch<B> {
     /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
     pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
-        Self::allocate(device, &[device.experts_scratch(experts.shape(rows, dtype))?])
+        Self::allocate(device, &[experts.forward_scratch(device, rows, dtype)?])
     }
 
     /// Room for both passes of an [`ExpertsPass`](crate::ExpertsPass) on up to `rows` rows, with tokens of `dtype`.
     pub fn for_training(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
-        let shape = experts.shape(rows, dtype);
-        Self::allocate(device, &[device.experts_scratch(shape)?, device.experts_backward_scratch(shape)?])
+        Self::allocate(
+            device,
+            &[experts.forward_scratch(device, rows, dtype)?, experts.backward_scratch(device, rows, dtype)?],
+        )
     }
 
     /// Room for [`sort_into`](crate::sort_into) on up to `length` keys of `dtype`.

@@ -15,7 +15,7 @@ impl ExpertsOps for Cpu {
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, pre_activation, inputs, mut scratch, .. } = request;
+        let ExpertsRequest { out, add, pre_activation, inputs, mut scratch, .. } = request;
         let ExpertsInputs { x, experts, weights, routing, .. } = inputs;
         let [activated, results] = scratch.as_mut_slice() else {
             return Err(unsupported("experts", "this scratch"));
@@ -47,7 +47,7 @@ impl ExpertsOps for Cpu {
         )?;
         // SAFETY: as above.
         unsafe { compute(self, &second) };
-        combine(self, out.into(), results.view().into(), Some(weights), routing);
+        combine(self, out.into(), results.view().into(), Some(weights), routing, add);
         Ok(())
     }
 }

@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use moe_core::Result;
-use rayon::prelude::*;
 
 /// Less work than this, in bytes moved, is not worth another thread.
 const BYTES_PER_TASK: usize = 64 << 10;
+const MAX_SPIN: Duration = Duration::from_micros(100);
 
 /// Calls `task(index)` once for each index below `count`.
 ///
@@ -18,11 +19,23 @@ pub(crate) fn for_each_task(count: usize, task: impl Fn(usize) + Sync) {
     if threads <= 1 {
         return (0..count).for_each(task);
     }
-    let next = AtomicUsize::new(0);
-    (0..threads).into_par_iter().with_max_len(1).for_each(|_| {
+    let (next, working) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let work = || {
+        working.fetch_add(1, Ordering::Relaxed);
         std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&index| index < count)
             .for_each(&task);
+        working.fetch_sub(1, Ordering::Relaxed);
+    };
+    // The caller is one of the threads, and stays awake for the last tasks: to sleep and wake again takes as long as
+    // a whole step of decoding.
+    rayon::in_place_scope(|scope| {
+        (1..threads).for_each(|_| scope.spawn(|_| work()));
+        work();
+        let start = Instant::now();
+        while working.load(Ordering::Relaxed) > 0 && start.elapsed() < MAX_SPIN {
+            std::hint::spin_loop();
+        }
     });
 }
 

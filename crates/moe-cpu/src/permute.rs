@@ -23,12 +23,14 @@ struct Transfer<'a> {
     out_scales: Option<Matrix<'a>>,
     x: Matrix<'a>,
     x_scales: Option<Matrix<'a>>,
+    /// Whether sums start from the output's old values.
+    add: bool,
 }
 
 impl<'a> Transfer<'a> {
     fn new(out: ScaledMut<'a, Cpu>, x: Scaled<'a, Cpu>) -> Self {
         let (out_scales, x_scales) = (out.scales.map(Matrix::new), x.scales.map(Matrix::new));
-        Self { out: MatrixMut::new(out.values), out_scales, x: Matrix::new(x.values), x_scales }
+        Self { out: MatrixMut::new(out.values), out_scales, x: Matrix::new(x.values), x_scales, add: false }
     }
 
     fn row_bytes(&self) -> usize {
@@ -101,7 +103,7 @@ impl<'a> Transfer<'a> {
     ) {
         let mut buffer = [0.0; CHUNK];
         for row in rows {
-            if terms_of(row).next().is_none() {
+            if !self.add && terms_of(row).next().is_none() {
                 // SAFETY: each row is in one range, and so has one thread.
                 unsafe { self.out.clear_row(row) };
                 continue;
@@ -110,6 +112,10 @@ impl<'a> Transfer<'a> {
                 let sums = &mut buffer[..CHUNK.min(self.x.columns - start)];
                 // Adding to -0 changes nothing, not even a zero's sign.
                 sums.fill(-0.0);
+                if self.add {
+                    // SAFETY: each row is in one range, and so has one thread.
+                    unsafe { self.out.add_to(simd, row, start, sums) };
+                }
                 for (source, weight) in terms_of(row) {
                     let length = if self.x_scales.is_some() { SCALE_BLOCK } else { CHUNK };
                     for (block, column) in sums.chunks_mut(length).zip((start..).step_by(length)) {
@@ -139,14 +145,15 @@ pub(crate) fn combine(
     rows: Scaled<'_, Cpu>,
     weights: Option<View<'_, Cpu>>,
     routing: &Routing<Cpu>,
+    add: bool,
 ) {
     let (row_of_pair, top_k, weights) =
         (indices(routing.row_of_pair()), routing.top_k(), weights.map(Matrix::new));
-    if top_k == 1 && weights.is_none() {
+    if top_k == 1 && weights.is_none() && !add {
         let term_of = |token: usize| Some((usize::try_from(row_of_pair[token]).ok()?, 1.0));
         return Transfer::new(out, rows).move_rows(cpu, false, term_of);
     }
-    Transfer::new(out, rows).sum_rows(cpu, top_k, |token| {
+    Transfer { add, ..Transfer::new(out, rows) }.sum_rows(cpu, top_k, |token| {
         let choices = row_of_pair[token * top_k..][..top_k].iter().enumerate();
         choices.filter_map(move |(choice, &row)| {
             Some((usize::try_from(row).ok()?, weights.map_or(1.0, |weights| weights.float(token, choice))))
@@ -177,7 +184,7 @@ impl PermuteOps for Cpu {
     }
 
     fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
-        combine(self, request.out, request.x, request.weights, request.routing);
+        combine(self, request.out, request.x, request.weights, request.routing, request.add);
         Ok(())
     }
 

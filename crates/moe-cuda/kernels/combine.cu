@@ -1,4 +1,4 @@
-// out[t] = sum over k of weights[t, k] * x[row of (t, k)], in the order of k.
+// out[t] = sum over k of weights[t, k] * x[row of (t, k)], in the order of k. With ADD, the old out[t] comes first.
 #include "rows.cuh"
 
 // Rows whose loads are in flight together.
@@ -34,6 +34,13 @@ combine(const Scaled out, const Scaled x, const Matrix weights, const Plan plan,
     wait_for_earlier_kernels();
     for_each_item(plan.tokens, divide_up(columns, CHUNK_PACKETS * WIDTH), [&](int token, int chunk) {
         float sums[DEPTH][WIDTH] = {};
+        if constexpr (ADD) {
+            for_each_slot(chunk, columns, [&](int slot, int column) {
+                Packet<OUT> old;
+                old.load(out.values, token, column);
+                unpack(sums[slot], old, out, token, column);
+            });
+        }
         for (Pairs pairs{plan, weights, token}; pairs.advance();) {
             while (pairs.remaining) add_rows<BATCH>(sums, pairs, x, chunk, columns);
         }

@@ -159,3 +159,19 @@ replicate_backward(const Matrix out, const Matrix x, const Groups groups, const 
         if (threadIdx.x == 0) store_float(out.at(row, group), out.dtype, total);
     });
 }
+
+// A warp for each sequence and expert. `ids` and `out` have `pairs` elements for each sequence.
+extern "C" __global__ void __launch_bounds__(THREADS)
+limit_sequences(int* out, const int* ids, const int sequences, const int pairs, const int experts, const int capacity) {
+    wait_for_earlier_kernels();
+    for (int64 item = warp_in_grid(); item < (int64)sequences * experts; item += warps_in_grid()) {
+        const int start = item / experts * pairs, expert = item % experts;
+        for (int first = 0, taken = 0; first < pairs; first += 32) {
+            const int pair = first + lane_index();
+            const bool is_own = pair < pairs && ids[start + pair] == expert;
+            const uint32 own = __ballot_sync(ALL_LANES, is_own);
+            if (is_own) out[start + pair] = taken + __popc(own & ((1u << lane_index()) - 1)) < capacity ? expert : -1;
+            taken += __popc(own);
+        }
+    }
+}

@@ -1,11 +1,12 @@
-// What the three matmul kernels share: the problem, and how a tile index finds its group.
+// What the matmul kernels share: the problem, and how a tile index finds its group.
 //
 // The host defines FORM; GATHERED, set if a row of x is its pair's token; EXTRAS, set if there may be a bias or an
-// output to add to; and the activation that results go through, if any. With a gate, weights[g] has `outputs` gate
-// rows and as many up rows.
+// output to add to; PACKING, zero for dense weights; and the activation that results go through, if any. With a gate,
+// weights[g] has `outputs` gate rows and as many up rows.
 #pragma once
 #include "activation.cuh"
 #include "groups.cuh"
+#include "runs.cuh"
 
 // The order of `Form` in matmul.rs.
 enum Form : int {
@@ -22,18 +23,29 @@ constexpr bool X_TRANSPOSED = RAGGED_INPUTS, WEIGHTS_TRANSPOSED = FORM != PLAIN;
 
 struct Matmul {
     // `kept` gets the results as they were before the activation.
-    Matrix out, x, weights, bias, kept;
+    Matrix out, x, weights, scales, bias, kept;
     // Bytes from one group's matrix to the next: of the weights, or of the output if the inputs are ragged.
-    int64 group_stride;
+    int64 group_stride, scales_group_stride;
     Groups groups;
     const int* pair_of_row;
     Activation activation;
-    int top_k, inputs, outputs, height, add;
+    int top_k, inputs, outputs, height, add, rows_per_scale_log2;
 
     int source_row(int row) const { return GATHERED ? (uint32)pair_of_row[row] / top_k : row; }
     // The rows of output that a group of this length has.
     int rows_of(int length) const { return RAGGED_INPUTS ? height : length; }
     const char* weights_of(int group) const { return weights.data + (RAGGED_INPUTS ? 0 : group * group_stride); }
+    const char* weights_row(int group, int row) const { return weights_of(group) + row * weights.row_stride; }
+    const char* scales_row(int group, int row) const { return scales.at(row >> rows_per_scale_log2, 0) + group * scales_group_stride; }
+
+    // Packed weights of a stored row, where `column` is below `end`. Those from `end` on are zero.
+    template <int COUNT> Run<PACKING, COUNT> packed_run(int group, int row, int column, int end) const {
+        Run<PACKING, COUNT> run;
+        if (PACKING == FP8 && (!weights.aligned || column + COUNT > end)) run.load_bytewise(weights_row(group, row), scales_row(group, row), column, end);
+        else run.load(weights_row(group, row), scales_row(group, row), column);
+        return run;
+    }
+
     Matrix out_of(int group) const {
         Matrix matrix = out;
         if (RAGGED_INPUTS) matrix.data += group * group_stride;

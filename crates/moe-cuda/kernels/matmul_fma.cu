@@ -34,6 +34,13 @@ template <bool TRANSPOSED> struct Loader {
         if (TRANSPOSED) fetched = load_four(matrix, own < input_end ? source + row_of(own) * matrix.row_stride : nullptr, first_line, end);
         else fetched = load_four(matrix, source, own, input_end);
     }
+    void fetch_packed(const Matmul& problem, const Tile& tile, int first_input) {
+        const int own = first_input + input();
+        fetched = {};
+        if (own >= tile.input_end || first_line >= end) return;
+        const auto run = TRANSPOSED ? problem.packed_run<4>(tile.group, own, first_line, end) : problem.packed_run<4>(tile.group, first_line, own, tile.input_end);
+        fetched = {run[0], run[1], run[2], run[3]};
+    }
     void store(float (&stage)[STEP][TILE + 4], int half) const {
         float* to = &stage[input()][half * HALF + line()];
         if (TRANSPOSED) *(float4*)to = fetched;
@@ -62,7 +69,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_fma(const Matmul
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 x[half].fetch(problem.x, tile.input + step * STEP, tile.input_end, source_row);
-                weights[half].fetch(problem.weights, tile.input + step * STEP, tile.input_end, same_row);
+                if (PACKING) weights[half].fetch_packed(problem, tile, tile.input + step * STEP);
+                else weights[half].fetch(problem.weights, tile.input + step * STEP, tile.input_end, same_row);
             }
         };
 

@@ -1,4 +1,5 @@
-// The 16-bit matmul for sm_80 and later, at any strides. ELEMENT is the dtype of both operands.
+// The 16-bit matmul for sm_80 and later, at any strides. ELEMENT is the dtype of both operands, unless the weights
+// are packed.
 //
 // A block computes 128 x 128 products, 64 inputs a step, and each of its 8 warps 64 x 32 of them.
 #include "ampere.cuh"
@@ -9,6 +10,10 @@ constexpr int OPERAND_BYTES = TILE * STEP * 2, STAGE_BYTES = 2 * OPERAND_BYTES;
 // With a gate, a tile's weight rows alternate between 8 of the gate and the matching 8 of up.
 constexpr int TILE_OUTPUTS = TILE / OPERANDS;
 
+template <class Word> void store_chunk(uint32 to, Word word) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");
+}
+
 // Brings 8 elements of a row to shared memory. A negative row, and columns past `end`, are zero.
 inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int row, int column, int end) {
     const int count = row < 0 ? 0 : min(max(end - column, 0), 8);
@@ -16,7 +21,7 @@ inline void load_chunk(uint32 to, const Matrix& matrix, const char* base, int ro
     if (matrix.aligned && count == 8 && (!GATED || column % 8 == 0)) return copy_or_clear_async(to, from, true);
     auto element = [&](int index) -> uint32 { return index < count ? *(const uint16*)(from + index * matrix.column_stride) : 0; };
     auto word = [&](int index) { return element(2 * index) | element(2 * index + 1) << 16; };
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)) : "memory");
+    store_chunk(to, word);
 }
 
 // The fragments of 16 lines by 16 inputs. A TRANSPOSED tile is stored as two of 64 inputs by 64 lines.
@@ -42,6 +47,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
         }
         const char* weights = problem.weights_of(tile.group);
         const int steps = divide_up(tile.input_end - tile.input, STEP);
+        // A step's packed weights are loaded before the arithmetic of an earlier one, and decoded after it.
+        Run<PACKING, 8> runs[4];
+        bool is_inside[4];
+        auto load_weights = [&](int pass, uint32 to, int row, int column, int end) {
+            if (!PACKING) return load_chunk(to, problem.weights, weights, row, column, end);
+            is_inside[pass] = row >= 0 && column < end;
+            runs[pass] = problem.packed_run<8>(tile.group, max(row, 0), column < end ? column : 0, end);
+        };
+        auto decode_step = [&](int step) {
+#pragma unroll
+            for (int pass = 0; pass < 4 && PACKING && step < steps; ++pass) {
+                const uint32 to = stages + step % STAGES * STAGE_BYTES + OPERAND_BYTES + swizzled(pass * 32 + load_row, chunk);
+                store_chunk(to, [&](int index) { return is_inside[pass] ? runs[pass].pair<ELEMENT>(index) : 0; });
+            }
+        };
         auto load_step = [&](int step) {
             const uint32 stage = stages + step % STAGES * STAGE_BYTES;
 #pragma unroll
@@ -56,8 +76,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
 
                 const int position = WEIGHTS_TRANSPOSED ? offset : line, top = GATED * (position / 8 % 2) * problem.outputs;
                 const int output = tile.column + (GATED ? position / 16 * 8 + position % 8 : position);
-                if (WEIGHTS_TRANSPOSED) load_chunk(to + OPERAND_BYTES, problem.weights, weights, input_row, top + output, top + problem.outputs);
-                else load_chunk(to + OPERAND_BYTES, problem.weights, weights, output < problem.outputs ? top + output : -1, input, tile.input_end);
+                if (WEIGHTS_TRANSPOSED) load_weights(pass, to + OPERAND_BYTES, input_row, top + output, top + problem.outputs);
+                else load_weights(pass, to + OPERAND_BYTES, output < problem.outputs ? top + output : -1, input, tile.input_end);
             }
             commit_copies();
         };
@@ -69,10 +89,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
             wait_for_copies<STAGES - 2>();
             __syncthreads();
             load_step(step + STAGES - 1);
-            if (step < 0 || !has_rows) continue;
             const uint32 stage = stages + step % STAGES * STAGE_BYTES;
 #pragma unroll
-            for (int slice = 0; slice < STEP / 16; ++slice) {
+            for (int slice = 0; slice < STEP / 16 && step >= 0 && has_rows; ++slice) {
                 uint32 right[2][4];
 #pragma unroll
                 for (int half = 0; half < 2; ++half) {
@@ -89,6 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) matmul_mma(const Matmul
                     }
                 }
             }
+            decode_step(step + STAGES - 1);
         }
 
         auto each = [&](auto body) {

@@ -2,7 +2,6 @@
 // The host defines LOGITS, their dtype, and GROUPED.
 #include "scores.cuh"
 
-constexpr int WARPS = 8;
 // Groups need the keys of other lanes. Those past these counts are computed again whenever they are needed.
 constexpr int CACHED_EXPERTS = 512, CACHED_GROUPS = 64;
 
@@ -40,8 +39,7 @@ template <class Key, class Visit> uint64 select(int count, int wanted, Key key, 
     return last;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4)
-top_k(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix bias, const Gate gate, const int tokens) {
+template <int WARPS> void choose(const Matrix& ids, const Matrix& weights, const Matrix& logits, const Matrix& bias, const Gate& gate, int tokens) {
     __shared__ uint32 caches[WARPS][CACHED_EXPERTS + CACHED_GROUPS];
     uint32* const expert_keys = caches[threadIdx.x / 32];
     uint32* const group_keys = expert_keys + CACHED_EXPERTS;
@@ -105,5 +103,36 @@ top_k(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix 
         for (int place = lane; place < gate.top_k; place += 32) {
             *(float*)weights.at(token, place) = score(chosen_logit(place)) / divisor * gate.scale;
         }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(256, 4)
+top_k(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix bias, const Gate gate, const int tokens) {
+    choose<8>(ids, weights, logits, bias, gate, tokens);
+}
+
+struct PlanOutputs {
+    int *row_of_pair, *pair_of_row, *starts, *lengths, *counts;
+};
+
+constexpr int MAX_ROUTED_PAIRS = 128;
+
+// The router and a packed plan, in one block. So few pairs need no sort: each counts those that come before it.
+extern "C" __global__ void __launch_bounds__(512)
+route(const Matrix ids, const Matrix weights, const Matrix logits, const Matrix bias, const Gate gate, const int tokens, const PlanOutputs out) {
+    __shared__ int chosen[MAX_ROUTED_PAIRS];
+    choose<16>(ids, weights, logits, bias, gate, tokens);
+    __syncthreads();
+    const int pairs = tokens * gate.top_k;
+    if (threadIdx.x < pairs) chosen[threadIdx.x] = *(const int*)ids.at(threadIdx.x / gate.top_k, threadIdx.x % gate.top_k);
+    __syncthreads();
+    // An item is a pair, or after those an expert.
+    for (int item = threadIdx.x; item < pairs + gate.experts; item += blockDim.x) {
+        const int expert = item < pairs ? chosen[item] : item - pairs;
+        int lower = 0, equal = 0;
+#pragma unroll 8
+        for (int other = 0; other < pairs; ++other) lower += chosen[other] < expert, equal += chosen[other] == expert && other < item;
+        if (item < pairs) out.row_of_pair[item] = lower + equal, out.pair_of_row[lower + equal] = item;
+        else out.starts[expert] = lower, out.lengths[expert] = out.counts[expert] = equal;
     }
 }

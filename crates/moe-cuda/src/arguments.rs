@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use moe_core::contract::Runs;
-use moe_core::{DType, Error, ErrorKind, Groups, Result, View};
+use moe_core::{DType, Error, ErrorKind, Groups, Packing, Result, View};
 
 use crate::Cuda;
 use crate::permute::Plan;
@@ -13,6 +13,15 @@ pub(crate) fn dtype_code(dtype: Option<DType>) -> i32 {
     use DType::*;
     let order = [F32, F16, BF16, F8E4M3, F8E5M2, U8, I16, I32, I64];
     order.iter().position(|&known| Some(known) == dtype).unwrap_or(order.len()) as i32
+}
+
+/// Those that the kernels know, in the order of runs.cuh.
+pub(crate) const PACKINGS: [Packing; 5] =
+    [Packing::Fp8, Packing::Mxfp4, Packing::Q8_0, Packing::Q4K, Packing::Q6K];
+
+/// The value of `Packing` in runs.cuh.
+pub(crate) fn packing_code(packing: Packing) -> Option<usize> {
+    PACKINGS.iter().position(|&known| known == packing).map(|index| dtype_code(None) as usize + 1 + index)
 }
 
 #[repr(C)]

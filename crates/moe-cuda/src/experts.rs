@@ -12,7 +12,7 @@ impl ExpertsOps for Cuda {
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, pre_activation, inputs, scratch, .. } = request;
+        let ExpertsRequest { out, add, pre_activation, inputs, scratch, .. } = request;
         let (arguments, ExpertsInputs { x, experts, weights, routing, .. }) =
             (self.arguments("experts"), inputs);
         let [activated, results] = scratch.as_slice() else {
@@ -38,6 +38,6 @@ impl ExpertsOps for Cuda {
         )?;
         first.launch(self)?;
         second.launch(self)?;
-        self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing)
+        self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)
     }
 }

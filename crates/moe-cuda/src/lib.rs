@@ -24,6 +24,7 @@ mod losses;
 mod matmul;
 mod measure;
 mod memory;
+mod narrow;
 mod nvrtc;
 mod permute;
 mod routing;

@@ -5,19 +5,19 @@ use std::ops::Range;
 use moe_core::contract::{
     BiasGradientRequest, MAX_EXTENT, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
 };
-use moe_core::{Activation, DType, OutputMode, Result, View, Weights};
+use moe_core::{Activation, DType, OutputMode, Packed, Packing, Result, View, Weights};
 
 use crate::Cuda;
 use crate::activation::{Constants, Function};
-use crate::arguments::{Arguments, GroupTable, Matrix, byte_stride};
+use crate::arguments::{Arguments, GroupTable, Matrix, byte_stride, packing_code};
 use crate::kernel::Kernel;
 use crate::launch::{blocks_for_warps, launch};
 use crate::permute::Packets;
 
 /// The rows, and the weight rows, in a tile of matmul_mma.cu and matmul_fma.cu.
-const GENERAL_TILE: usize = 128;
-/// No kernel's tile has fewer rows or outputs.
-const SMALLEST_TILE: usize = 64;
+pub(crate) const GENERAL_TILE: usize = 128;
+/// No kernel's tile has fewer rows, or fewer outputs.
+const SMALLEST_TILE: [usize; 2] = [8, 16];
 
 /// `Form` of matmul.cuh, which says what each computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,12 +27,13 @@ pub(crate) enum Form {
     WeightGradient,
 }
 
-/// The settings that all three kernels are compiled with: see matmul.cuh.
+/// The settings that all the kernels are compiled with: see matmul.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
     pub form: Form,
     pub gathered: bool,
     pub extras: bool,
+    pub packing: Option<Packing>,
     pub function: Function,
 }
 
@@ -49,9 +50,11 @@ pub(crate) struct Matmul {
     pub out: Matrix,
     pub x: Matrix,
     pub weights: Matrix,
+    scales: Matrix,
     bias: Matrix,
     pub kept: Matrix,
     pub group_stride: i64,
+    scales_group_stride: i64,
     pub groups: GroupTable,
     pair_of_row: u64,
     activation: Constants,
@@ -60,6 +63,7 @@ pub(crate) struct Matmul {
     pub outputs: i32,
     pub height: i32,
     add: i32,
+    rows_per_scale_log2: i32,
 }
 
 /// A product, ready to queue. It writes only the rows that belong to a group.
@@ -87,9 +91,11 @@ impl Product {
             out: out_matrix?,
             x: x_matrix?,
             weights: weights_matrix?,
+            scales: Matrix::default(),
             bias: Matrix::default(),
             kept: Matrix::default(),
             group_stride: byte_stride(if form == Form::WeightGradient { out } else { weights }, 0),
+            scales_group_stride: 0,
             groups,
             pair_of_row: plan.pair_of_row,
             activation: Constants::default(),
@@ -98,15 +104,17 @@ impl Product {
             outputs: out.shape()[out.shape().len() - 1] as i32,
             height: x.shape()[1] as i32,
             add: 0,
+            rows_per_scale_log2: 0,
         };
         let variant = Variant {
             form,
             gathered: matches!(runs, Runs::Gathered(_)),
             extras: false,
+            packing: None,
             function: Function::default(),
         };
         let product = Self { problem, variant, dtypes: [out, x, weights].map(|view| view.dtype()) };
-        if product.max_tiles(SMALLEST_TILE, SMALLEST_TILE) > MAX_EXTENT {
+        if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
         }
         Ok(product)
@@ -121,17 +129,37 @@ impl Product {
         runs: Runs<'_, Cuda>,
         local: Range<usize>,
     ) -> Result<Self> {
-        let Weights::Dense(weights) = weights else { return Err(arguments.unsupported("these weights")) };
-        let (form, stored) = if is_transposed(weights) {
-            (Form::TransposedWeights, weights.transpose(1, 2)?)
-        } else {
-            (Form::Plain, weights)
+        let (stored, is_transposed) = match weights {
+            Weights::Dense(weights) if is_transposed(weights) => (weights.transpose(1, 2)?, true),
+            Weights::Dense(weights) => (weights, false),
+            Weights::Packed(packed) => (packed.codes(), packed.is_transposed()),
+            _ => return Err(arguments.unsupported("these weights")),
         };
+        let form = if is_transposed { Form::TransposedWeights } else { Form::Plain };
         let mut product =
             Self::new(arguments, form, [("out", out), ("x", x), ("weights", stored)], runs, local)?;
+        if let Weights::Packed(packed) = weights {
+            product.take_scales(arguments, packed)?;
+        }
         product.problem.bias = arguments.optional("bias", bias)?;
         product.variant.extras = bias.is_some();
         Ok(product)
+    }
+
+    fn take_scales(&mut self, arguments: Arguments<'_>, packed: Packed<'_, Cuda>) -> Result<()> {
+        let (packing, scales) = (packed.packing(), arguments.matrix("scales", packed.scales())?);
+        packing_code(packing).ok_or_else(|| arguments.unsupported("this packing"))?;
+        // The core checked the offsets, but a caller's own memory may start anywhere.
+        let is_misplaced = (packing != Packing::Fp8 && self.problem.weights.aligned == 0)
+            || (packing == Packing::Q4K && scales.aligned == 0);
+        if is_misplaced && packed.codes().layout().element_count() > 0 {
+            return Err(arguments.unsupported("packed weights whose address is not a multiple of 16"));
+        }
+        self.problem.scales = scales;
+        self.problem.scales_group_stride = byte_stride(packed.scales(), 0);
+        self.problem.rows_per_scale_log2 = packed.rows_per_scale().ilog2() as i32;
+        self.variant.packing = Some(packing);
+        Ok(())
     }
 
     /// Sends the results through `activation`, and to `kept` as they were before it.
@@ -166,8 +194,14 @@ impl Product {
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
         let (Self { problem, variant, dtypes: [_, element, of_weights] }, target) =
             (*self, cuda.context.target);
-        let on_tensor_cores = element == of_weights && element.size() == 2 && target.features >= 80;
-        if on_tensor_cores && target.has_wgmma() && self.suits_hopper() {
+        let is_packed = variant.packing.is_some();
+        let on_tensor_cores =
+            (is_packed || element == of_weights) && element.size() == 2 && target.features >= 80;
+        let on_hopper = on_tensor_cores && !is_packed && target.has_wgmma() && self.suits_hopper();
+        if self.suits_narrow(cuda, on_tensor_cores, on_hopper) {
+            return self.launch_narrow(cuda, on_tensor_cores);
+        }
+        if on_hopper {
             return self.launch_on_hopper(cuda, element);
         }
         let kernel =

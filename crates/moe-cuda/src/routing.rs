@@ -1,16 +1,20 @@
 //! The router and the planner.
 
 use moe_core::contract::{
-    Bounds, Choices, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, TopKBackwardRequest,
-    TopKRequest,
+    Bounds, Choices, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RoutingOps, Score,
+    SequencesRequest, TopKBackwardRequest, TopKRequest,
 };
-use moe_core::{GroupScore, Result, ViewMut};
+use moe_core::{DType, GroupScore, Result, RoutingSpec, ViewMut};
 
 use crate::Cuda;
 use crate::arguments::{Arguments, Matrix};
 use crate::counting_sort::{Sizes, histograms_length};
 use crate::kernel::{IndexKernel, Kernel};
 use crate::launch::{blocks_for_warps, launch};
+
+/// What `route` of top_k.cu takes: a token for each of its warps, and the size of its table.
+const MAX_ROUTED_TOKENS: usize = 16;
+const MAX_ROUTED_PAIRS: usize = 128;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -83,20 +87,64 @@ pub(crate) fn is_sigmoid(arguments: Arguments<'_>, score: Score) -> Result<i32> 
     }
 }
 
+impl Cuda {
+    /// The ids, the weights, the logits and the bias.
+    fn top_k_arguments(&self, request: &TopKRequest<'_, Self>) -> Result<([Matrix; 4], Gate)> {
+        let arguments = self.arguments("top_k");
+        let matrices = [
+            arguments.matrix("experts", request.experts.view())?,
+            arguments.matrix("weights", request.weights.view())?,
+            arguments.matrix("logits", request.logits)?,
+            arguments.optional("bias", request.bias)?,
+        ];
+        Ok((
+            matrices,
+            Gate::new(arguments, request.rule, request.logits.shape()[1], request.ranks_by_logit())?,
+        ))
+    }
+}
+
 impl RoutingOps for Cuda {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
-        let arguments = self.arguments("top_k");
-        let (tokens, groups) = (request.logits.shape()[0], request.rule.groups);
-        let gate = Gate::new(arguments, request.rule, request.logits.shape()[1], request.ranks_by_logit())?;
-        let ids = arguments.matrix("experts", request.experts.view())?;
-        let weights = arguments.matrix("weights", request.weights.view())?;
-        let (logits, bias) =
-            (arguments.matrix("logits", request.logits)?, arguments.optional("bias", request.bias)?);
-        let kernel = Kernel::TopK { logits: request.logits.dtype(), grouped: groups.is_some() };
+        let ([ids, weights, logits, bias], gate) = self.top_k_arguments(&request)?;
+        let (tokens, grouped) = (request.logits.shape()[0], request.rule.groups.is_some());
+        let kernel = Kernel::TopK { logits: request.logits.dtype(), grouped };
         // SAFETY: the parameters are those of top_k.cu, and the core checked the shapes and the gate.
         unsafe {
             launch!(self, kernel, blocks_for_warps(tokens), ids, weights, logits, bias, gate, tokens as i32)
         }
+    }
+
+    fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {
+        let (tokens, pairs) = (top_k.logits.shape()[0], out.row_of_pair.shape()[0]);
+        let is_packed = RoutingSpec::from(rule) == RoutingSpec::new(rule.experts);
+        let is_few = tokens <= MAX_ROUTED_TOKENS && pairs <= MAX_ROUTED_PAIRS && !has_lists(top_k.rule.top_k);
+        if !is_packed || !is_few || top_k.logits.dtype() != DType::F32 {
+            return top_k.then_plan(self, out, rule);
+        }
+        let ([ids, weights, logits, bias], gate) = self.top_k_arguments(&top_k)?;
+        let mut outputs = [0; 5];
+        for (address, view) in
+            outputs.iter_mut().zip([out.row_of_pair, out.pair_of_row, out.starts, out.lengths, out.counts])
+        {
+            *address = self.arguments("routing").address("routing", view.view())?;
+        }
+        let kernel = Kernel::Route { grouped: top_k.rule.groups.is_some() };
+        // SAFETY: as in `top_k`. A packed plan has a row for each pair, and the pairs fit the kernel's table.
+        unsafe { launch!(self, kernel, 1, ids, weights, logits, bias, gate, tokens as i32, outputs) }
+    }
+
+    fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
+        let (arguments, [sequences, pairs]) =
+            (self.arguments("layer"), [0, 1].map(|axis| request.ids.shape()[axis]));
+        let (out, ids) =
+            (arguments.address("tape", request.out.view())?, arguments.address("tape", request.ids)?);
+        let (kernel, blocks) =
+            (Kernel::Index(IndexKernel::LimitSequences), blocks_for_warps(sequences * request.experts));
+        let [sequences, pairs, experts, capacity] =
+            [sequences, pairs, request.experts, request.capacity].map(|size| size as i32);
+        // SAFETY: the parameters are those of index.cu, and both matrices are contiguous and of this shape.
+        unsafe { launch!(self, kernel, blocks, out, ids, sequences, pairs, experts, capacity) }
     }
 
     fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
@@ -129,9 +177,9 @@ impl RoutingOps for Cuda {
             _ => return Err(arguments.unsupported("this kind of choices")),
         };
         let address = |view: &ViewMut<'_, Self>| arguments.address("routing", view.view());
-        let (pairs, rows) = (request.row_of_pair.shape()[0], request.pair_of_row.shape()[0]);
+        let (pairs, rows) = (request.out.row_of_pair.shape()[0], request.out.pair_of_row.shape()[0]);
         let top_k = request.top_k;
-        let first_positions = address(&request.scratch)?;
+        let first_positions = address(&request.out.scratch)?;
         let mut sizes = Sizes::new(pairs, rule.experts, rows, first_positions + 8 * pairs as u64);
         sizes.max_entries = pairs.min(rule.max_pairs.unwrap_or(pairs)) as i32;
         sizes.multiple = rule.multiple as i32;
@@ -140,11 +188,11 @@ impl RoutingOps for Cuda {
             sizes,
             choices: arguments.matrix(name, choices)?,
             bins: arguments.optional("bins", bins)?,
-            row_of_pair: address(&request.row_of_pair)?,
-            pair_of_row: address(&request.pair_of_row)?,
-            starts: address(&request.starts)?,
-            lengths: address(&request.lengths)?,
-            counts: address(&request.counts)?,
+            row_of_pair: address(&request.out.row_of_pair)?,
+            pair_of_row: address(&request.out.pair_of_row)?,
+            starts: address(&request.out.starts)?,
+            lengths: address(&request.out.lengths)?,
+            counts: address(&request.out.counts)?,
             first_positions,
             top_k: top_k as i32,
             rows: rows as i32,

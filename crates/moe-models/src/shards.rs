@@ -7,7 +7,8 @@ use std::path::{Component, Path, PathBuf};
 use moe_core::Result;
 use serde_json::{Map, Value};
 
-use crate::checkpoint::Source;
+use crate::source::Source;
+use crate::stored::{Stored, Tensors, missing};
 use crate::{TensorFile, file_error, json};
 
 const SINGLE: &str = "model.safetensors";
@@ -34,23 +35,29 @@ impl<'a> Shards<'a> {
         };
         Ok(Self::Indexed { source, index: path, file_of_tensor, open: HashMap::new() })
     }
+}
 
-    pub fn contains(&self, name: &str) -> bool {
+impl Tensors for Shards<'_> {
+    fn names(&self) -> Vec<String> {
+        match self {
+            Self::Single(file) => file.names(),
+            Self::Indexed { file_of_tensor, .. } => file_of_tensor.keys().cloned().collect(),
+        }
+    }
+
+    fn contains(&self, name: &str) -> bool {
         match self {
             Self::Single(file) => file.contains(name),
             Self::Indexed { file_of_tensor, .. } => file_of_tensor.contains_key(name),
         }
     }
 
-    /// The file that should hold the tensor `name`.
-    pub fn file_of(&mut self, name: &str) -> Result<&TensorFile> {
+    fn get(&mut self, name: &str) -> Result<Stored> {
         let (source, index, file_of_tensor, open) = match self {
-            Self::Single(file) => return Ok(file),
+            Self::Single(file) => return file.stored(name),
             Self::Indexed { source, index, file_of_tensor, open } => (source, index, file_of_tensor, open),
         };
-        let entry = file_of_tensor
-            .get(name)
-            .ok_or_else(|| file_error(index, format!("the tensor `{name}` is missing")))?;
+        let entry = file_of_tensor.get(name).ok_or_else(|| missing(index, name))?;
         // An index may come from anyone, and must not reach outside its folder.
         let stays_inside =
             |file: &&str| Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
@@ -58,9 +65,9 @@ impl<'a> Shards<'a> {
         let file = file.ok_or_else(|| {
             file_error(index, format!("`{name}` is in {entry}, which is not a file of this folder"))
         })?;
-        Ok(match open.entry(file.into()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(TensorFile::open(source.require(&[file])?)?),
-        })
+        match open.entry(file.into()) {
+            Entry::Occupied(entry) => entry.get().stored(name),
+            Entry::Vacant(entry) => entry.insert(TensorFile::open(source.require(&[file])?)?).stored(name),
+        }
     }
 }

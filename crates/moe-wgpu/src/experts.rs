@@ -14,7 +14,7 @@ impl ExpertsOps for Wgpu {
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
         const OP: &str = "experts";
-        let ExpertsRequest { out, pre_activation, inputs, scratch, .. } = request;
+        let ExpertsRequest { out, add, pre_activation, inputs, scratch, .. } = request;
         let ExpertsInputs { x, experts, weights, routing, .. } = inputs;
         let [activated, results] = scratch.as_slice() else { return Err(unsupported(OP, "this scratch")) };
         let (out, activated, results) = (out.view(), activated.view(), results.view());
@@ -32,7 +32,7 @@ impl ExpertsOps for Wgpu {
             Product::projection(OP, [results, activated], experts.down(), experts.down_bias(), groups)?
                 .run(self)?;
             let (weights, routing) = (Some(weights), Some(routing));
-            Move { op: OP, out, out_scales: None, x: results.into(), weights, routing }.combine(self)
+            Move { op: OP, out, out_scales: None, x: results.into(), weights, routing }.combine(self, add)
         })
     }
 }

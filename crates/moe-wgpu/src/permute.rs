@@ -107,9 +107,9 @@ impl<'a> Move<'a> {
         Ok((launch, (tokens * chunks).div_ceil(THREADS / span)))
     }
 
-    pub fn combine(self, wgpu: &'a Wgpu) -> Result<()> {
+    pub fn combine(self, wgpu: &'a Wgpu, add: bool) -> Result<()> {
         let (launch, items) = self.in_chunks(wgpu, sources!["permute/combine"], self.out.shape()[0])?;
-        launch.run(items)
+        launch.constant("ADD", add).run(items)
     }
 
     fn gather(self, wgpu: &'a Wgpu) -> Result<()> {
@@ -135,12 +135,14 @@ impl<'a> Move<'a> {
 }
 
 /// The same bytes as rows of i32, if they are such rows.
-fn as_words(matrix: View<'_, Wgpu>) -> Option<View<'_, Wgpu>> {
+pub(crate) fn as_words(matrix: View<'_, Wgpu>) -> Option<View<'_, Wgpu>> {
     let (layout, size) = (matrix.layout(), matrix.dtype().size());
     let words = |elements: usize| (elements * size).is_multiple_of(4).then_some(elements * size / 4);
-    let (shape, strides) = ([layout.shape()[0], words(layout.shape()[1])?], [words(layout.strides()[0])?, 1]);
+    let ((columns, leading), (&step, outer)) = (layout.shape().split_last()?, layout.strides().split_last()?);
+    let shape = [leading, &[words(*columns)?]].concat();
+    let strides = outer.iter().map(|&stride| words(stride)).chain([Some(1)]).collect::<Option<Vec<_>>>()?;
     let words = Layout::strided(DType::I32, &shape, &strides, layout.byte_offset()).ok()?;
-    View::new(matrix.memory(), words).ok().filter(|_| layout.strides()[1] == 1)
+    View::new(matrix.memory(), words).ok().filter(|_| step == 1)
 }
 
 /// The low or the high word of each element of 64 bits.
@@ -199,7 +201,7 @@ impl PermuteOps for Wgpu {
     }
 
     fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
-        Move::of("combine", &request).combine(self)
+        Move::of("combine", &request).combine(self, request.add)
     }
 
     fn pair_dot(&self, request: PairDotRequest<'_, Self>) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The router and the planner.
 
 use moe_core::contract::{
-    Bounds, Choices, Device, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, TopKBackwardRequest,
-    TopKRequest,
+    Bounds, Choices, Device, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, SequencesRequest,
+    TopKBackwardRequest, TopKRequest,
 };
-use moe_core::{GroupScore, Result, View};
+use moe_core::{GroupScore, Result, RoutingSpec, View};
 
 use crate::counting_sort::{CountingSort, histograms_length};
-use crate::launch::Launch;
+use crate::launch::{Launch, THREADS};
 use crate::shader::sources;
 use crate::{Wgpu, unsupported};
 
@@ -79,9 +79,24 @@ impl RoutingOps for Wgpu {
             Choices::Sorted { indices, bins } => ("indices", indices, Some(bins)),
             _ => return Err(unsupported(OP, "this kind of choices")),
         };
-        let (row_of_pair, pair_of_row) = (request.row_of_pair.view(), request.pair_of_row.view());
+        let (row_of_pair, pair_of_row) = (request.out.row_of_pair.view(), request.out.pair_of_row.view());
         let (pairs, top_k, rule, scratch) =
-            (row_of_pair.shape()[0], request.top_k, request.rule, request.scratch.view());
+            (row_of_pair.shape()[0], request.top_k, request.rule, request.out.scratch.view());
+        let is_packed = RoutingSpec::from(rule) == RoutingSpec::new(rule.experts);
+        if matches!(request.choices, Choices::Ids(_)) && is_packed && pairs <= THREADS && !has_lists(top_k) {
+            return self
+                .launch(OP, sources!["sort/few_pairs"])
+                .input("ids", choices)
+                .output("row_of_pair", row_of_pair)
+                .output("pair_of_row", pair_of_row)
+                .output("starts", request.out.starts.view())
+                .output("lengths", request.out.lengths.view())
+                .output("counts", request.out.counts.view())
+                .number("pairs", pairs)
+                .number("top_k", top_k)
+                .number("experts", rule.experts)
+                .run(1 + rule.experts.div_ceil(THREADS));
+        }
         let reserved = if bins.is_some() { pairs } else { 0 };
         let sort = CountingSort {
             op: OP,
@@ -93,9 +108,9 @@ impl RoutingOps for Wgpu {
                 reserved + histograms_length(pairs, rule.experts),
             )?,
             reserved,
-            starts: request.starts.view(),
-            lengths: request.lengths.view(),
-            counts: Some(request.counts.view()),
+            starts: request.out.starts.view(),
+            lengths: request.out.lengths.view(),
+            counts: Some(request.out.counts.view()),
             max_entries: pairs.min(rule.max_pairs.unwrap_or(pairs)),
             multiple: rule.multiple,
             capacity: rule.capacity,
@@ -125,6 +140,15 @@ impl RoutingOps for Wgpu {
                 .number("top_k", top_k)
                 .run_flat(if has_lists(top_k) { pairs / top_k } else { 0 }, 1)
         })
+    }
+
+    fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
+        self.launch("layer", sources!["limit_sequences"])
+            .input("ids", request.ids)
+            .output("out", request.out.view())
+            .number("pairs", request.ids.shape()[1])
+            .number("capacity", request.capacity)
+            .run_flat(request.ids.shape()[0], request.experts)
     }
 
     fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()> {

@@ -11,13 +11,23 @@ use moekit::{Error, ErrorKind};
 use crate::Result;
 use download::Repository;
 
-/// `model` is a folder if it exists or cannot be an id.
-pub fn open_checkpoint(model: &Path) -> moekit::Result<Checkpoint> {
-    let Some(id) = model.to_str().filter(|id| !model.exists() && is_hub_id(id)).map(String::from) else {
-        return Checkpoint::open(model);
-    };
+/// What may be fetched if the cache lacks it.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Downloads {
+    All,
+    Config,
+}
+
+/// `model` is a path if it exists or cannot be an id.
+pub fn id_of(model: &Path) -> Option<&str> {
+    model.to_str().filter(|id| !model.exists() && is_hub_id(id) && !id.ends_with(".gguf"))
+}
+
+pub fn open_checkpoint(model: &Path, downloads: Downloads) -> moekit::Result<Checkpoint> {
+    let Some(id) = id_of(model).map(String::from) else { return Checkpoint::open(model) };
     Checkpoint::with_fetcher(model, move |files| {
-        fetch(&id, files).map_err(|cause| Error::new(ErrorKind::File, "load", format!("{id}: {cause}")))
+        fetch(&id, files, downloads)
+            .map_err(|cause| Error::new(ErrorKind::File, "load", format!("{id}: {cause}")))
     })
 }
 
@@ -33,7 +43,7 @@ fn is_plain_name(text: &str) -> bool {
 }
 
 /// Any one of `files`: from the cache if it has one, without asking the hub for a newer version.
-fn fetch(id: &str, files: &[&str]) -> Result<Option<PathBuf>> {
+fn fetch(id: &str, files: &[&str], downloads: Downloads) -> Result<Option<PathBuf>> {
     let user_cache =
         || setting("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".cache")));
     let home = setting("HF_HOME").map(PathBuf::from).or_else(|| Some(user_cache()?.join("huggingface")));
@@ -43,6 +53,9 @@ fn fetch(id: &str, files: &[&str]) -> Result<Option<PathBuf>> {
         chosen.map_or(home.join("hub"), PathBuf::from).join(format!("models--{}", id.replace('/', "--")));
     if let Some(path) = files.iter().find_map(|file| download::cached(&cache, file)) {
         return Ok(Some(path));
+    }
+    if downloads == Downloads::Config && files != ["config.json"] {
+        return Err("its weights have not been downloaded".into());
     }
     if is_on("HF_HUB_OFFLINE") {
         let files = files.join(" or ");

@@ -56,6 +56,16 @@ fn with_hub(arguments: &str, address: &str, home: &Path) -> Command {
 }
 
 #[test]
+fn inspecting_downloads_no_weights() {
+    let config = fs::read(fixture("checkpoints/granitemoe/config.json")).unwrap();
+    let ((address, asked), home) =
+        (serve(HashMap::from([("config.json", config)])), tempfile::tempdir().unwrap());
+    let report = succeeds(&mut with_hub("inspect owner/model", &address, home.path()));
+    assert!(report.contains("about 18.0 KiB") && report.contains("have not been downloaded"), "{report}");
+    assert!(asked.try_iter().all(|file| file.ends_with("config.json")));
+}
+
+#[test]
 fn only_the_needed_files_are_downloaded_and_only_once() {
     let weights = fs::read(fixture("checkpoints/granitemoe/model.safetensors")).unwrap();
     let names =

@@ -1,6 +1,7 @@
 //! The program, as a user runs it.
 
 mod hub;
+mod inspect;
 mod run;
 
 use std::path::{Path, PathBuf};

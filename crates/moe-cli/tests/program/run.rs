@@ -22,6 +22,18 @@ fn the_output_has_the_result_and_the_routing() {
 }
 
 #[test]
+fn a_gguf_file_runs_its_first_moe_layer_and_is_never_overwritten() {
+    let folder = tempfile::tempdir().unwrap();
+    let (model, output) = (folder.path().join("model.gguf"), folder.path().join("out"));
+    fs::copy(fixture("quantized/gguf-qwen3_moe/model.gguf"), &model).unwrap();
+    let io = fixture("quantized/gguf-qwen3_moe/io.safetensors");
+    let report = succeeds(moekit("run").arg(&model).arg("--input").arg(&io).arg("--output").arg(&output));
+    assert!(report.contains("layer 1") && report.contains("f32 on q4_k weights"), "{report}");
+    assert!(worst_row_error("y", &output, &io) < 1e-4 && worst_row_error("dx", &output, &io) < 1e-4);
+    fails(moekit("run").arg(&model).arg("--output").arg(&model), 1, "part of the checkpoint");
+}
+
+#[test]
 fn x_may_have_any_float_dtype_and_rank() {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("in"), folder.path().join("out"));

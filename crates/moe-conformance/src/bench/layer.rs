@@ -1,12 +1,17 @@
 //! The whole layer: router, sort, experts and combine.
 
-use moe_core::{Activation, Backend, DType, Gate, Gradients, Layer, Parameter, Result, Tensor, convert_into};
+use moe_core::{
+    Activation, Backend, DType, Gate, Gradients, Layer, Packing, Parameter, Result, Tensor, View, Weights,
+    convert_into,
+};
 
 use super::verify::{verify_input_gradient, verify_weight_gradients};
 use super::{Prepared, random_tensor, verify_layer};
+use crate::packed::HostWeights;
 
 /// Decoding takes layers in turn until their weights pass this, so that none is found in a cache.
 const ROTATED_BYTES: usize = 600 << 20;
+const MAX_HELD_BYTES: usize = 2 << 30;
 /// The check reads about this many weights, and at least one token's.
 const CHECKED_WEIGHTS: usize = 200 << 20;
 
@@ -56,6 +61,23 @@ impl LayerShape {
             |shape: [usize; 3], seed| random_tensor(router.device(), router.dtype(), &shape, 0.02, seed);
         let gate_up = weights([experts, 2 * width, hidden], 3 * seed + 2)?;
         let down = weights([experts, hidden, width], 3 * seed + 3)?;
+        Layer::new(router, Gate::softmax(top_k).renormalize(), gate_up, down, Activation::SwiGlu)
+    }
+
+    fn packed_layer<B: Backend>(
+        &self,
+        device: &B,
+        packing: Packing,
+        dtype: DType,
+        seed: u64,
+    ) -> Result<Layer<B>> {
+        let Self { hidden, width, experts, top_k, .. } = *self;
+        let weights = |shape, seed| HostWeights::random(packing, shape, 128, 0.02, seed)?.upload(device);
+        let router = random_tensor(device, dtype, &[experts, hidden], 0.02, 3 * seed + 1)?;
+        let (gate_up, down) = (
+            weights([experts, 2 * width, hidden], 3 * seed + 2)?,
+            weights([experts, hidden, width], 3 * seed + 3)?,
+        );
         Layer::new(router, Gate::softmax(top_k).renormalize(), gate_up, down, Activation::SwiGlu)
     }
 
@@ -109,15 +131,34 @@ pub(super) fn train<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> 
     })
 }
 
-pub(super) fn decode<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
-    let touched = shape.experts.min(shape.tokens * shape.top_k) * shape.expert_weights() * dtype.size();
-    let count = ROTATED_BYTES
-        .div_ceil(touched)
-        .min((2 << 30) / (shape.experts * shape.expert_weights() * dtype.size()))
-        .max(1);
-    let layers =
-        (0..count as u64).map(|seed| shape.random_layer(device, dtype, seed)).collect::<Result<_>>()?;
+pub(super) fn decode<B: Backend>(
+    device: &B,
+    shape: LayerShape,
+    packing: Option<Packing>,
+    dtype: DType,
+) -> Result<Prepared> {
+    let layer = |seed| match packing {
+        Some(packing) => shape.packed_layer(device, packing, dtype, seed),
+        None => shape.random_layer(device, dtype, seed),
+    };
+    let mut layers = vec![layer(0)?];
+    let bytes = expert_bytes(&layers[0]);
+    let count = ROTATED_BYTES.div_ceil(shape.experts.min(shape.tokens * shape.top_k) * bytes);
+    for seed in 1..count.min(MAX_HELD_BYTES / (shape.experts * bytes)) {
+        layers.push(layer(seed as u64)?);
+    }
     prepare(shape, layers, shape.random_input(device, dtype)?)
+}
+
+fn expert_bytes<B: Backend>(layer: &Layer<B>) -> usize {
+    let (experts, bytes) =
+        (layer.experts(), |view: View<'_, B>| view.layout().element_count() * view.dtype().size());
+    let all = [experts.gate_up(), experts.down()].map(|weights| match weights {
+        Weights::Packed(packed) => bytes(packed.codes()) + bytes(packed.scales()),
+        Weights::Dense(view) => bytes(view),
+        _ => unreachable!("the benchmarks make no other weights"),
+    });
+    (all[0] + all[1]) / experts.count()
 }
 
 /// The layer with recorded `choices`, `[T, K]`. Its router reads them off the first columns of the input.
@@ -154,9 +195,8 @@ fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -
     }
     verify_layer(&layers[0], x.view(), y.view(), &workspace, shape.checked_tokens())?;
 
-    let weights = (touched * shape.expert_weights()) as f64 / layers.len() as f64;
-    let bytes =
-        (weights + ((shape.experts + 2 * shape.tokens) * shape.hidden) as f64) * x.dtype().size() as f64;
+    let weights = (touched * expert_bytes(&layers[0])) as f64 / layers.len() as f64;
+    let bytes = weights + ((shape.experts + 2 * shape.tokens) * shape.hidden * x.dtype().size()) as f64;
     let mut turn = 0;
     let run = move || {
         turn = (turn + 1) % layers.len();

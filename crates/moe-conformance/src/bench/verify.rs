@@ -1,8 +1,11 @@
 //! Checking a large result against the reference, on a sample of its rows.
 
-use moe_core::{Backend, DType, Layer, Result, RoutingSpec, Tape, View, Weights, Workspace, convert};
-use moe_cpu::reference;
-use ndarray::{Array2, Axis};
+use moe_core::{
+    Backend, DType, Layer, Packed, Parameter, Result, RoutingSpec, Tape, Tensor, View, Weights, Workspace,
+    convert,
+};
+use moe_cpu::{Cpu, reference};
+use ndarray::{Array2, Array3, Axis};
 
 use super::data::{download, download_rows, sample};
 use super::wrong_result;
@@ -71,7 +74,10 @@ pub(super) fn verify_weight_gradients<B: Backend>(
     [x, gradient, of_gate_up, of_down]: [View<'_, B>; 4],
     tape: &Tape<B>,
 ) -> Result<f32> {
-    let (device, experts, [gate_up, down]) = (layer.device(), layer.experts(), projections(layer)?);
+    let (device, experts) = (layer.device(), layer.experts());
+    let [Weights::Dense(gate_up), Weights::Dense(down)] = projections(layer)? else {
+        return Err(wrong_result("packed weights have no gradients".into()));
+    };
     let (last, width) = (experts.count() - 1, experts.width());
     let unit = |gate_up: View<'_, B>, down: View<'_, B>| {
         let rows: Vec<_> = (1..=experts.activation().operands()).map(|half| half * width - 1).collect();
@@ -134,9 +140,7 @@ impl<'a, B: Backend> Sample<'a, B> {
     ) -> Result<()> {
         let (experts, [gate_up, down]) = (self.layer.experts(), projections(self.layer)?);
         for expert in (0..experts.count()).filter(|&expert| self.ids.iter().any(|&id| id == expert as i64)) {
-            let own = |all: View<'_, B>| {
-                download(self.layer.device(), all.select(expert)?).map(|matrix| matrix.insert_axis(Axis(0)))
-            };
+            let own = |all| download_expert(self.layer.device(), all, expert);
             let (gate_up, down) = (own(gate_up)?, own(down)?);
             visit(
                 reference::Experts::new(gate_up.view(), down.view(), experts.activation()),
@@ -147,11 +151,29 @@ impl<'a, B: Backend> Sample<'a, B> {
     }
 }
 
-fn projections<B: Backend>(layer: &Layer<B>) -> Result<[View<'_, B>; 2]> {
-    match (layer.experts().gate_up(), layer.experts().down(), layer.parameters().count()) {
-        (Weights::Dense(gate_up), Weights::Dense(down), 3) => Ok([gate_up, down]),
-        _ => Err(wrong_result("only a layer of dense weights and no biases can be checked".into())),
+fn projections<B: Backend>(layer: &Layer<B>) -> Result<[Weights<'_, B>; 2]> {
+    use Parameter::*;
+    let is_plain = layer.parameters().all(|(parameter, _)| matches!(parameter, Router | GateUp | Down));
+    if !is_plain || layer.shared_expert().is_some() {
+        return Err(wrong_result("only a layer with no biases and no shared expert can be checked".into()));
     }
+    Ok([layer.experts().gate_up(), layer.experts().down()])
+}
+
+/// `[1, outputs, inputs]`.
+fn download_expert<B: Backend>(device: &B, weights: Weights<'_, B>, expert: usize) -> Result<Array3<f32>> {
+    let packed = match weights {
+        Weights::Dense(all) => return Ok(download(device, all.select(expert)?)?.insert_axis(Axis(0))),
+        Weights::Packed(packed) => packed,
+        _ => return Err(wrong_result("these weights cannot be checked".into())),
+    };
+    let [codes, scales] = [packed.codes(), packed.scales()].map(|all| {
+        let part = all.narrow(0, expert, 1)?;
+        let mut host = Tensor::empty(&Cpu::new(), part.dtype(), part.shape())?;
+        device.read(part.memory(), part.layout().byte_offset(), host.view_mut().into_memory())?;
+        Ok::<_, moe_core::Error>(host)
+    });
+    reference::unpack(Packed::new(packed.packing(), &codes?, &scales?)?)
 }
 
 fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>> {

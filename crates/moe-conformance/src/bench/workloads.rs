@@ -1,13 +1,14 @@
 //! The table of workloads.
 
 use moe_core::DType::{self, BF16, F16, F32, I32};
-use moe_core::{Result, RoutingSpec};
+use moe_core::{Packing, Result, RoutingSpec};
 use moe_sparse::SparseBackend;
 
 use super::matmul::Pass;
 use super::permute::{Permutation, Step};
 use super::sparse::{self, Sparsity};
 use super::{LayerShape, Prepared, layer, matmul};
+use crate::packed::PACKINGS;
 
 const GRANITE: LayerShape = LayerShape::GRANITE;
 const QWEN3: LayerShape = LayerShape::new([16384, 2048, 768, 128, 8]);
@@ -27,7 +28,7 @@ enum Work {
     Layer(LayerShape),
     Replayed(LayerShape, &'static [u8]),
     Train(LayerShape),
-    Decode(LayerShape),
+    Decode(LayerShape, Option<Packing>),
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
@@ -74,7 +75,7 @@ impl Workload {
             Work::Layer(shape) => layer::forward(device, shape, dtype),
             Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
             Work::Train(shape) => layer::train(device, shape, dtype),
-            Work::Decode(shape) => layer::decode(device, shape, dtype),
+            Work::Decode(shape, packing) => layer::decode(device, shape, packing, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
             Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
@@ -98,16 +99,22 @@ pub fn workloads() -> Vec<Workload> {
     for (name, shape) in LARGE_SHAPES {
         add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
     }
-    for (name, shape, suits, batches) in
-        [("granite", GRANITE, Suits::Cpu, &[1, 16][..]), ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128])]
-    {
-        for &tokens in batches {
-            add(
-                format!("decode/{name}-{tokens}"),
-                &[BF16],
-                suits,
-                Work::Decode(LayerShape { tokens, ..shape }),
-            );
+    for (name, shape, suits, batches, packed_batch) in [
+        ("granite", GRANITE, Suits::Cpu, &[1, 16][..], 1),
+        ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128], 16),
+    ] {
+        for tokens in (0..=9).map(|power| 1 << power) {
+            for packing in [None].into_iter().chain(PACKINGS.map(Some)) {
+                let suffix = packing.map(|packing| format!("/{packing}")).unwrap_or_default();
+                let is_usual =
+                    if packing.is_some() { tokens == packed_batch } else { batches.contains(&tokens) };
+                add(
+                    format!("decode/{name}-{tokens}{suffix}"),
+                    &[BF16],
+                    if is_usual { suits } else { Suits::Neither },
+                    Work::Decode(LayerShape { tokens, ..shape }, packing),
+                );
+            }
         }
     }
     for (name, shape) in [("granite", GRANITE)].into_iter().chain(LARGE_SHAPES) {

@@ -5,6 +5,7 @@ mod bounded;
 mod cases;
 mod compare;
 mod data;
+mod families;
 mod known;
 mod operands;
 mod placed;
@@ -89,6 +90,7 @@ impl Suite {
         self.add_case::<B, cases::Quantize>(device);
         self.add_case::<B, cases::Matmul>(device);
         self.add_case::<B, cases::Megablox>(device);
+        self.add_case::<B, cases::PackedMatmul>(device);
         self.add_case::<B, cases::Activate>(device);
         self.add_case::<B, cases::Experts>(device);
         self.add_case::<B, cases::Layer>(device);
@@ -99,6 +101,7 @@ impl Suite {
             self.add(device, "transformer_engine", &name, move |device| case.check(device));
         }
         self.add_scenarios(device, "known", known::all());
+        self.add_scenarios(device, "families", families::all());
         self.add_scenarios(device, "refusals", refusals::all());
         self.add_scenarios(device, "sharing", sharing::all());
         sparse::add_all(self, device);

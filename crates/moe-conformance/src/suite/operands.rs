@@ -1,13 +1,14 @@
 //! The experts' inputs on the host, and what both passes must make of them.
 
-use moe_core::{Activation, DType, Parameter};
+use moe_core::{Activation, DType, Packing, Parameter};
 use moe_cpu::reference::{self, Plan, bias_gradient, combine, gather, pair_dot};
-use ndarray::{Array2, Array3, ArrayD, Ix2, s};
+use ndarray::{Array2, Array3, ArrayD, Ix2, Ix3, s};
 
 use super::Outcome;
 use super::backward::{Expected, Target};
 use super::bounded::{Bounded, by_group};
 use super::compare::expect_close;
+use crate::packed::HostWeights;
 use crate::random::Random;
 
 /// Scaled so that every intermediate value is near one.
@@ -20,6 +21,8 @@ pub struct Operands {
     activation: Activation,
     /// That of the tokens, which intermediate rows are rounded to.
     dtype: DType,
+    /// Whether the weights are decoded, and so may be rounded too.
+    are_packed: bool,
 }
 
 /// The gradients of the tokens and of the routing weights, which a router carries on, and the parameters'.
@@ -43,10 +46,28 @@ impl Operands {
                 .map(|outputs| random.array(of_weights, (experts, outputs), f64::from(biased))),
             activation,
             dtype,
+            are_packed: false,
         }
     }
 
-    fn reference(&self) -> reference::Experts<'_, f64> {
+    /// Replaces both projections with packed ones, and returns those.
+    pub fn pack(&mut self, packing: Packing, seed: u64) -> Outcome<Vec<HostWeights>> {
+        self.are_packed = true;
+        let pack = |(matrices, seed): (&mut Array3<f64>, u64)| {
+            let spread = (matrices.dim().2.max(1) as f32).sqrt().recip();
+            let host = HostWeights::random(packing, matrices.dim().into(), 128, spread, seed)?;
+            *matrices = host.unpack()?;
+            Ok(host)
+        };
+        [&mut self.gate_up, &mut self.down].into_iter().zip(seed >> 40..).map(pack).collect()
+    }
+
+    fn bounded(&self, weights: &Array3<f64>) -> Bounded<Ix3> {
+        let exact = Bounded::exact(weights);
+        if self.are_packed { exact.rounded(DType::F32).rounded(self.dtype) } else { exact }
+    }
+
+    pub fn reference(&self) -> reference::Experts<'_, f64> {
         reference::Experts::new(self.gate_up.view(), self.down.view(), self.activation)
             .with_biases(self.biases[0].view(), self.biases[1].view())
     }
@@ -61,7 +82,7 @@ impl Operands {
     }
 
     fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
-        let (weights, terms) = (Bounded::exact([&self.gate_up, &self.down][projection]), rows.values.ncols());
+        let (weights, terms) = (self.bounded([&self.gate_up, &self.down][projection]), rows.values.ncols());
         let sums =
             rows.times(&weights, terms, |rows, weights| Ok(by_group(rows, weights.view(), plan.groups())))?;
         Ok(sums.plus(&self.bias_of_each_row(projection, plan), terms))
@@ -113,7 +134,7 @@ impl Operands {
             (Bounded::exact(&gather(ones.view(), Some(weights.view()), plan)?), Bounded::exact(&ones));
         let weigh = |rows: &Bounded| rows.times(&factors, 1, |rows, factors| Ok(rows * factors));
         let carry_back = |rows: &Bounded, weights: &Array3<f64>| {
-            let sums = rows.times(&Bounded::exact(weights), weights.dim().1, |rows, weights| {
+            let sums = rows.times(&self.bounded(weights), weights.dim().1, |rows, weights| {
                 Ok(by_group(rows, weights.view().permuted_axes([0, 2, 1]), groups))
             });
             sums.map(|sums| sums.rounded(dtype))

@@ -32,10 +32,26 @@ fn rows_of(
     }
 }
 
+impl Naive {
+    fn matrix(&self, weights: Weights<'_, Self>, group: usize) -> Result<Array2<f32>> {
+        let packed = match weights {
+            Weights::Dense(weights) => return Ok(floats(weights.select(group)?)),
+            Weights::Packed(packed) => packed,
+            _ => panic!("unknown weights"),
+        };
+        let [codes, scales] = [packed.codes(), packed.scales()].map(|part| on_cpu(part).narrow(0, group, 1));
+        let mut matrix =
+            reference::unpack(Packed::new(packed.packing(), codes?, scales?)?)?.remove_axis(Axis(0));
+        if self.0 == Fault::DecodedToBf16 {
+            matrix.mapv_inplace(|weight| bf16::from_f32(weight).to_f32());
+        }
+        Ok(if packed.is_transposed() { matrix.reversed_axes() } else { matrix })
+    }
+}
+
 impl MatmulOps for Naive {
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
         static ODD_CALL: AtomicBool = AtomicBool::new(false);
-        let Weights::Dense(weights) = request.weights else { panic!("unknown weights") };
         if self.0 == Fault::NoF16 && request.x.dtype() == DType::F16 {
             return Err(Error::new(ErrorKind::Unsupported, "grouped_matmul", "no f16"));
         }
@@ -59,7 +75,7 @@ impl MatmulOps for Naive {
 
         for (group, rows) in all[request.local].iter().enumerate() {
             let rows = s![rows.clone(), ..];
-            let mut results = x.slice(rows).dot(&floats(weights.select(group)?).t());
+            let mut results = x.slice(rows).dot(&self.matrix(request.weights, group)?.t());
             if let Some(bias) = request.bias {
                 results += &floats(bias).row(group);
             }

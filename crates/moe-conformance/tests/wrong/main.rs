@@ -39,6 +39,8 @@ fn each_fault_is_caught() {
         (Fault::LastEntriesDropped, "sparse_known::odd_entry_count", "`out`"),
         (Fault::SourcesIgnored, "sparse_matmul::xformers_blocks", "the dense gradient"),
         (Fault::CausalByBlocks, "sparse_attention::causal_blocks", "`probabilities`"),
+        (Fault::DecodedToBf16, "packed::q4_k_each_weight", "`out`"),
+        (Fault::NeverAdds, "families::gated_shared_expert", "`y`"),
         (Fault::NoF16, "::matmul::random", "no f16"),
     ];
     for (fault, test, words) in faults {

@@ -33,6 +33,7 @@ pub enum Fault {
     LastEntriesDropped,
     SourcesIgnored,
     CausalByBlocks,
+    DecodedToBf16,
 }
 
 #[derive(Clone, Copy)]
@@ -126,11 +127,21 @@ impl RoutingOps for Naive {
             plan.groups().iter().for_each(|rows| pair_of_row[rows.clone()].reverse());
         }
         let index = |index: &Option<usize>| index.map_or(-1, |index| index as i64);
-        store_integers(request.row_of_pair, plan.row_of_pair().iter().map(index));
-        store_integers(request.pair_of_row, pair_of_row.iter().map(index));
-        store_integers(request.starts, plan.groups().iter().map(|rows| rows.start as i64));
-        store_integers(request.lengths, plan.groups().iter().map(|rows| rows.len() as i64));
-        store_integers(request.counts, plan.counts().iter().map(|&count| count as i64));
+        store_integers(request.out.row_of_pair, plan.row_of_pair().iter().map(index));
+        store_integers(request.out.pair_of_row, pair_of_row.iter().map(index));
+        store_integers(request.out.starts, plan.groups().iter().map(|rows| rows.start as i64));
+        store_integers(request.out.lengths, plan.groups().iter().map(|rows| rows.len() as i64));
+        store_integers(request.out.counts, plan.counts().iter().map(|&count| count as i64));
+        Ok(())
+    }
+
+    fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
+        let ids = integer_matrix(request.ids);
+        let kept = ids.indexed_iter().map(|((sequence, pair), &id)| {
+            let earlier = ids.row(sequence).iter().take(pair).filter(|&&other| other == id).count();
+            if earlier < request.capacity { id } else { -1 }
+        });
+        store_integers(request.out, kept);
         Ok(())
     }
 
@@ -194,6 +205,9 @@ impl PermuteOps for Naive {
         let PermuteRequest { out, x, weights, routing, .. } = request;
         let (rows, weights, top_k) = (self.real_values(x), weights.map(floats), routing.top_k());
         let mut sums = Array2::zeros((routing.tokens(), rows.ncols()));
+        if request.add && self.0 != Fault::NeverAdds {
+            sums = floats(out.values.view());
+        }
         for (pair, row) in integers(routing.row_of_pair()).into_iter().enumerate() {
             let mut sum = sums.row_mut(pair / top_k);
             if row >= 0 {

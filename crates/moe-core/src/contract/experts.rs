@@ -19,7 +19,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// See [`experts_into`](crate::experts_into).
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, pre_activation, inputs, mut scratch } = request;
+        let ExpertsRequest { out, add, pre_activation, inputs, mut scratch } = request;
         let ExpertsInputs { x, experts, weights, routing } = inputs;
         let [activated, results, projected] = scratch.as_mut_slice() else { return Err(foreign_scratch()) };
         let first = MatmulRequest::new(projected.into(), x, experts.gate_up(), Runs::Gathered(routing));
@@ -37,10 +37,8 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
         );
         self.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
         self.combine(PermuteRequest {
-            out: out.into(),
-            x: results.view().into(),
-            weights: Some(weights),
-            routing,
+            add,
+            ..PermuteRequest::new(out, results.view(), Some(weights), routing)
         })
     }
 
@@ -132,7 +130,10 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
             experts.gate_up().transposed()?,
             groups,
         ))?;
-        self.combine(PermuteRequest { out: out.into(), x: rows.view().into(), weights: None, routing })
+        self.combine(PermuteRequest {
+            add: gradients.add_to_x,
+            ..PermuteRequest::new(out, rows.view(), None, routing)
+        })
     }
 }
 
@@ -195,6 +196,8 @@ impl<B: Device> Copy for ExpertsInputs<'_, B> {}
 pub struct ExpertsRequest<'a, B: Device> {
     /// Output: `[T, H]`.
     pub out: ViewMut<'a, B>,
+    /// Whether the result is added to the old values of `out`.
+    pub add: bool,
     /// Output: the first projection with its bias, in the dtype of the tokens. Unused rows may be left as they are.
     pub pre_activation: Option<ViewMut<'a, B>>,
     /// The inputs.
@@ -235,4 +238,6 @@ pub struct ExpertsGradients<'a, B: Device> {
     pub down_bias: Option<ViewMut<'a, B>>,
     /// Whether those of the projections and biases are added to the old values.
     pub add: bool,
+    /// Whether that of the tokens is.
+    pub add_to_x: bool,
 }

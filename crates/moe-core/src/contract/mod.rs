@@ -32,8 +32,8 @@ pub use permute::{
     CombineBackwardRequest, ConvertRequest, PairDotRequest, PermuteOps, PermuteRequest, ScalesRequest,
 };
 pub use routing::{
-    Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanRequest, PlanRule, RoutingOps, Score,
-    TopKBackwardRequest, TopKRequest,
+    Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RoutingOps,
+    Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
 };
 
 /// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.

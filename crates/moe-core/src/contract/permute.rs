@@ -20,7 +20,7 @@ pub trait PermuteOps: Device {
     /// See [`combine_backward_into`](crate::combine_backward_into). Override it to read the gradient only once.
     fn combine_backward(&self, request: CombineBackwardRequest<'_, Self>) -> Result<()> {
         let CombineBackwardRequest { dot, rows_gradient: out, weights } = request;
-        self.gather(PermuteRequest { out, x: dot.tokens, weights: Some(weights), routing: dot.routing })?;
+        self.gather(PermuteRequest::new(out, dot.tokens, Some(weights), dot.routing))?;
         self.pair_dot(dot)
     }
 
@@ -48,6 +48,19 @@ pub struct PermuteRequest<'a, B: Device> {
     pub weights: Option<View<'a, B>>,
     /// The plan.
     pub routing: &'a Routing<B>,
+    /// Whether the output's old value is one more term. Only for a combine into f32, f16 or bf16.
+    pub add: bool,
+}
+
+impl<'a, B: Device> PermuteRequest<'a, B> {
+    pub(crate) fn new(
+        out: impl Into<ScaledMut<'a, B>>,
+        x: impl Into<Scaled<'a, B>>,
+        weights: Option<View<'a, B>>,
+        routing: &'a Routing<B>,
+    ) -> Self {
+        Self { out: out.into(), x: x.into(), weights, routing, add: false }
+    }
 }
 
 /// The arguments of [`PermuteOps::pair_dot`].

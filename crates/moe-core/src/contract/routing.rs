@@ -17,6 +17,14 @@ pub trait RoutingOps: Device {
     /// A stable counting sort of pairs by expert. See [`Routing`](crate::Routing).
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()>;
 
+    /// [`top_k`](Self::top_k), and the plan of its choices. Override it to do both at once for few tokens.
+    fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {
+        top_k.then_plan(self, out, rule)
+    }
+
+    /// See [`Layer::with_sequence_capacity`](crate::Layer::with_sequence_capacity).
+    fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()>;
+
     /// See [`Groups::from_device_sizes`](crate::Groups::from_device_sizes) and [`Groups::from_ends`](crate::Groups::from_ends).
     fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()>;
 }
@@ -80,6 +88,17 @@ impl<B: Device> TopKRequest<'_, B> {
     pub fn ranks_by_logit(&self) -> bool {
         self.bias.is_none() && self.rule.groups.is_none_or(|groups| groups.score == GroupScore::Best)
     }
+
+    /// [`RoutingOps::route`] as two steps, for an override to fall back on.
+    pub fn then_plan(self, device: &B, out: PlanOutputs<'_, B>, rule: PlanRule) -> Result<()>
+    where
+        B: RoutingOps,
+    {
+        let Self { mut experts, mut weights, logits, bias, rule: gate } = self;
+        let (ids, weights) = (experts.view_mut(), weights.view_mut());
+        device.top_k(TopKRequest { experts: ids, weights, logits, bias, rule: gate })?;
+        device.plan(PlanRequest { out, choices: Choices::Ids(experts.view()), top_k: gate.top_k, rule })
+    }
 }
 
 /// The arguments of [`RoutingOps::top_k_backward`]. All floats are f32, f16 or bf16.
@@ -129,27 +148,47 @@ pub struct PlanRule {
     pub capacity: Option<usize>,
 }
 
-/// The arguments of [`RoutingOps::plan`]. All outputs are contiguous i32 vectors.
+/// What a planner writes: contiguous i32 vectors.
 #[non_exhaustive]
-pub struct PlanRequest<'a, B: Device> {
-    /// Output: `[T * K]`, -1 for a dropped pair.
+pub struct PlanOutputs<'a, B: Device> {
+    /// `[T * K]`, -1 for a dropped pair.
     pub row_of_pair: ViewMut<'a, B>,
-    /// Output: `[rows]`, -1 for an unused row.
+    /// `[rows]`, -1 for an unused row.
     pub pair_of_row: ViewMut<'a, B>,
-    /// Output: `[E]`, each expert's first row.
+    /// `[E]`, each expert's first row.
     pub starts: ViewMut<'a, B>,
-    /// Output: `[E]`, the pairs that each expert keeps.
+    /// `[E]`, the pairs that each expert keeps.
     pub lengths: ViewMut<'a, B>,
-    /// Output: `[E]`, the pairs that chose each expert.
+    /// `[E]`, the pairs that chose each expert.
     pub counts: ViewMut<'a, B>,
     /// At least [`RoutingOps::plan_scratch_length`] elements, with arbitrary contents.
     pub scratch: ViewMut<'a, B>,
+}
+
+/// The arguments of [`RoutingOps::plan`].
+#[non_exhaustive]
+pub struct PlanRequest<'a, B: Device> {
+    /// The outputs.
+    pub out: PlanOutputs<'a, B>,
     /// Each pair's expert.
     pub choices: Choices<'a, B>,
     /// `K`.
     pub top_k: usize,
     /// The layout of the rows.
     pub rule: PlanRule,
+}
+
+/// The arguments of [`RoutingOps::limit_sequences`].
+#[non_exhaustive]
+pub struct SequencesRequest<'a, B: Device> {
+    /// Output: `ids`, with -1 for each that follows `capacity` equal ones in its row. Contiguous.
+    pub out: ViewMut<'a, B>,
+    /// Contiguous i32 `[sequences, pairs of each]`, all in `0..E`.
+    pub ids: View<'a, B>,
+    /// `E`.
+    pub experts: usize,
+    /// At most the length of a row.
+    pub capacity: usize,
 }
 
 /// What the numbers that bound groups mean.

@@ -1,12 +1,13 @@
 //! The experts' MLPs, apart from the router.
 
 mod pass;
+mod weighted_inputs;
 
 pub use pass::{ExpertsPass, experts, experts_into};
 
 use crate::check::{Check, WIDE_FLOATS, any, is};
-use crate::contract::{Device, ExpertsShape};
-use crate::{Activation, DType, Parameter, Result, View, Weights};
+use crate::contract::{Device, ExpertsBackwardRequest, ExpertsRequest, ExpertsShape};
+use crate::{Activation, Backend, DType, Layout, Parameter, Result, View, Weights};
 
 const CHECK: Check = Check("experts");
 
@@ -16,6 +17,7 @@ pub struct Experts<'a, B: Device> {
     down: Weights<'a, B>,
     biases: Option<[View<'a, B>; 2]>,
     activation: Activation,
+    weighs_inputs: bool,
     count: usize,
     hidden: usize,
     width: usize,
@@ -30,6 +32,12 @@ impl<'a, B: Device> Experts<'a, B> {
     ) -> Result<Self> {
         let (gate_up, down) = (gate_up.into(), down.into());
         activation.validate(CHECK)?;
+        for (name, weights) in [("gate_up", gate_up), ("down", down)] {
+            let is_transposed = matches!(weights, Weights::Packed(packed) if packed.is_transposed());
+            CHECK.that(!is_transposed, || {
+                format!("`{name}` is packed and transposed, which only a matmul takes")
+            })?;
+        }
         let [count, hidden, width] =
             down.shape(CHECK, "down", [any("experts"), any("hidden"), any("width")])?;
         gate_up.shape(
@@ -41,7 +49,7 @@ impl<'a, B: Device> Experts<'a, B> {
                 is("hidden", hidden),
             ],
         )?;
-        Ok(Self { gate_up, down, biases: None, activation, count, hidden, width })
+        Ok(Self { gate_up, down, biases: None, activation, weighs_inputs: false, count, hidden, width })
     }
 
     /// Adds a bias to each projection: `gate_up_bias` is `[E, 2I]` or `[E, I]`, and `down_bias` is `[E, H]`.
@@ -59,6 +67,12 @@ impl<'a, B: Device> Experts<'a, B> {
         )?;
         CHECK.tensor("down_bias", down.layout(), WIDE_FLOATS, [experts, is("hidden", self.hidden)])?;
         Ok(Self { biases: Some([gate_up, down]), ..self })
+    }
+
+    /// Applies the routing weights to the experts' inputs instead of their outputs, as Llama-4 does.
+    #[must_use]
+    pub fn weighing_inputs(self) -> Self {
+        Self { weighs_inputs: true, ..self }
     }
 
     /// `E`.
@@ -106,18 +120,65 @@ impl<'a, B: Device> Experts<'a, B> {
         self.activation.operands() * self.width
     }
 
-    pub(crate) fn shape(&self, rows: usize, dtype: DType) -> ExpertsShape {
+    fn shape(&self, rows: usize, dtype: DType) -> ExpertsShape {
         ExpertsShape { rows, hidden: self.hidden, width: self.width, projected: self.projected(), dtype }
     }
 
     pub(crate) fn parameter(&self, parameter: Parameter) -> Option<View<'a, B>> {
-        let (Weights::Dense(gate_up), Weights::Dense(down)) = (self.gate_up, self.down);
         match parameter {
-            Parameter::GateUp => Some(gate_up),
+            Parameter::GateUp => self.gate_up.dense(),
             Parameter::GateUpBias => self.gate_up_bias(),
-            Parameter::Down => Some(down),
+            Parameter::Down => self.down.dense(),
             Parameter::DownBias => self.down_bias(),
-            Parameter::Router | Parameter::RouterBias => None,
+            _ => None,
         }
+    }
+
+    pub(crate) fn check_memory(&self, device: &B, op: &'static str) -> Result<()> {
+        self.gate_up.check_memory(device, op, "gate_up")?;
+        self.down.check_memory(device, op, "down")?;
+        let mut biases = ["gate_up_bias", "down_bias"].into_iter().zip(self.biases.into_iter().flatten());
+        biases.try_for_each(|(name, bias)| device.check_memory(op, name, bias.memory()))
+    }
+}
+
+/// A back end runs only experts that weigh their outputs. The others are composed from its primitives.
+impl<B: Backend> Experts<'_, B> {
+    pub(crate) fn forward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
+        let shape = self.shape(rows, dtype);
+        if self.weighs_inputs {
+            weighted_inputs::scratch(shape, DType::F32)
+        } else {
+            device.experts_scratch(shape)
+        }
+    }
+
+    pub(crate) fn backward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
+        let shape = self.shape(rows, dtype);
+        if self.weighs_inputs {
+            weighted_inputs::scratch(shape, dtype)
+        } else {
+            device.experts_backward_scratch(shape)
+        }
+    }
+
+    pub(crate) fn forward(&self, device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
+        device.batch(|| {
+            if self.weighs_inputs {
+                weighted_inputs::forward(device, request)
+            } else {
+                device.experts(request)
+            }
+        })
+    }
+
+    pub(crate) fn backward(&self, device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+        device.batch(|| {
+            if self.weighs_inputs {
+                weighted_inputs::backward(device, request)
+            } else {
+                device.experts_backward(request)
+            }
+        })
     }
 }

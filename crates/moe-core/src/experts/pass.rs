@@ -4,7 +4,7 @@ use super::CHECK;
 use crate::check::{Check, WIDE_FLOATS, is};
 use crate::contract::{ExpertsBackwardRequest, ExpertsInputs, ExpertsRequest, ExpertsShape};
 use crate::permute::check_weights;
-use crate::{Backend, Experts, Gradients, Parameter, Result, Routing, Scratch, Tensor, View, ViewMut};
+use crate::{Backend, Experts, Gradients, Result, Routing, Scratch, Tensor, View, ViewMut};
 
 const BACKWARD: Check = Check("experts_backward");
 
@@ -22,7 +22,7 @@ pub fn experts<'x, 'w, B: Backend>(
     let pass = ExpertsPass::new(device, x, experts, weights.into(), routing)?;
     let mut scratch = Scratch::for_experts(device, experts, routing.rows(), x.dtype())?;
     let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
-    pass.forward(out.view_mut(), None, &mut scratch)?;
+    pass.forward(out.view_mut(), false, None, &mut scratch)?;
     Ok(out)
 }
 
@@ -36,7 +36,12 @@ pub fn experts_into<'o, 'x, 'w, B: Backend>(
     routing: &Routing<B>,
     scratch: &mut Scratch<B>,
 ) -> Result<()> {
-    ExpertsPass::new(device, x.into(), experts, weights.into(), routing)?.forward(out.into(), None, scratch)
+    ExpertsPass::new(device, x.into(), experts, weights.into(), routing)?.forward(
+        out.into(),
+        false,
+        None,
+        scratch,
+    )
 }
 
 /// The arguments of [`experts`], for training with a router of your own.
@@ -64,13 +69,9 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
             format!("`routing` is for {planned} experts, but `experts` has {}", experts.count)
         })?;
         check_weights(CHECK, Some(weights), routing)?;
-        let parameters =
-            Parameter::ALL.map(|parameter| Some((parameter.name(), experts.parameter(parameter)?)));
-        for (name, view) in
-            parameters.into_iter().flatten().chain([("weights", weights), ("routing", routing.counts())])
-        {
-            device.check_memory(CHECK.0, name, view.memory())?;
-        }
+        experts.check_memory(device, CHECK.0)?;
+        device.check_memory(CHECK.0, "weights", weights.memory())?;
+        device.check_memory(CHECK.0, "routing", routing.counts().memory())?;
         Ok(pass)
     }
 
@@ -83,7 +84,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         pre_activation: impl Into<ViewMut<'p, B>>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
-        self.forward(out.into(), Some(pre_activation.into()), scratch)
+        self.forward(out.into(), false, Some(pre_activation.into()), scratch)
     }
 
     /// Fills `gradients` from the `gradient` of the result, `[T, H]`, and the forward pass's `pre_activation`.
@@ -100,23 +101,27 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         self.check_pre_activation(BACKWARD, pre_activation)?;
         let shape_of = |parameter| Some(inputs.experts.parameter(parameter)?.shape().to_vec());
         gradients.validate(BACKWARD, device, [inputs.x.shape(), inputs.weights.shape()], shape_of)?;
-        let scratch = scratch.views(device, BACKWARD.0, device.experts_backward_scratch(self.shape())?)?;
+        let layouts = inputs.experts.backward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
+        let scratch = scratch.views(device, BACKWARD.0, layouts)?;
         let (x, weights) = (gradients.input.take(), gradients.routing_weights.take());
-        let gradients = gradients.of_experts(x, weights);
+        let gradients = gradients.of_experts(x, false, weights);
         let request = ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch };
-        device.batch(|| device.experts_backward(request))
+        inputs.experts.backward(device, request)
     }
 
     pub(crate) fn forward(
         &self,
         out: ViewMut<'_, B>,
+        add: bool,
         pre_activation: Option<ViewMut<'_, B>>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
         self.check_tokens(CHECK, "out", out.view())?;
         pre_activation.iter().try_for_each(|kept| self.check_pre_activation(CHECK, kept.view()))?;
-        let scratch = scratch.views(self.device, CHECK.0, self.device.experts_scratch(self.shape())?)?;
-        self.device.experts(ExpertsRequest { out, pre_activation, inputs: self.inputs, scratch })
+        let &Self { device, inputs } = self;
+        let layouts = inputs.experts.forward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
+        let scratch = scratch.views(device, CHECK.0, layouts)?;
+        inputs.experts.forward(device, ExpertsRequest { out, add, pre_activation, inputs, scratch })
     }
 
     fn shape(&self) -> ExpertsShape {

@@ -38,9 +38,11 @@ impl<'a, B: Device> From<&'a mut LayerGradients<B>> for Gradients<'a, B> {
 impl<B: Backend> Layer<B> {
     /// Scratch for both passes on up to `tokens` tokens of `dtype`. Layers of one shape can share it.
     pub fn training_scratch(&self, tokens: usize, dtype: DType) -> Result<Scratch<B>> {
-        let forward =
-            self.device().experts_scratch(self.experts().shape(self.rows(tokens, dtype)?, dtype))?;
-        Scratch::allocate(self.device(), &[forward, self.backward_scratch(tokens, dtype)?])
+        let mut uses = self.forward_scratch(tokens, dtype)?;
+        for branch in self.branches() {
+            uses.push(branch.backward_scratch(tokens, dtype)?);
+        }
+        Scratch::allocate(self.device(), &uses)
     }
 
     /// Every gradient, from the `gradient` of the output and the `x` and `tape` of [`forward_taped`](Self::forward_taped).
@@ -66,20 +68,37 @@ impl<B: Backend> Layer<B> {
     /// [`RouterLosses`](crate::RouterLosses). `x` and the parameters must be as they were in the forward pass.
     pub fn backward_into<'g, 'x>(
         &self,
-        gradients: Gradients<'_, B>,
+        mut gradients: Gradients<'_, B>,
         gradient: impl Into<View<'g, B>>,
         logits_gradient: Option<View<'_, B>>,
         x: impl Into<View<'x, B>>,
         tape: &Tape<B>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
-        let inputs = self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
-        self.device().batch(|| self.run_backward(gradients, inputs, logits_gradient, tape, scratch))
+        let inputs @ [_, x] =
+            self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
+        for branch in self.branches() {
+            scratch.views(self.device(), CHECK.0, branch.backward_scratch(x.shape()[0], x.dtype())?)?;
+        }
+        let (of_shared, mut of_x) =
+            (gradients.of_shared(), gradients.input.take().map(ViewMut::flatten_rows).transpose()?);
+        self.device().batch(|| {
+            let first = (of_x.as_mut().map(ViewMut::view_mut), false);
+            self.run_backward(gradients, first, inputs, logits_gradient, tape, scratch)?;
+            match (&self.shared, &tape.shared) {
+                (Some(shared), Some(tape)) => {
+                    shared.run_backward(of_shared, (of_x, true), inputs, None, tape, scratch)
+                }
+                _ => Ok(()),
+            }
+        })
     }
 
+    /// One branch. The tokens' gradient goes to `of_x`, whose old values stay in the sum if `add` is set.
     fn run_backward(
         &self,
         mut gradients: Gradients<'_, B>,
+        (mut of_x, add): (Option<ViewMut<'_, B>>, bool),
         [gradient, x]: [View<'_, B>; 2],
         logits_gradient: Option<View<'_, B>>,
         tape: &Tape<B>,
@@ -90,16 +109,22 @@ impl<B: Backend> Layer<B> {
         let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
         let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
         let (parts, mut of_logits, mut of_weights) = (own(), own(), own());
-        let mut of_x = gradients.input.take().map(ViewMut::flatten_rows).transpose()?;
 
-        device.experts_backward(ExpertsBackwardRequest {
-            gradients: gradients
-                .of_experts(of_x.as_mut().map(ViewMut::view_mut), Some(of_weights.view_mut())),
+        let request = ExpertsBackwardRequest {
+            gradients: gradients.of_experts(
+                of_x.as_mut().map(ViewMut::view_mut),
+                add,
+                Some(of_weights.view_mut()),
+            ),
             gradient,
             pre_activation: tape.pre_activation(),
             inputs,
             scratch,
-        })?;
+        };
+        experts.backward(device, request)?;
+        if !self.has_router {
+            return Ok(());
+        }
         if let Some(out) = gradients.routing_weights.take() {
             convert_into(device, out, of_weights.view())?;
         }
@@ -161,15 +186,15 @@ impl<B: Backend> Layer<B> {
 
     /// The experts' scratch, and then the gradients of the weights and of the logits, and the router's parts.
     fn backward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let shape = self.experts().shape(self.rows(tokens, dtype)?, dtype);
+        let (rows, hidden) = (self.rows(tokens, dtype)?, self.router.shape()[1]);
         let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
         CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
-        let mut layouts = self.device().experts_backward_scratch(shape)?;
+        let mut layouts = self.experts().backward_scratch(self.device(), rows, dtype)?;
         layouts.extend([
             Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?,
             // It meets both the tokens and the router in a matmul, which is fast when all agree.
             Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
-            Layout::contiguous(DType::F32, &[experts, parts, (shape.hidden + 1).next_multiple_of(4)])?,
+            Layout::contiguous(DType::F32, &[experts, parts, (hidden + 1).next_multiple_of(4)])?,
         ]);
         Ok(layouts)
     }

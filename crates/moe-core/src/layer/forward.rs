@@ -1,8 +1,8 @@
 //! A layer's forward pass.
 
 use super::{Layer, Tape, Workspace};
-use crate::contract::MatmulRequest;
-use crate::{Backend, ExpertsPass, Result, Scratch, Tensor, View, ViewMut, top_k_into};
+use crate::contract::{MatmulRequest, SequencesRequest, TopKRequest};
+use crate::{Backend, ExpertsPass, Result, Scratch, Tensor, View, ViewMut};
 
 impl<B: Backend> Layer<B> {
     /// The block's output for `x`, `[..., H]`, in the same shape and dtype.
@@ -30,8 +30,7 @@ impl<B: Backend> Layer<B> {
         let (x, device) = (x.into(), self.device());
         let tokens = self.token_rows("x", x)?.shape()[0];
         let mut tape = self.tape(tokens, x.dtype())?;
-        let mut scratch =
-            Scratch::for_experts(device, &self.experts(), self.rows(tokens, x.dtype())?, x.dtype())?;
+        let mut scratch = Scratch::allocate(device, &self.forward_scratch(tokens, x.dtype())?)?;
         let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
         self.forward_taped_into(&mut out, x, &mut tape, &mut scratch)?;
         Ok((out, tape))
@@ -57,30 +56,56 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
         keeps: bool,
     ) -> Result<()> {
-        let (device, experts, rows) = (self.device(), self.experts(), self.token_rows("x", x)?);
+        let rows = self.token_rows("x", x)?;
         let tokens = self.rows_like("out", out.view(), x)?.shape()[0];
         self.check_tape(if keeps { "tape" } else { "workspace" }, tape, rows)?;
         // Asked for now, so that a refusal leaves the tape as it was.
-        let shape = experts.shape(self.rows(tokens, x.dtype())?, x.dtype());
-        scratch.views(device, "layer", device.experts_scratch(shape)?)?;
+        for layouts in self.forward_scratch(tokens, x.dtype())? {
+            scratch.views(self.device(), "layer", layouts)?;
+        }
 
-        let Tape { logits, top, routing, pre_activation, .. } = tape;
+        let sequence = x.shape().iter().rev().nth(1).copied().unwrap_or(1);
+        let (mut out, mut next) = (out.flatten_rows()?, Some(tape));
+        for (index, branch) in self.branches().enumerate() {
+            let tape = next.expect("the tape was checked to have each branch");
+            branch.route(rows, sequence, tape)?;
+            let Tape { top, routing, pre_activation, shared, .. } = tape;
+            let (experts, weights) = (branch.experts(), top.weights.view().narrow(0, 0, tokens)?);
+            let kept = keeps.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
+            let pass = ExpertsPass::new(self.device(), rows, &experts, weights, routing)?;
+            pass.forward(out.view_mut(), index > 0, kept, scratch)?;
+            next = shared.as_deref_mut();
+        }
+        Ok(())
+    }
+
+    /// Fills the logits, the choices and the routing of `tape`, for `x` in sequences of this length.
+    fn route(&self, x: View<'_, B>, sequence: usize, tape: &mut Tape<B>) -> Result<()> {
+        let (device, tokens, experts) = (self.device(), x.shape()[0], self.router.shape()[0]);
+        let Tape { logits, top, kept_ids, routing, .. } = tape;
         let mut logits = logits.view_mut().narrow(0, 0, tokens)?;
+        if self.has_router {
+            let bias =
+                self.router_bias.as_ref().map(|bias| bias.view().broadcast(&[1, experts])).transpose()?;
+            let product = MatmulRequest::linear(logits.view_mut(), x, self.router())?;
+            device.grouped_matmul(MatmulRequest { bias, ..product })?;
+        }
         let mut ids = top.experts.view_mut().narrow(0, 0, tokens)?;
-        let mut weights = top.weights.view_mut().narrow(0, 0, tokens)?;
-        let bias =
-            self.router_bias.as_ref().map(|bias| bias.view().broadcast(&[1, experts.count()])).transpose()?;
-        device.grouped_matmul(MatmulRequest {
-            bias,
-            ..MatmulRequest::linear(logits.view_mut(), rows, self.router())?
-        })?;
-        top_k_into(device, &mut ids, &mut weights, logits.view(), self.gate)?;
-        routing.replan_as(ids.view(), self.spec(tokens)?)?;
-        let kept = keeps.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
-        ExpertsPass::new(device, rows, &experts, weights.view(), routing)?.forward(
-            out.flatten_rows()?,
-            kept,
-            scratch,
-        )
+        let top_k = TopKRequest {
+            experts: ids.view_mut(),
+            weights: top.weights.view_mut().narrow(0, 0, tokens)?,
+            logits: logits.view(),
+            bias: self.selection_bias.as_ref().map(Tensor::view),
+            rule: self.gate.0,
+        };
+        let pairs = sequence.saturating_mul(self.gate.top_k());
+        let Some(capacity) = self.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0) else {
+            return routing.route(top_k, self.spec(tokens)?);
+        };
+        device.top_k(top_k)?;
+        let (mut kept, shape) = (kept_ids.view_mut().narrow(0, 0, tokens)?, [tokens / sequence, pairs]);
+        let (out, ids) = (kept.view_mut().reshape(&shape)?, ids.view().reshape(&shape)?);
+        device.limit_sequences(SequencesRequest { out, ids, experts, capacity })?;
+        routing.replan_as(kept.view(), self.spec(tokens)?)
     }
 }

@@ -7,10 +7,11 @@ mod tape;
 pub use backward::LayerGradients;
 pub use tape::{Tape, Workspace};
 
-use crate::check::{Check, WIDE_FLOATS, is};
+use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
 use crate::contract::Device;
 use crate::{
-    Activation, Backend, DType, Experts, Gate, Parameter, Result, RoutingSpec, Tensor, View, ViewMut,
+    Activation, Backend, DType, Experts, Gate, OwnedWeights, Parameter, Result, RoutingSpec, Tensor, View,
+    ViewMut, Weights,
 };
 
 const CHECK: Check = Check("layer");
@@ -19,14 +20,21 @@ const CHECK: Check = Check("layer");
 #[derive(Debug)]
 pub struct Layer<B: Device> {
     router: Tensor<B>,
+    /// Unset for a shared expert without a gate, whose logits stay zero.
+    has_router: bool,
     router_bias: Option<Tensor<B>>,
+    selection_bias: Option<Tensor<B>>,
     gate: Gate,
     capacity_factor: Option<f64>,
-    gate_up: Tensor<B>,
-    down: Tensor<B>,
+    sequence_capacity: Option<usize>,
+    gate_up: OwnedWeights<B>,
+    down: OwnedWeights<B>,
     /// Of the two projections.
     biases: Option<[Tensor<B>; 2]>,
     activation: Activation,
+    weighs_inputs: bool,
+    /// A layer of one expert, whose output is added.
+    shared: Option<Box<Self>>,
 }
 
 impl<B: Backend> Layer<B> {
@@ -34,42 +42,88 @@ impl<B: Backend> Layer<B> {
     pub fn new(
         router: Tensor<B>,
         gate: Gate,
-        gate_up: Tensor<B>,
-        down: Tensor<B>,
+        gate_up: impl Into<OwnedWeights<B>>,
+        down: impl Into<OwnedWeights<B>>,
         activation: Activation,
     ) -> Result<Self> {
+        let (gate_up, down) = (gate_up.into(), down.into());
         let experts = Experts::new(&gate_up, &down, activation)?;
         let shape = [is("experts", experts.count()), is("hidden", experts.hidden())];
         CHECK.tensor("router", router.view().layout(), WIDE_FLOATS, shape)?;
         gate.validate(CHECK, experts.count())?;
-        Self {
+        experts.check_memory(router.device(), CHECK.0)?;
+        Ok(Self {
             router,
+            has_router: true,
             router_bias: None,
+            selection_bias: None,
             gate,
             capacity_factor: None,
+            sequence_capacity: None,
             gate_up,
             down,
             biases: None,
             activation,
-        }
-        .on_one_device()
+            weighs_inputs: false,
+            shared: None,
+        })
     }
 
     /// Adds `router_bias`, `[E]`, to the logits.
     pub fn with_router_bias(self, router_bias: Tensor<B>) -> Result<Self> {
-        CHECK.tensor(
+        self.check_router_part(
             "router_bias",
-            router_bias.view().layout(),
+            &router_bias,
             WIDE_FLOATS,
             [is("experts", self.router.shape()[0])],
         )?;
-        Self { router_bias: Some(router_bias), ..self }.on_one_device()
+        Ok(Self { router_bias: Some(router_bias), ..self })
+    }
+
+    /// Adds `bias`, f32 `[E]`, to the scores for the choice alone, as [`Gate::with_bias`] does. It has no gradient.
+    pub fn with_selection_bias(self, bias: Tensor<B>) -> Result<Self> {
+        self.check_router_part("bias", &bias, &[DType::F32], [is("experts", self.router.shape()[0])])?;
+        Ok(Self { selection_bias: Some(bias), ..self })
     }
 
     /// Gives the experts biases, as [`Experts::with_biases`] does.
     pub fn with_biases(self, gate_up_bias: Tensor<B>, down_bias: Tensor<B>) -> Result<Self> {
-        self.experts().with_biases(&gate_up_bias, &down_bias)?;
-        Self { biases: Some([gate_up_bias, down_bias]), ..self }.on_one_device()
+        self.experts().with_biases(&gate_up_bias, &down_bias)?.check_memory(self.device(), CHECK.0)?;
+        Ok(Self { biases: Some([gate_up_bias, down_bias]), ..self })
+    }
+
+    /// See [`Experts::weighing_inputs`].
+    #[must_use]
+    pub fn weighing_inputs(self) -> Self {
+        Self { weighs_inputs: true, ..self }
+    }
+
+    /// Adds the output of one more expert, which takes every token. It has the same activation, and any width.
+    ///
+    /// `gate_up` and `down` hold one matrix each. With a `gate`, `[1, H]`, the output is multiplied by
+    /// `sigmoid(gate * x)`.
+    pub fn with_shared_expert(
+        self,
+        gate_up: impl Into<OwnedWeights<B>>,
+        down: impl Into<OwnedWeights<B>>,
+        gate: Option<Tensor<B>>,
+    ) -> Result<Self> {
+        let (down, hidden, has_router) = (down.into(), self.router.shape()[1], gate.is_some());
+        let [one, inputs] = [is("experts", 1), is("hidden", hidden)];
+        Weights::from(&down).shape(CHECK, "down", [one, inputs, any("width")])?;
+        let router = gate.map_or_else(|| Tensor::zeros(self.device(), DType::F32, &[1, hidden]), Ok)?;
+        self.check_router_part("gate", &router, WIDE_FLOATS, [one, inputs])?;
+        // The softmax of one logit is one.
+        let rule = if has_router { Gate::sigmoid(1) } else { Gate::softmax(1) };
+        let shared = Self { has_router, ..Self::new(router, rule, gate_up, down, self.activation)? };
+        Ok(Self { shared: Some(Box::new(shared)), ..self })
+    }
+
+    /// Lets each expert take only its first `capacity` pairs of each sequence, as Switch does. Inputs are then
+    /// `[..., S, H]`. A routing counts the other pairs as invalid.
+    #[must_use]
+    pub fn with_sequence_capacity(self, capacity: usize) -> Self {
+        Self { sequence_capacity: Some(capacity), ..self }
     }
 
     /// Lets each expert take only its first `trunc(factor * T * K / E)` pairs of a call. Nothing is renormalised.
@@ -83,9 +137,10 @@ impl<B: Backend> Layer<B> {
         self.router.device()
     }
 
-    /// The dtype of the experts' weights. Inputs of this dtype take the fastest kernels.
+    /// The dtype of the experts' weights, or of the router's if those are packed. Inputs of this dtype take the fastest
+    /// kernels.
     pub fn dtype(&self) -> DType {
-        self.gate_up.dtype()
+        Weights::from(&self.gate_up).dense().map_or(self.router.dtype(), |weights| weights.dtype())
     }
 
     /// The router's weight, `[E, H]`.
@@ -101,54 +156,91 @@ impl<B: Backend> Layer<B> {
     /// The experts, to call with a routing of your own.
     pub fn experts(&self) -> Experts<'_, B> {
         let experts = Experts::new(&self.gate_up, &self.down, self.activation);
-        match &self.biases {
+        let experts = match &self.biases {
             Some([gate_up, down]) => experts.and_then(|experts| experts.with_biases(gate_up, down)),
             None => experts,
-        }
-        .expect("these weights were checked as they came")
+        };
+        let experts = experts.expect("these weights were checked as they came");
+        if self.weighs_inputs { experts.weighing_inputs() } else { experts }
     }
 
-    /// Each parameter that the layer has.
+    /// The shared expert, if there is one.
+    pub fn shared_expert(&self) -> Option<Experts<'_, B>> {
+        self.shared.as_ref().map(|shared| shared.experts())
+    }
+
+    /// The bias of [`with_selection_bias`](Self::with_selection_bias), for a trainer to balance the load with.
+    pub fn selection_bias_mut(&mut self) -> Option<ViewMut<'_, B>> {
+        self.selection_bias.as_mut().map(Tensor::view_mut)
+    }
+
+    /// Each parameter that the layer has. Packed weights are none.
     pub fn parameters(&self) -> impl Iterator<Item = (Parameter, View<'_, B>)> {
+        let [router, gate_up, down] = self.matrices();
+        let [shared_gate, shared_gate_up, shared_down] =
+            self.shared.as_ref().map_or([None; 3], |shared| shared.matrices());
         let [gate_up_bias, down_bias] =
-            self.biases.as_ref().map_or([None; 2], |biases| biases.each_ref().map(Some));
-        let tensors = [
-            Some(&self.router),
-            self.router_bias.as_ref(),
-            Some(&self.gate_up),
+            self.biases.as_ref().map_or([None; 2], |biases| biases.each_ref().map(|bias| Some(bias.view())));
+        let router_bias = self.router_bias.as_ref().map(Tensor::view);
+        named([
+            router,
+            router_bias,
+            gate_up,
             gate_up_bias,
-            Some(&self.down),
+            down,
             down_bias,
-        ];
-        Parameter::ALL
-            .into_iter()
-            .zip(tensors)
-            .filter_map(|(parameter, tensor)| Some((parameter, tensor?.view())))
+            shared_gate,
+            shared_gate_up,
+            shared_down,
+        ])
     }
 
     /// The same in the same order, for an optimiser to change. Nothing is cached from them.
     pub fn parameters_mut(&mut self) -> impl Iterator<Item = (Parameter, ViewMut<'_, B>)> {
+        let [shared_gate, shared_gate_up, shared_down] = match self.shared.as_deref_mut() {
+            Some(Self { router, has_router, gate_up, down, .. }) => {
+                [has_router.then_some(router), gate_up.dense_mut(), down.dense_mut()]
+            }
+            None => [None, None, None],
+        };
         let [gate_up_bias, down_bias] =
             self.biases.as_mut().map_or([None, None], |biases| biases.each_mut().map(Some));
-        let tensors = [
-            Some(&mut self.router),
-            self.router_bias.as_mut(),
-            Some(&mut self.gate_up),
+        let (router, router_bias) = (Some(&mut self.router), self.router_bias.as_mut());
+        let (gate_up, down) = (self.gate_up.dense_mut(), self.down.dense_mut());
+        let all = [
+            router,
+            router_bias,
+            gate_up,
             gate_up_bias,
-            Some(&mut self.down),
+            down,
             down_bias,
+            shared_gate,
+            shared_gate_up,
+            shared_down,
         ];
-        Parameter::ALL
-            .into_iter()
-            .zip(tensors)
-            .filter_map(|(parameter, tensor)| Some((parameter, tensor?.view_mut())))
+        named(all.map(|tensor| tensor.map(Tensor::view_mut)))
     }
 
-    fn on_one_device(self) -> Result<Self> {
-        self.parameters().try_for_each(|(parameter, view)| {
-            self.device().check_memory(CHECK.0, parameter.name(), view.memory())
-        })?;
-        Ok(self)
+    /// The router and the two projections, as far as they are parameters.
+    fn matrices(&self) -> [Option<View<'_, B>>; 3] {
+        let dense = |weights| Weights::from(weights).dense();
+        [self.has_router.then(|| self.router()), dense(&self.gate_up), dense(&self.down)]
+    }
+
+    /// This layer, and then its shared expert.
+    fn branches(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.shared.as_deref())
+    }
+
+    fn check_router_part<const N: usize>(
+        &self,
+        name: &str,
+        part: &Tensor<B>,
+        dtypes: &[DType],
+        shape: [Axis; N],
+    ) -> Result<()> {
+        CHECK.tensor(name, part.view().layout(), dtypes, shape)?;
+        self.device().check_memory(CHECK.0, name, part.view().memory())
     }
 
     /// The layout of the rows of a call.
@@ -178,4 +270,9 @@ impl<B: Backend> Layer<B> {
         })?;
         self.token_rows(name, view)
     }
+}
+
+/// `all` is in the order of the enum.
+fn named<T>(all: [Option<T>; Parameter::ALL.len()]) -> impl Iterator<Item = (Parameter, T)> {
+    Parameter::ALL.into_iter().zip(all).filter_map(|(parameter, tensor)| Some((parameter, tensor?)))
 }

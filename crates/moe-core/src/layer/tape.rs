@@ -3,7 +3,7 @@
 use super::{CHECK, Layer};
 use crate::check::WIDE_FLOATS;
 use crate::contract::Device;
-use crate::{Backend, DType, Result, Routing, Scratch, Tensor, TopK, View};
+use crate::{Backend, DType, Layout, Result, Routing, Scratch, Tensor, TopK, View};
 
 /// What a forward pass keeps for the backward one: the router's results and the experts' pre-activation.
 #[derive(Debug)]
@@ -11,9 +11,12 @@ pub struct Tape<B: Device> {
     made_for: Sizes,
     pub(super) logits: Tensor<B>,
     pub(super) top: TopK<B>,
+    /// The choices that a capacity for each sequence leaves. It has no rows without one.
+    pub(super) kept_ids: Tensor<B>,
     pub(super) routing: Routing<B>,
     /// It has no rows inside a [`Workspace`].
     pub(super) pre_activation: Tensor<B>,
+    pub(super) shared: Option<Box<Self>>,
 }
 
 /// Everything that [`Layer::forward_into`] needs between its input and its output.
@@ -32,19 +35,21 @@ struct Sizes {
     experts: usize,
     top_k: usize,
     capacity_factor: Option<f64>,
+    limits_sequences: bool,
+    has_router: bool,
+    shared_width: Option<usize>,
 }
 
 impl<B: Backend> Layer<B> {
     /// Room for inputs of `dtype` with up to `tokens` tokens. Layers of one shape can share it.
     pub fn workspace(&self, tokens: usize, dtype: DType) -> Result<Workspace<B>> {
-        let rows = self.rows(tokens, dtype)?;
-        let scratch = Scratch::for_experts(self.device(), &self.experts(), rows, dtype)?;
-        Ok(Workspace { tape: self.tape_of_rows(tokens, 0, dtype)?, scratch })
+        let scratch = Scratch::allocate(self.device(), &self.forward_scratch(tokens, dtype)?)?;
+        Ok(Workspace { tape: self.tape_for(tokens, dtype, false)?, scratch })
     }
 
     /// A tape for inputs of `dtype` with up to `tokens` tokens. Each layer in training needs its own.
     pub fn tape(&self, tokens: usize, dtype: DType) -> Result<Tape<B>> {
-        self.tape_of_rows(tokens, self.rows(tokens, dtype)?, dtype)
+        self.tape_for(tokens, dtype, true)
     }
 
     /// Checks a size and a dtype of input, and returns the rows that it takes.
@@ -54,14 +59,30 @@ impl<B: Backend> Layer<B> {
         self.spec(tokens)?.rows(CHECK, pairs)
     }
 
-    fn tape_of_rows(&self, tokens: usize, rows: usize, dtype: DType) -> Result<Tape<B>> {
-        let (device, sizes) = (self.device(), self.sizes());
+    /// That of each branch.
+    pub(super) fn forward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Vec<Layout>>> {
+        let own = |branch: &Self| {
+            branch.experts().forward_scratch(self.device(), branch.rows(tokens, dtype)?, dtype)
+        };
+        self.branches().map(own).collect()
+    }
+
+    fn tape_for(&self, tokens: usize, dtype: DType, keeps: bool) -> Result<Tape<B>> {
+        let (device, sizes, rows) = (self.device(), self.sizes(), self.rows(tokens, dtype)?);
+        let logits = if self.has_router { Tensor::empty } else { Tensor::zeros };
+        let shared = self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, keeps).map(Box::new));
         Ok(Tape {
             made_for: sizes,
             routing: Routing::with_room(device, [tokens, sizes.top_k], self.spec(tokens)?)?,
-            logits: Tensor::empty(device, DType::F32, &[tokens, sizes.experts])?,
+            logits: logits(device, DType::F32, &[tokens, sizes.experts])?,
             top: TopK::empty(device, tokens, sizes.top_k)?,
-            pre_activation: Tensor::empty(device, dtype, &[rows, sizes.projected])?,
+            kept_ids: Tensor::empty(
+                device,
+                DType::I32,
+                &[if sizes.limits_sequences { tokens } else { 0 }, sizes.top_k],
+            )?,
+            pre_activation: Tensor::empty(device, dtype, &[if keeps { rows } else { 0 }, sizes.projected])?,
+            shared: shared.transpose()?,
         })
     }
 
@@ -74,6 +95,9 @@ impl<B: Backend> Layer<B> {
             experts: experts.count(),
             top_k: self.gate.top_k(),
             capacity_factor: self.capacity_factor,
+            limits_sequences: self.sequence_capacity.is_some(),
+            has_router: self.has_router,
+            shared_width: self.shared_expert().map(|shared| shared.width()),
         }
     }
 
@@ -87,7 +111,8 @@ impl<B: Backend> Layer<B> {
         CHECK.that(made_for == needed, || {
             format!("`{name}` is for {made_for:?}, but the layer has {needed:?}")
         })?;
-        self.device().check_memory(CHECK.0, name, tape.logits.view().memory())
+        self.device().check_memory(CHECK.0, name, tape.logits.view().memory())?;
+        self.shared.iter().zip(&tape.shared).try_for_each(|(shared, tape)| shared.check_tape(name, tape, x))
     }
 }
 
@@ -119,8 +144,10 @@ impl<B: Device> Tape<B> {
 
     /// The bytes held on the device.
     pub fn byte_count(&self) -> usize {
-        let tensors = [&self.logits, &self.top.experts, &self.top.weights, &self.pre_activation];
+        let tensors =
+            [&self.logits, &self.top.experts, &self.top.weights, &self.kept_ids, &self.pre_activation];
         self.routing.byte_count()
+            + self.shared.as_ref().map_or(0, |shared| shared.byte_count())
             + tensors.iter().map(|tensor| tensor.view().layout().byte_end()).sum::<usize>()
     }
 }

@@ -8,7 +8,7 @@ pub use indices::Indices;
 pub use spec::RoutingSpec;
 
 use crate::check::{Axis, Check, INDICES, any, is};
-use crate::contract::{Choices, Device, PlanRequest};
+use crate::contract::{Choices, Device, PlanOutputs, PlanRequest, TopKRequest};
 use crate::{Backend, DType, Groups, Layout, Result, Tensor, View};
 
 const CHECK: Check = Check("routing");
@@ -63,6 +63,12 @@ impl<B: Backend> Routing<B> {
         self.plan_as(Choices::Ids(ids), check_ids(ids)?, spec)
     }
 
+    /// Runs `top_k`, and [`replan_as`](Self::replan_as) on its choices.
+    pub(crate) fn route(&mut self, top_k: TopKRequest<'_, B>, spec: RoutingSpec) -> Result<()> {
+        let pairs = check_ids(top_k.experts.view())?;
+        self.fill(pairs, spec, |device, out| device.route(top_k, out, spec.0))
+    }
+
     /// Plans from `mask`, u8 `[T, E]`: a token has any number of experts, those whose entries are not zero.
     ///
     /// `K` is then `E`, so weights are `[T, E]` too. There are `T * E` rows unless `spec` has fewer: give
@@ -101,30 +107,37 @@ impl<B: Backend> Routing<B> {
         self.plan_as(choices, pairs, self.spec)
     }
 
-    fn plan_as(
+    fn plan_as(&mut self, choices: Choices<'_, B>, pairs: [usize; 2], spec: RoutingSpec) -> Result<()> {
+        let from_mask = matches!(choices, Choices::Mask(_));
+        self.fill(pairs, spec, |device, out| {
+            device.plan(PlanRequest { out, choices, top_k: pairs[1], rule: spec.0 })
+        })?;
+        self.from_mask = from_mask;
+        Ok(())
+    }
+
+    fn fill(
         &mut self,
-        choices: Choices<'_, B>,
         [tokens, top_k]: [usize; 2],
         spec: RoutingSpec,
+        planner: impl FnOnce(&B, PlanOutputs<'_, B>) -> Result<()>,
     ) -> Result<()> {
         let (pairs, room) = (count_pairs([tokens, top_k])?, self.row_of_pair.shape()[0]);
         CHECK.that(pairs <= room, || {
             format!("there are {pairs} pairs, but this routing was made for {room}")
         })?;
         let rows = spec.rows(CHECK, pairs)?;
-        let from_mask = matches!(choices, Choices::Mask(_));
-        self.counts.device().clone().plan(PlanRequest {
+        let device = self.counts.device().clone();
+        let out = PlanOutputs {
             row_of_pair: self.row_of_pair.view_mut().narrow(0, 0, pairs)?,
             pair_of_row: self.pair_of_row.view_mut().narrow(0, 0, rows)?,
             starts: self.groups.starts.view_mut(),
             lengths: self.groups.lengths.view_mut(),
             counts: self.counts.view_mut(),
             scratch: self.scratch.view_mut(),
-            choices,
-            top_k,
-            rule: spec.0,
-        })?;
-        (self.tokens, self.top_k, self.groups.rows, self.from_mask) = (tokens, top_k, rows, from_mask);
+        };
+        planner(&device, out)?;
+        (self.tokens, self.top_k, self.groups.rows, self.from_mask) = (tokens, top_k, rows, false);
         self.spec = spec;
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 mod bias_gradient;
 pub(crate) mod kernel;
+mod narrow;
+mod packed;
 mod rows;
 mod tile;
 pub(crate) mod words;
@@ -16,6 +18,7 @@ use crate::matrix::{Matrix, MatrixMut};
 use crate::parallel::{for_each_range, for_each_task};
 use crate::simd::{MAX_LANES, with_simd};
 use crate::{Cpu, unsupported};
+use packed::PackedMatrix;
 pub(crate) use rows::Rows;
 use rows::Tokens;
 use tile::{CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
@@ -51,7 +54,7 @@ impl<'a> Product<'a> {
         Self { out, x, weights, rows, bias: None, add: false, fusion: None }
     }
 
-    /// One for each matrix of `weights`, on its group of `rows`.
+    /// One for each matrix of `weights` whose group of `rows` has any.
     pub fn for_groups(
         out: MatrixMut<'a>,
         x: View<'a, Cpu>,
@@ -59,16 +62,17 @@ impl<'a> Product<'a> {
         bias: Option<View<'a, Cpu>>,
         rows: &Rows<'a>,
     ) -> Result<Vec<Self>> {
-        let Weights::Dense(weights) = weights else {
-            return Err(unsupported("grouped_matmul", "these weights"));
-        };
         let x = Operand::rows(Matrix::new(x), rows.tokens);
         let product = |(group, range): (usize, &Range<usize>)| {
-            let weights = Operand::rows(Matrix::new(weights.select(group)?), None);
+            let weights = match weights {
+                Weights::Dense(weights) => Operand::rows(Matrix::new(weights.select(group)?), None),
+                Weights::Packed(packed) => Operand::packed(PackedMatrix::new(packed, group)?),
+                _ => return Err(unsupported("grouped_matmul", "these weights")),
+            };
             let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
             Ok(Self { bias, ..Self::new(out, x, weights, range.clone()) })
         };
-        rows.ranges.iter().enumerate().map(product).collect()
+        rows.ranges.iter().enumerate().filter(|(_, range)| !range.is_empty()).map(product).collect()
     }
 
     /// The weight rows behind each output.
@@ -104,8 +108,13 @@ pub(crate) unsafe fn compute(cpu: &Cpu, products: &[Product<'_>]) {
         let ((product, rows), first) = (blocks[index / across].clone(), index % across * width);
         let tile = Tile { rows, outputs: first..outputs.min(first + width) };
         tile::with_buffer(|buffer| {
-            // SAFETY: products do not overlap, so neither do tiles, and each has one thread.
-            with_simd!(cpu, |simd| unsafe { tile::compute(simd, product, &tile, buffer) })
+            if product.is_narrow() {
+                // SAFETY: products do not overlap, so neither do tiles, and each has one thread.
+                with_simd!(cpu, |simd| unsafe { narrow::compute(simd, product, &tile, buffer) });
+            } else {
+                // SAFETY: as above.
+                with_simd!(cpu, |simd| unsafe { tile::compute(simd, product, &tile, buffer) });
+            }
         });
     });
 }

@@ -100,11 +100,14 @@ unsafe fn compute_in_words<S: Simd, const PAIRS: bool>(
                 let address = |output: usize| {
                     product.weights.matrix.run(top + output.min(tile.outputs.end - 1), 0, 0).addr()
                 };
-                let ahead = address(start + S::LANES).wrapping_sub(address(start)) as isize;
+                let lookahead = match weights.1 {
+                    Source::InPlace => address(start + S::LANES).wrapping_sub(address(start)) as isize,
+                    _ => 0,
+                };
                 for line in (0..lines.len()).step_by(S::STRIP) {
                     let operands = Operands {
                         weights: std::array::from_fn(|offset| rows[line + offset]),
-                        lookahead: if weights.1 == Source::InPlace { ahead } else { 0 },
+                        lookahead,
                         words: span.len(),
                         tokens: packed.as_ptr(),
                         tokens_stride,
@@ -140,7 +143,7 @@ unsafe fn store<S: Simd>(
     rows: Range<usize>,
     outputs: Range<usize>,
 ) {
-    let (halves, width, length) = (product.halves(), product.out.columns(), outputs.len());
+    let halves = product.halves();
     // Clearing these would cost a short product more than its transposes.
     let mut lines = [[MaybeUninit::<Line>::uninit(); 2]; MAX_LANES];
     for (half, sums) in sums.chunks_exact(CHUNK * S::LANES).enumerate() {
@@ -160,27 +163,42 @@ unsafe fn store<S: Simd>(
     }
     for (operands, row) in lines[..S::LANES].iter_mut().zip(rows) {
         // SAFETY: the squares above filled `halves` lines for each lane, and the caller excludes races.
-        unsafe {
-            for (half, line) in operands[..halves].iter_mut().enumerate() {
-                let (line, column) = (&mut line.assume_init_mut()[..length], half * width + outputs.start);
-                if let Some(bias) = &product.bias {
-                    bias.merge(simd, 0, column, line, |result, bias| result + bias);
-                }
-                if product.add {
-                    product.out.add_to(simd, row, column, line);
-                }
-                if let Some(out) =
-                    product.fusion.as_ref().map_or(Some(&product.out), |fusion| fusion.kept.as_ref())
-                {
-                    out.write(simd, row, column, line);
-                }
+        unsafe { finish(simd, product, operands[..halves].assume_init_mut(), row, outputs.clone()) };
+    }
+}
+
+/// Adds the bias and the old output to one row's sums, a line for each half, and activates and stores them.
+///
+/// # Safety
+/// No other thread may use that part of the output.
+#[inline(always)]
+pub(super) unsafe fn finish<S: Simd>(
+    simd: S,
+    product: &Product<'_>,
+    lines: &mut [Line],
+    row: usize,
+    outputs: Range<usize>,
+) {
+    let (width, length) = (product.out.columns(), outputs.len());
+    // SAFETY: the caller's promise.
+    unsafe {
+        for (half, line) in lines.iter_mut().enumerate() {
+            let (line, column) = (&mut line[..length], half * width + outputs.start);
+            if let Some(bias) = &product.bias {
+                bias.merge(simd, 0, column, line, |result, bias| result + bias);
             }
-            if let Some(fusion) = &product.fusion {
-                let (results, _) = fusion
-                    .function
-                    .evaluate(simd, [0, halves - 1].map(|half| operands[half].assume_init_ref()));
-                product.out.write(simd, row, outputs.start, &results[..length]);
+            if product.add {
+                product.out.add_to(simd, row, column, line);
             }
+            if let Some(out) =
+                product.fusion.as_ref().map_or(Some(&product.out), |fusion| fusion.kept.as_ref())
+            {
+                out.write(simd, row, column, line);
+            }
+        }
+        if let Some(fusion) = &product.fusion {
+            let (results, _) = fusion.function.evaluate(simd, [&lines[0], &lines[lines.len() - 1]]);
+            product.out.write(simd, row, outputs.start, &results[..length]);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use moe_core::DType;
 
+use super::packed::PackedMatrix;
 use super::rows::Tokens;
 use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
@@ -17,6 +18,8 @@ pub(crate) const BLOCK_WORDS: usize = 512;
 pub(crate) struct Operand<'a> {
     /// `[lines, inputs]`, but for the axis that is gathered.
     pub matrix: Matrix<'a>,
+    /// Set for quantised weights. `matrix` is then their codes.
+    pub packed: Option<PackedMatrix<'a>>,
     line_tokens: Option<Tokens<'a>>,
     input_tokens: Option<Tokens<'a>>,
 }
@@ -24,12 +27,23 @@ pub(crate) struct Operand<'a> {
 impl<'a> Operand<'a> {
     /// Each row of `matrix` is a line; or with `tokens`, each of their rows.
     pub fn rows(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix, line_tokens: tokens, input_tokens: None }
+        Self { matrix, packed: None, line_tokens: tokens, input_tokens: None }
     }
 
     /// Each row of `matrix` is an input; or with `tokens`, each of their rows.
     pub fn columns(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix: matrix.transposed(), line_tokens: None, input_tokens: tokens }
+        Self { matrix: matrix.transposed(), packed: None, line_tokens: None, input_tokens: tokens }
+    }
+
+    pub fn packed(packed: PackedMatrix<'a>) -> Self {
+        Self { packed: Some(packed), ..Self::rows(packed.codes, None) }
+    }
+
+    /// Whether each line is a contiguous row.
+    pub fn has_stored_lines(&self) -> bool {
+        self.input_tokens.is_none()
+            && self.matrix.has_contiguous_rows()
+            && self.packed.is_none_or(|packed| !packed.is_transposed)
     }
 
     pub fn inputs(&self) -> usize {
@@ -37,6 +51,9 @@ impl<'a> Operand<'a> {
     }
 
     pub fn source(&self, pairs: bool) -> Source {
+        if let Some(packed) = &self.packed {
+            return if packed.is_transposed { Source::Columns } else { Source::Decoded };
+        }
         let matrix = &self.matrix;
         let holds_words = if pairs { matrix.columns.is_multiple_of(2) } else { matrix.dtype == DType::F32 };
         let is_column_major = !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows();
@@ -51,11 +68,14 @@ impl<'a> Operand<'a> {
 
     /// Whether it can be taken as pairs of bf16.
     pub fn gives_pairs(&self) -> bool {
-        self.matrix.dtype == DType::BF16 && self.source(true) != Source::Converted
+        match &self.packed {
+            Some(packed) => !packed.is_transposed && packed.columns.is_multiple_of(2),
+            None => self.matrix.dtype == DType::BF16 && self.source(true) != Source::Converted,
+        }
     }
 
     #[inline(always)]
-    fn stored_line(&self, line: usize) -> usize {
+    pub fn stored_line(&self, line: usize) -> usize {
         self.line_tokens.map_or(line, |tokens| tokens.of(line))
     }
 
@@ -74,6 +94,8 @@ pub(crate) enum Source {
     Columns,
     /// Each is converted to f32. This cannot give pairs.
     Converted,
+    /// Each is decoded from a packed row.
+    Decoded,
 }
 
 /// The words `span` of `LANES` lines: each of `lines`, and then the last again. Unless they are in place, they are
@@ -102,6 +124,17 @@ pub(crate) fn words_of<S: Simd, const PAIRS: bool>(
                 )
                 .cast(),
             Source::Columns => staging.as_ptr(),
+            Source::Decoded => {
+                let (packed, columns) = (
+                    operand.packed.as_ref().expect("it is the source"),
+                    span.start << u8::from(PAIRS)..span.end << u8::from(PAIRS),
+                );
+                simd.run(
+                    #[inline(always)]
+                    || packed.read::<S, PAIRS>(simd, lines.start + lane, columns, staging),
+                );
+                staging.as_ptr()
+            }
             Source::Converted => {
                 matrix.read(
                     simd,
@@ -149,6 +182,9 @@ fn read_word<S: Simd, const PAIRS: bool>(
     first: usize,
     count: usize,
 ) -> S::Vector {
+    if let Some(packed) = operand.packed.as_ref().filter(|_| !PAIRS) {
+        return packed.vector(simd, word, first);
+    }
     let (stored, input) = (operand.matrix.transposed(), word << u8::from(PAIRS));
     let has_pair = PAIRS && input + 1 < operand.inputs();
     let run = |input| {

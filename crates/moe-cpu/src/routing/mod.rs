@@ -6,10 +6,12 @@ mod top_k;
 mod top_k_backward;
 
 use moe_core::Result;
-use moe_core::contract::{Bounds, GroupsRequest, PlanRequest, RoutingOps, TopKBackwardRequest, TopKRequest};
+use moe_core::contract::{
+    Bounds, GroupsRequest, PlanRequest, RoutingOps, SequencesRequest, TopKBackwardRequest, TopKRequest,
+};
 
 use crate::Cpu;
-use crate::matrix::{Matrix, indices_mut};
+use crate::matrix::{Matrix, indices, indices_mut};
 
 impl RoutingOps for Cpu {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
@@ -26,6 +28,18 @@ impl RoutingOps for Cpu {
 
     fn plan(&self, request: PlanRequest<'_, Self>) -> Result<()> {
         plan::plan(request)
+    }
+
+    fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
+        let (pairs, mut taken) = (request.ids.shape()[1].max(1), vec![0; request.experts]);
+        for (out, ids) in indices_mut(request.out).chunks_mut(pairs).zip(indices(request.ids).chunks(pairs)) {
+            for (out, &id) in out.iter_mut().zip(ids) {
+                taken[id as usize] += 1;
+                *out = if taken[id as usize] > request.capacity { -1 } else { id };
+            }
+            ids.iter().for_each(|&id| taken[id as usize] = 0);
+        }
+        Ok(())
     }
 
     fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()> {

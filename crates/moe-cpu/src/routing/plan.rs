@@ -1,7 +1,7 @@
 //! A stable counting sort of pairs by expert. One thread does it: it moves a few bytes a pair, next to a whole row.
 
 use moe_core::Result;
-use moe_core::contract::{Choices, PlanRequest};
+use moe_core::contract::{Choices, PlanOutputs, PlanRequest};
 
 use crate::matrix::{Matrix, indices_mut};
 use crate::{Cpu, unsupported};
@@ -55,8 +55,8 @@ pub(super) fn scratch_length(pairs: usize, experts: usize) -> usize {
 }
 
 pub(super) fn plan(request: PlanRequest<'_, Cpu>) -> Result<()> {
-    let PlanRequest { row_of_pair, pair_of_row, starts, lengths, counts, scratch, choices, rule, .. } =
-        request;
+    let PlanRequest { out, choices, rule, .. } = request;
+    let PlanOutputs { row_of_pair, pair_of_row, starts, lengths, counts, scratch, .. } = out;
     let [row_of_pair, pair_of_row, starts, lengths, counts, scratch] =
         [row_of_pair, pair_of_row, starts, lengths, counts, scratch].map(indices_mut);
     let (placed, entries) = scratch.split_at_mut(rule.experts);

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{MAX_LANES, Simd};
+use super::{E2M1, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -94,6 +94,48 @@ impl Simd for Avx2 {
                 to.cast(),
                 _mm_packus_epi32(_mm256_castsi256_si128(codes), _mm256_extracti128_si256::<1>(codes)),
             );
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_signed(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_masked(self, from: *const u8, mask: u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+            _mm256_cvtepi32_ps(_mm256_and_si256(bytes, _mm256_set1_epi32(mask.into())))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let all = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
+            let codes = _mm256_srlv_epi32(all, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            let signs = _mm256_and_ps(_mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes)), self.splat(-0.0));
+            _mm256_or_ps(_mm256_permutevar8x32_ps(self.load(E2M1.as_ptr()), codes), signs)
+        }
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_cvtph_ps(_mm_set1_epi16(bits as i16)) }
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: __m256) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
     }
 

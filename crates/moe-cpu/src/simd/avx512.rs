@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{MAX_LANES, Simd};
+use super::{E2M1, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -107,6 +107,45 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                 _mm512_cvtepi32_epi16(_mm512_mask_set1_epi32(rounded, is_nan, 0x7fc0)),
             );
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_signed(self, from: *const u8) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_masked(self, from: *const u8, mask: u8) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            _mm512_cvtepi32_ps(_mm512_and_si512(bytes, _mm512_set1_epi32(mask.into())))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64(from.cast()));
+            _mm512_permutexvar_ps(
+                _mm512_or_si512(bytes, _mm512_slli_epi64::<28>(bytes)),
+                self.load(E2M1.as_ptr()),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(bits as i16)) }
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_reduce_add_ps(vector) }
     }
 
     #[inline(always)]

@@ -18,6 +18,9 @@ pub(crate) use {avx2::Avx2, avx512::Avx512};
 /// The most lanes of any set.
 pub(crate) const MAX_LANES: usize = 16;
 
+const E2M1: [f32; 16] =
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
 /// A family of CPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -110,6 +113,25 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// As [`store_f16`](Self::store_f16), with the results of `encode_bf16`.
     unsafe fn store_bf16(self, to: *mut u16, vector: Self::Vector);
+
+    /// Loads i8. Safety as for [`load`](Self::load).
+    unsafe fn load_signed(self, from: *const u8) -> Self::Vector;
+
+    /// Loads u8, and keeps the bits of `mask`. Safety as for [`load`](Self::load).
+    unsafe fn load_masked(self, from: *const u8, mask: u8) -> Self::Vector;
+
+    /// Loads E2M1, two to a byte and the low nibble first. Safety as for [`load`](Self::load).
+    unsafe fn load_e2m1(self, from: *const u8) -> Self::Vector;
+
+    fn splat_f16(self, bits: u16) -> Self::Vector;
+
+    /// The sum of the lanes.
+    fn sum(self, vector: Self::Vector) -> f32;
+
+    #[inline(always)]
+    fn multiply(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.multiply_add(a, b, self.splat(-0.0))
+    }
 
     /// `a * b + sum` in each lane.
     fn multiply_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;

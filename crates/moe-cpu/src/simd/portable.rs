@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use moe_core::f16;
 
-use super::{MAX_LANES, Simd};
+use super::{E2M1, MAX_LANES, Simd};
 use crate::floats::{decode_bf16, encode_bf16};
 
 #[derive(Clone, Copy)]
@@ -59,6 +59,35 @@ impl Simd for Portable {
     unsafe fn store_bf16(self, to: *mut u16, vector: [f32; 4]) {
         // SAFETY: the caller's promise.
         unsafe { to.cast::<[u16; 4]>().write_unaligned(vector.map(encode_bf16)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_signed(self, from: *const u8) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[i8; 4]>().read() }.map(f32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_masked(self, from: *const u8, mask: u8) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        unsafe { from.cast::<[u8; 4]>().read() }.map(|byte| f32::from(byte & mask))
+    }
+
+    #[inline(always)]
+    unsafe fn load_e2m1(self, from: *const u8) -> [f32; 4] {
+        // SAFETY: the caller's promise.
+        let codes = usize::from(u16::from_le_bytes(unsafe { from.cast::<[u8; 2]>().read() }));
+        from_fn(|lane| E2M1[codes >> (4 * lane) & 15])
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> [f32; 4] {
+        [f16::from_bits(bits).to_f32_const(); 4]
+    }
+
+    #[inline(always)]
+    fn sum(self, [a, b, c, d]: [f32; 4]) -> f32 {
+        (a + c) + (b + d)
     }
 
     #[inline(always)]

@@ -5,10 +5,11 @@ use std::ffi::CStr;
 use moe_core::{DType, Result};
 
 use crate::activation::Function;
-use crate::arguments::dtype_code;
+use crate::arguments::{dtype_code, packing_code};
 use crate::cache;
 use crate::hopper::{Exit, Tiling};
 use crate::matmul::Variant;
+use crate::narrow::Narrow;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::permute::Packets;
 use crate::routing::ChoiceKind;
@@ -35,6 +36,7 @@ const HEADERS: &[Source] = &[
     source!("counting_sort.cuh"),
     source!("scores.cuh"),
     source!("activation.cuh"),
+    source!("runs.cuh"),
     source!("matmul.cuh"),
     source!("epilogue.cuh"),
     source!("ampere.cuh"),
@@ -49,6 +51,7 @@ const HEADERS: &[Source] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
     TopK { logits: DType, grouped: bool },
+    Route { grouped: bool },
     TopKBackward,
     SumLossParts,
     FinishLosses,
@@ -61,7 +64,7 @@ pub(crate) enum Kernel {
     PlaceKeys,
     Index(IndexKernel),
     Gather(Packets),
-    Combine(Packets),
+    Combine { packets: Packets, add: bool },
     PairDot(Packets),
     Scales(Packets),
     Activate(Packets, Function),
@@ -69,6 +72,7 @@ pub(crate) enum Kernel {
     BiasGradient(Packets),
     ZeroGaps,
     MatmulFma(Variant),
+    MatmulNarrow(Narrow),
     MatmulMma { variant: Variant, element: DType },
     MatmulHopper { variant: Variant, element: DType, tiling: Tiling, exit: Exit },
     Sparse(SparseKernel),
@@ -86,6 +90,7 @@ pub(crate) enum IndexKernel {
     RoundUp,
     Take,
     MakeGroups,
+    LimitSequences,
     Replicate,
     ReplicateBackward,
 }
@@ -99,6 +104,7 @@ impl IndexKernel {
             Self::RoundUp => c"round_up",
             Self::Take => c"take",
             Self::MakeGroups => c"make_groups",
+            Self::LimitSequences => c"limit_sequences",
             Self::Replicate => c"replicate",
             Self::ReplicateBackward => c"replicate_backward",
         }
@@ -110,6 +116,7 @@ impl Kernel {
     fn source(&self) -> (Source, &'static CStr) {
         match self {
             Self::TopK { .. } => (source!("top_k.cu"), c"top_k"),
+            Self::Route { .. } => (source!("top_k.cu"), c"route"),
             Self::TopKBackward => (source!("top_k_backward.cu"), c"top_k_backward"),
             Self::SumLossParts => (source!("losses.cu"), c"sum_loss_parts"),
             Self::FinishLosses => (source!("losses.cu"), c"finish_losses"),
@@ -122,7 +129,7 @@ impl Kernel {
             Self::PlaceKeys => (source!("sort.cu"), c"place_keys"),
             Self::Index(kernel) => (source!("index.cu"), kernel.entry()),
             Self::Gather(_) => (source!("gather.cu"), c"gather"),
-            Self::Combine(_) => (source!("combine.cu"), c"combine"),
+            Self::Combine { .. } => (source!("combine.cu"), c"combine"),
             Self::PairDot(_) => (source!("pair_dot.cu"), c"pair_dot"),
             Self::Scales(_) => (source!("scales.cu"), c"scales"),
             Self::Activate(..) => (source!("activate.cu"), c"activate"),
@@ -130,6 +137,7 @@ impl Kernel {
             Self::BiasGradient(_) => (source!("bias_gradient.cu"), c"bias_gradient"),
             Self::ZeroGaps => (source!("zero_gaps.cu"), c"zero_gaps"),
             Self::MatmulFma(_) => (source!("matmul_fma.cu"), c"matmul_fma"),
+            Self::MatmulNarrow(_) => (source!("matmul_narrow.cu"), c"matmul_narrow"),
             Self::MatmulMma { .. } => (source!("matmul_mma.cu"), c"matmul_mma"),
             Self::MatmulHopper { .. } => (source!("matmul_hopper.cu"), c"matmul_hopper"),
             Self::Sparse(kernel) => kernel.source(),
@@ -156,9 +164,14 @@ impl Kernel {
         };
         let of_function =
             |function: Function| vec![("CURVE", function.curve as usize), ("GATED", function.gated.into())];
-        let of_variant = |Variant { form, gathered, extras, function }| {
+        let of_variant = |Variant { form, gathered, extras, packing, function }| {
             [
-                vec![("FORM", form as usize), ("GATHERED", gathered.into()), ("EXTRAS", extras.into())],
+                vec![
+                    ("FORM", form as usize),
+                    ("GATHERED", gathered.into()),
+                    ("EXTRAS", extras.into()),
+                    ("PACKING", packing.and_then(packing_code).unwrap_or(0)),
+                ],
                 of_function(function),
             ]
             .concat()
@@ -168,14 +181,25 @@ impl Kernel {
             Self::ListPairs => vec![("CHOICES", ChoiceKind::Mask as usize)],
             Self::FindFirstPositions => vec![("CHOICES", ChoiceKind::Sorted as usize)],
             Self::Gather(packets)
-            | Self::Combine(packets)
             | Self::PairDot(packets)
             | Self::Scales(packets)
             | Self::BiasGradient(packets) => of_packets(packets),
+            Self::Combine { packets, add } => [of_packets(packets), vec![("ADD", add.into())]].concat(),
             Self::Activate(packets, function) | Self::ActivateBackward(packets, function) => {
                 [of_packets(packets), of_function(function)].concat()
             }
             Self::TopK { logits, grouped } => vec![("LOGITS", code(logits)), ("GROUPED", grouped.into())],
+            Self::Route { grouped } => Self::TopK { logits: DType::F32, grouped }.defines(),
+            Self::MatmulNarrow(Narrow { variant, dtypes: [x, weights], on_tensor_cores, warps }) => {
+                let format = variant.packing.and_then(packing_code).unwrap_or(code(weights));
+                let own = vec![
+                    ("X_DTYPE", code(x)),
+                    ("WEIGHTS_FORMAT", format),
+                    ("ON_TENSOR_CORES", on_tensor_cores.into()),
+                    ("WARPS", warps),
+                ];
+                [of_variant(variant), own].concat()
+            }
             Self::MatmulFma(variant) => of_variant(variant),
             Self::MatmulMma { variant, element } => {
                 [of_variant(variant), vec![("ELEMENT", code(element))]].concat()
@@ -197,7 +221,7 @@ impl Kernel {
 
     /// For the kernels of rows.cuh. Those that sum rows keep several in flight, so they take less of each.
     pub fn packets_per_lane(&self) -> usize {
-        if let Self::Combine(_) = self { 2 } else { 4 }
+        if let Self::Combine { .. } = self { 2 } else { 4 }
     }
 
     /// Threads in a block, as the source expects.
@@ -205,7 +229,9 @@ impl Kernel {
         match self {
             Self::CountPairs(_) | Self::PlacePairs(_) | Self::FindFirstPositions => 1024,
             Self::CountDigits | Self::PlaceKeys => 1024,
+            Self::Route { .. } => 512,
             Self::MatmulHopper { .. } => 384,
+            Self::MatmulNarrow(narrow) => 32 * narrow.warps,
             Self::Sparse(kernel) => kernel.threads(),
             Self::Hold => 1,
             _ => 256,

@@ -4,6 +4,7 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::activation::Curve;
+use crate::arguments::PACKINGS;
 use crate::matmul::Form;
 
 /// Every activation.
@@ -32,7 +33,7 @@ fn matmuls(target: Target) -> Vec<Kernel> {
     let mut kernels = Vec::new();
     for (turn, (form, gathered, function)) in plain.chain(activated).enumerate() {
         let (variant, element) = (
-            Variant { form, gathered, extras: turn % 3 == 1, function },
+            Variant { form, gathered, extras: turn % 3 == 1, packing: None, function },
             [DType::BF16, DType::F16][turn / 2 % 2],
         );
         kernels.push(Kernel::MatmulFma(variant));
@@ -43,6 +44,35 @@ fn matmuls(target: Target) -> Vec<Kernel> {
             Tiling::all(variant).zip(exits.iter().cycle().skip(turn)).filter(|_| target.has_wgmma())
         {
             kernels.push(Kernel::MatmulHopper { variant, element, tiling, exit });
+        }
+    }
+    kernels
+}
+
+/// The narrow kernel on each format, and the general ones on each packing.
+fn decoders(target: Target) -> Vec<Kernel> {
+    let formats = [DType::F32, DType::F16, DType::BF16].map(|dtype| (dtype, None));
+    let formats = formats.into_iter().chain(PACKINGS.map(|packing| (DType::BF16, Some(packing))));
+    let mut kernels = Vec::new();
+    for (turn, (element, packing)) in formats.enumerate() {
+        let function = [Function { curve: Curve::Silu, gated: true }, Function::default()][turn % 2];
+        let variant =
+            Variant { form: Form::Plain, gathered: turn % 2 == 0, extras: turn % 3 == 0, packing, function };
+        let narrow = |on_tensor_cores| {
+            Kernel::MatmulNarrow(Narrow {
+                variant,
+                dtypes: [element; 2],
+                on_tensor_cores,
+                warps: (1 + usize::from(on_tensor_cores)) << (turn % 4),
+            })
+        };
+        let has_tensor_cores = target.features >= 80 && element != DType::F32;
+        kernels.push(narrow(false));
+        kernels.extend(has_tensor_cores.then(|| narrow(true)));
+        if packing.is_some() {
+            let variant = Variant { form: [Form::Plain, Form::TransposedWeights][turn % 2], ..variant };
+            kernels.push(Kernel::MatmulFma(variant));
+            kernels.extend(has_tensor_cores.then_some(Kernel::MatmulMma { variant, element }));
         }
     }
     kernels
@@ -59,7 +89,11 @@ fn kernels(target: Target) -> Vec<Kernel> {
     }
     for packets in Packets::all() {
         kernels.push(Gather(packets));
-        kernels.extend([Combine(packets), PairDot(packets)].into_iter().filter(|_| !packets.copy));
+        kernels.extend(
+            [Combine { packets, add: packets.width % 8 == 0 }, PairDot(packets)]
+                .into_iter()
+                .filter(|_| !packets.copy),
+        );
         let is_alike = packets.dtypes.is_none_or(|[input, output]| input == output && input.size() > 1);
         if is_alike && !packets.copy {
             kernels.extend([Scales(packets), BiasGradient(packets)]);
@@ -67,6 +101,7 @@ fn kernels(target: Target) -> Vec<Kernel> {
         }
     }
     kernels.extend(matmuls(target));
+    kernels.extend(decoders(target));
     kernels.extend(SparseKernel::all(target.features >= 80).into_iter().map(Sparse));
     kernels
 }

@@ -88,7 +88,7 @@ fn chunks(kernel: Kernel, packets: Packets, columns: usize) -> usize {
 impl Cuda {
     fn launch_rows(
         &self,
-        kernel: fn(Packets) -> Kernel,
+        kernel: impl Fn(Packets) -> Kernel,
         packets: Packets,
         [out, x]: [Operand; 2],
         weights: Matrix,
@@ -117,9 +117,10 @@ impl Cuda {
         rows: Scaled<'_, Self>,
         weights: Option<View<'_, Self>>,
         routing: &Routing<Self>,
+        add: bool,
     ) -> Result<()> {
         let (ends, plan) = (ends(arguments, out, "rows", rows)?, Plan::new(arguments, routing)?);
-        if plan.top_k == 1 && weights.is_none() {
+        if plan.top_k == 1 && weights.is_none() && !add {
             // Nothing is summed, so it is a gather with the two maps swapped.
             let Plan { row_of_pair, pair_of_row, tokens, rows, .. } = plan;
             let inverse = Plan {
@@ -132,7 +133,13 @@ impl Cuda {
             return self.move_rows(ends, Matrix::default(), inverse);
         }
         let packets = Packets::choose(&ends[1..], ends[0]);
-        self.launch_rows(Kernel::Combine, packets, ends, arguments.optional("weights", weights)?, plan)
+        self.launch_rows(
+            |packets| Kernel::Combine { packets, add },
+            packets,
+            ends,
+            arguments.optional("weights", weights)?,
+            plan,
+        )
     }
 
     /// With `gathered`, an output and its weights, the same pass gathers the tokens.
@@ -191,7 +198,14 @@ impl PermuteOps for Cuda {
     }
 
     fn combine(&self, request: PermuteRequest<'_, Self>) -> Result<()> {
-        self.sum_rows(self.arguments("combine"), request.out, request.x, request.weights, request.routing)
+        self.sum_rows(
+            self.arguments("combine"),
+            request.out,
+            request.x,
+            request.weights,
+            request.routing,
+            request.add,
+        )
     }
 
     fn pair_dot(&self, request: PairDotRequest<'_, Self>) -> Result<()> {

@@ -4,6 +4,7 @@
 // half. The host guesses PARTS from the adapter: if there are fewer subgroups after all, the tile takes several rounds.
 // The host repeats each line that has a word with a dollar sign: over a square, or over a part's matrices in a step.
 
+const THREADS = 256u;
 const STEP = 32u;
 const PART_ROWS = TILE / (PARTS / 2);
 const PART_LINES = HALF / 2;

@@ -2,6 +2,7 @@
 //
 // Half of the threads load `left`, and half `right`, one step ahead of the arithmetic.
 
+const THREADS = 256u;
 const STEP = 16u;
 const QUADS = TILE / 4;
 

@@ -1,9 +1,13 @@
-// out[t] = sum over k of weights[t, k] * x[row of (t, k)], in the order of k.
+// out[t] = sum over k of weights[t, k] * x[row of (t, k)], in the order of k. With ADD, the old out[t] comes first.
 
 fn run(item: u32) {
     let chunk = chunk_of(item);
     if chunk.token >= given.tokens { return; }
     var sums = array<vec4<f32>, DEPTH>();
+    for (var slot = 0u; slot < DEPTH; slot++) {
+        let column = chunk.columns[slot];
+        if ADD && column < given.columns { sums[slot] = out_quad(out_at(chunk.token, column), given.columns - column); }
+    }
     for (var place = 0u; place < given.top_k; place++) {
         let pair = pair_at(chunk.token, place);
         if ends_list(pair) { break; }

@@ -1,4 +1,4 @@
-use moe_core::{Activation, Backend, DType, ExpertsPass, Scratch, experts_into};
+use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Scratch, experts_into};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -18,6 +18,7 @@ pub struct Experts {
     width: usize,
     activation: Activation,
     biased: bool,
+    packing: Option<Packing>,
     /// Of the input, the experts' weights, the routing weights, and the output and its gradient.
     dtypes: [DType; 4],
     /// Of the input, the two projections, the output and its gradient, and the pre-activation.
@@ -35,6 +36,7 @@ impl Case for Experts {
             width,
             activation: Activation::SwiGlu,
             biased: false,
+            packing: None,
             dtypes: [dtype, dtype, DType::F32, dtype],
             placements: [Placement::Packed; 5],
             backward: Backward::all(dtype),
@@ -42,7 +44,34 @@ impl Case for Experts {
         let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
         let added = Backward { accumulate: true, ..Backward::all(f32) };
         let medium = || case(Plan::packed(400, 2, 3, Ids::SomeInvalid), 264, 264, bf16);
+        let packed = |packing, tokens, dtype| Self {
+            packing: Some(packing),
+            ..case(Plan::packed(tokens, 2, 4, Ids::SomeInvalid), 256, 256, dtype)
+        };
         vec![
+            ("decoding", case(Plan::packed(16, 4, 12, Ids::Skewed), 320, 192, bf16)),
+            ("decoding_f16", case(Plan::packed(45, 2, 4, Ids::Skewed), 128, 72, f16)),
+            (
+                "decoding_f32_without_a_gate",
+                Self {
+                    activation: Activation::Relu,
+                    ..case(Plan::packed(9, 2, 4, Ids::Skewed), 128, 64, f32)
+                },
+            ),
+            ("fp8_partial_blocks", Self { hidden: 200, width: 72, ..packed(Packing::Fp8, 150, bf16) }),
+            (
+                "mxfp4_with_biases",
+                Self {
+                    hidden: 192,
+                    width: 96,
+                    activation: CLAMPED,
+                    biased: true,
+                    ..packed(Packing::Mxfp4, 7, bf16)
+                },
+            ),
+            ("q8_0", packed(Packing::Q8_0, 3, f32)),
+            ("q4_k", packed(Packing::Q4K, 1100, bf16)),
+            ("q6_k", packed(Packing::Q6K, 1, f16)),
             ("no_tokens", case(Plan::packed(0, 2, 4, Ids::Uniform), 8, 8, bf16)),
             ("no_width", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 8, 0, bf16) }),
             ("no_hidden", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 0, 8, bf16) }),
@@ -72,6 +101,7 @@ impl Case for Experts {
                 width,
                 activation,
                 biased,
+                packing: None,
                 dtypes,
                 placements,
                 backward,
@@ -85,7 +115,10 @@ impl Case for Experts {
             (self.dtypes, self.placements);
         let (sizes, mut random) =
             ([self.plan.tokens, self.hidden, self.width, self.plan.experts], Random::new(self.plan.seed));
-        let operands = Operands::draw(&mut random, sizes, [of_x, of_experts], self.activation, self.biased);
+        let mut operands =
+            Operands::draw(&mut random, sizes, [of_x, of_experts], self.activation, self.biased);
+        let packed = self.packing.map_or(Ok(Vec::new()), |packing| operands.pack(packing, self.plan.seed))?;
+        let packed = packed.iter().map(|host| host.upload(device)).collect::<Result<Vec<_>, _>>()?;
         let weights = random.array(of_weights, (self.plan.tokens, self.plan.top_k), 1.0);
 
         let x = Placed::input(device, of_x, &operands.x, at_x)?;
@@ -94,7 +127,10 @@ impl Case for Experts {
         let down = Placed::input(device, of_experts, &operands.down, at_down)?;
         let down_bias = Placed::input(device, of_experts, &operands.biases[1], at_down)?;
         let placed_weights = Placed::input(device, of_weights, &weights, self.plan.placement)?;
-        let mut experts = moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?;
+        let mut experts = match packed.as_slice() {
+            [gate_up, down] => moe_core::Experts::new(gate_up, down, self.activation)?,
+            _ => moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?,
+        };
         if self.biased {
             experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
         }
@@ -129,7 +165,7 @@ impl Case for Experts {
             Expected::new(Target::Input, of_tokens.values, of_tokens.errors),
             Expected::new(Target::RoutingWeights, of_pairs.values, of_pairs.errors),
         ];
-        expected.extend(parameters.into_iter().take(if self.biased { 4 } else { 2 }));
+        expected.extend(parameters.into_iter().take(if self.biased { 4 } else { 2 }).skip(packed.len()));
         self.backward.check(device, expected, |gradients| {
             soil(&mut scratch)?;
             pass.backward_into(gradients, placed_gradient.view(), kept.view(), &mut scratch)

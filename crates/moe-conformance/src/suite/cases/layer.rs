@@ -64,6 +64,8 @@ impl Case for Layer {
         vec![
             ("no_tokens", Self { biased: true, ..case([0, 8, 8, 4], 2, bf16) }),
             ("fine_grained", case([700, 128, 64, 32], 8, bf16)),
+            ("one_token", case([1, 256, 128, 32], 8, bf16)),
+            ("sixteen_tokens", Self { biased: true, ..case([16, 128, 64, 600], 8, bf16) }),
             ("coarse", case([600, 64, 200, 3], 2, f32)),
             (
                 "gpt_oss",

@@ -1,5 +1,6 @@
 //! Bad input gives an error that names the argument, and leaves the output untouched.
 
+mod packed;
 mod training;
 
 use moe_core::DType::{BF16, F32, I32};
@@ -21,7 +22,7 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("layer", bad_layer),
         ("memory", bad_memory),
     ];
-    [own, training::all()].concat()
+    [own, packed::all(), training::all()].concat()
 }
 
 pub fn expect_refusal<T>(result: Result<T>, words: &str) -> Outcome {

@@ -1,0 +1,75 @@
+//! `moekit inspect`: what a checkpoint holds, from its config and its headers.
+
+use std::io::Write;
+
+use moekit::models::{Part, Summary};
+
+use crate::options::InspectOptions;
+use crate::{Result, hub, report};
+
+pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
+    let (checkpoint, is_remote) =
+        (hub::open_checkpoint(&options.model, hub::Downloads::Config)?, hub::id_of(&options.model).is_some());
+    let summary = checkpoint.summary();
+    let Summary { model_type, layers, moe_layers, hidden, width, experts, top_k, shared_width, .. } = summary;
+    writeln!(out, "model    {}\nfamily   {model_type}", options.model.display())?;
+    writeln!(
+        out,
+        "layers   {layers}, of which {} are MoE: {}",
+        moe_layers.len(),
+        summary.moe_layers_in_words()
+    )?;
+    let shared =
+        shared_width.map(|width| format!(", and a shared expert of width {width}")).unwrap_or_default();
+    writeln!(out, "shape    hidden {hidden}, width {width}, {experts} experts, top {top_k}{shared}")?;
+
+    // Layers that are stored alike are shown once.
+    let mut kinds: Vec<(Vec<Part>, Vec<usize>)> = Vec::new();
+    for &layer in moe_layers {
+        let parts = match checkpoint.parts(layer) {
+            Err(error) if is_remote => return estimate(summary, &error, out),
+            parts => parts?,
+        };
+        match kinds.iter_mut().find(|(known, _)| *known == parts) {
+            Some((_, layers)) => layers.push(layer),
+            None => kinds.push((parts, vec![layer])),
+        }
+    }
+    let bytes_of = |parts: &[Part]| parts.iter().map(|part| part.bytes as f64).sum::<f64>();
+    let total = kinds.iter().map(|(parts, layers)| bytes_of(parts) * layers.len() as f64).sum();
+    writeln!(out, "memory   {} for all the MoE blocks", report::bytes(total))?;
+    for (parts, layers) in kinds {
+        let mut own = summary.clone();
+        own.moe_layers = layers;
+        writeln!(out, "\nlayers {}: {} each", own.moe_layers_in_words(), report::bytes(bytes_of(&parts)))?;
+        for Part { name, shape, format, bytes, .. } in parts {
+            writeln!(
+                out,
+                "  {name:15} {:22} {format:6} {:>10}",
+                format!("{shape:?}"),
+                report::bytes(bytes as f64)
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// For a model on the hub, whose weights are not worth downloading for their headers.
+fn estimate(summary: &Summary, reason: &moekit::Error, out: &mut impl Write) -> Result {
+    let format = summary.declared_format.as_deref().unwrap_or("float32");
+    let bytes = match format {
+        "mxfp4" => 17.0 / 32.0,
+        "fp8" => 1.0,
+        "bfloat16" | "float16" => 2.0,
+        _ => 4.0,
+    };
+    let matrices = if summary.model_type == "switch_transformers" { 2.0 } else { 3.0 };
+    let widths = summary.experts as f64 * summary.width as f64 + summary.shared_width.unwrap_or(0) as f64;
+    let total = summary.moe_layers.len() as f64 * matrices * widths * summary.hidden as f64 * bytes;
+    writeln!(
+        out,
+        "memory   about {} for all the MoE blocks, in {format}, by config.json alone",
+        report::bytes(total)
+    )?;
+    Ok(writeln!(out, "tensors  not shown: {reason}")?)
+}

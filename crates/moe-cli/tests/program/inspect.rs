@@ -1,0 +1,25 @@
+use crate::{fails, fixture, moekit, succeeds};
+
+#[test]
+fn a_folder_and_a_gguf_file_are_described() {
+    let cases: [(&str, &[&str]); 3] = [
+        (
+            "checkpoints/deepseek_v3",
+            &["family   deepseek_v3", "8 experts, top 3, and a shared expert of width 20", "selection_bias"],
+        ),
+        (
+            "checkpoints/switch_transformers",
+            &["2, of which 1 are MoE: 1", "[8, 12, 16]", "memory   12.5 KiB"],
+        ),
+        (
+            "quantized/gguf-qwen3_moe/model.gguf",
+            &["family   qwen3_moe", "[4, 64, 256]           q4_k     36.0 KiB", "q8_0"],
+        ),
+    ];
+    for (model, lines) in cases {
+        let report = succeeds(moekit("inspect").arg(fixture(model)));
+        assert!(lines.iter().all(|words| report.contains(words)), "{report}");
+    }
+    fails(moekit("inspect").arg(fixture("sparse")), 1, "there is no config.json");
+    fails(&mut moekit("inspect models/absent.gguf"), 1, "models/absent.gguf: ");
+}

@@ -1,0 +1,130 @@
+use moe_core::{Backend, DType, MatmulOptions, Packing, Weights, grouped_matmul_into};
+use ndarray::Array2;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::plan::{Ids, Plan};
+use crate::packed::{HostWeights, PACKINGS};
+use crate::random::Random;
+use crate::suite::bounded::{Bounded, by_group};
+use crate::suite::compare::expect_close;
+use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
+use crate::suite::placed::{Placed, Placement, run_twice};
+use crate::suite::{Case, Outcome};
+
+/// A grouped matmul with quantised weights, and the one that carries a gradient back through them.
+#[derive(Clone, Debug)]
+pub struct PackedMatmul {
+    /// Only its groups are used.
+    plan: Plan,
+    packing: Packing,
+    rows_per_scale: usize,
+    outputs: usize,
+    inputs: usize,
+    /// Whether each row picks one weight, which then shows alone.
+    is_one_hot: bool,
+    /// Of the input and of the output.
+    dtypes: [DType; 2],
+    placements: [Placement; 2],
+}
+
+impl Case for PackedMatmul {
+    const OP: &'static str = "packed";
+
+    fn examples() -> Vec<(&'static str, Self)> {
+        let case = |packing, [rows, groups, outputs, inputs]: [usize; 4], dtype| Self {
+            plan: Plan::packed(rows, 1, groups, Ids::Uniform),
+            packing,
+            rows_per_scale: 128,
+            outputs,
+            inputs,
+            is_one_hot: false,
+            dtypes: [dtype; 2],
+            placements: [Placement::Packed; 2],
+        };
+        let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
+        let mut examples = vec![
+            ("fp8_partial_blocks", case(Packing::Fp8, [70, 3, 192, 192], bf16)),
+            ("fp8_odd_width", case(Packing::Fp8, [20, 2, 131, 137], f32)),
+            ("no_inputs", case(Packing::Q4K, [5, 2, 8, 0], bf16)),
+            ("no_outputs", case(Packing::Q8_0, [5, 2, 0, 64], bf16)),
+        ];
+        let names = [
+            ["fp8_each_weight", "fp8_decoding", "fp8_long_groups"],
+            ["mxfp4_each_weight", "mxfp4_decoding", "mxfp4_long_groups"],
+            ["q8_0_each_weight", "q8_0_decoding", "q8_0_long_groups"],
+            ["q4_k_each_weight", "q4_k_decoding", "q4_k_long_groups"],
+            ["q6_k_each_weight", "q6_k_decoding", "q6_k_long_groups"],
+        ];
+        for ([each, decoding, long], (packing, dtype)) in
+            names.into_iter().zip(PACKINGS.into_iter().zip([bf16, f16].repeat(3)))
+        {
+            examples.push((each, Self { is_one_hot: true, ..case(packing, [512, 128, 12, 512], f32) }));
+            examples.push((decoding, case(packing, [40, 9, 200, 1280], bf16)));
+            examples.push((long, case(packing, [2200, 3, 260, 256], dtype)));
+        }
+        examples
+    }
+
+    fn strategy() -> impl Strategy<Value = Self> {
+        let format = (select(&PACKINGS), select(&[1, 128]), any::<bool>());
+        (
+            Plan::up_to(120, 1, 6),
+            format,
+            [extent(150), extent(600)],
+            dtypes(&WIDE_FLOATS),
+            Placement::strategy(),
+        )
+            .prop_map(
+                |(plan, (packing, rows_per_scale, is_one_hot), [outputs, inputs], dtypes, placements)| {
+                    let inputs = if packing == Packing::Fp8 {
+                        inputs
+                    } else {
+                        inputs.next_multiple_of(packing.block())
+                    };
+                    Self { plan, packing, rows_per_scale, outputs, inputs, is_one_hot, dtypes, placements }
+                },
+            )
+    }
+
+    fn check<B: Backend>(&self, device: &B) -> Outcome {
+        let ((routing, plan), [of_x, of_out]) = (self.plan.build(device)?, self.dtypes);
+        let shape = [self.plan.experts, self.outputs, self.inputs];
+        let host = HostWeights::random(self.packing, shape, self.rows_per_scale, 0.1, self.plan.seed >> 40)?;
+        let (owned, mut values, mut random) =
+            (host.upload(device)?, host.unpack()?, Random::new(self.plan.seed));
+        let Weights::Packed(mut packed) = (&owned).into() else {
+            return Err("the weights are not packed".into());
+        };
+        for name in ["out", "the input's gradient"] {
+            let (_, outputs, inputs) = values.dim();
+            let x = match self.is_one_hot {
+                true => Array2::from_shape_fn((routing.rows(), inputs), |(row, input)| {
+                    f64::from(row % inputs == input)
+                }),
+                false => random.array(of_x, (routing.rows(), inputs), 1.0),
+            };
+            let placed = Placed::input(device, of_x, &x, self.placements[0])?;
+            let [out] =
+                run_twice(device, [(of_out, &[routing.rows(), outputs], self.placements[1])], |[out]| {
+                    grouped_matmul_into(
+                        device,
+                        out,
+                        placed.view(),
+                        packed,
+                        routing.groups(),
+                        MatmulOptions::new(),
+                    )
+                })?;
+            let weights = Bounded::exact(&values).rounded(DType::F32).rounded(of_x);
+            let sums = Bounded::exact(&x).times(
+                &weights,
+                if self.is_one_hot { 1 } else { inputs },
+                |x, weights| Ok(by_group(x, weights.view(), plan.groups())),
+            )?;
+            expect_close(name, of_out, &out, &sums.values, &sums.errors)?;
+            (packed, values) = (packed.transposed(), values.permuted_axes([0, 2, 1]));
+        }
+        Ok(())
+    }
+}

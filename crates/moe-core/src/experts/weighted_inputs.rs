@@ -1,0 +1,90 @@
+//! Experts whose inputs carry the routing weights: `out[t] = sum over k of MLP(weights[t, k] * x[t])`.
+
+use crate::contract::{
+    ActivateBackwardRequest, ActivateRequest, BiasGradientRequest, ConvertRequest, ExpertsBackwardRequest,
+    ExpertsInputs, ExpertsRequest, ExpertsShape, MatmulRequest, PairDotRequest, PermuteRequest, Runs,
+    WeightGradientRequest,
+};
+use crate::{Backend, DType, Layout, Result, ViewMut};
+
+/// Rows of each of the three widths. `projected` is the dtype of the last.
+pub(super) fn scratch(shape: ExpertsShape, projected: DType) -> Result<Vec<Layout>> {
+    let projected = Layout::padded(projected, shape.rows, shape.projected)?;
+    Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
+}
+
+fn three<B: Backend>(scratch: Vec<ViewMut<'_, B>>) -> [ViewMut<'_, B>; 3] {
+    scratch.try_into().unwrap_or_else(|_| unreachable!("`scratch` has three layouts"))
+}
+
+pub(super) fn forward<B: Backend>(device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
+    let ExpertsRequest { out, add, pre_activation, inputs, scratch } = request;
+    let ExpertsInputs { x, experts, weights, routing } = inputs;
+    let ([mut activated, mut rows, mut projected], groups) = (three(scratch), Runs::Groups(routing.groups()));
+    device.gather(PermuteRequest::new(rows.view_mut(), x, Some(weights), routing))?;
+    let first = MatmulRequest::new(projected.view_mut(), rows.view(), experts.gate_up(), groups);
+    device.grouped_matmul(MatmulRequest { bias: experts.gate_up_bias(), ..first })?;
+    if let Some(out) = pre_activation {
+        device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
+    }
+    let activation = experts.activation();
+    device.activate(ActivateRequest { out: activated.view_mut(), x: projected.view(), activation })?;
+    let second = MatmulRequest::new(rows.view_mut(), activated.view(), experts.down(), groups);
+    device.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
+    device.combine(PermuteRequest { add, ..PermuteRequest::new(out, rows.view(), None, routing) })
+}
+
+pub(super) fn backward<B: Backend>(device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+    let ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch } = request;
+    let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
+    let ([mut activated, mut rows, mut projected], activation) = (three(scratch), experts.activation());
+    let (gathered, groups) = (Runs::Gathered(routing), Runs::Groups(routing.groups()));
+
+    if let Some(out) = gradients.down {
+        device.activate(ActivateRequest { out: activated.view_mut(), x: pre_activation, activation })?;
+        device.weight_gradient(WeightGradientRequest::new(
+            out,
+            [gradient, activated.view()],
+            gathered,
+            add,
+        ))?;
+    }
+    if let Some(out) = gradients.down_bias {
+        device.bias_gradient(BiasGradientRequest::new(out, gradient, gathered, add))?;
+    }
+    device.grouped_matmul(MatmulRequest::new(
+        activated.view_mut(),
+        gradient,
+        experts.down().transposed()?,
+        gathered,
+    ))?;
+    device.activate_backward(ActivateBackwardRequest {
+        out: projected.view_mut(),
+        gradient: activated.view(),
+        x: pre_activation,
+        activation,
+        routed: None,
+    })?;
+    let projected = projected.view();
+    if let Some(out) = gradients.gate_up {
+        device.gather(PermuteRequest::new(rows.view_mut(), x, Some(weights), routing))?;
+        device.weight_gradient(WeightGradientRequest::new(out, [projected, rows.view()], groups, add))?;
+    }
+    if let Some(out) = gradients.gate_up_bias {
+        device.bias_gradient(BiasGradientRequest::new(out, projected, groups, add))?;
+    }
+    if gradients.x.is_some() || gradients.weights.is_some() {
+        device.grouped_matmul(MatmulRequest::new(
+            rows.view_mut(),
+            projected,
+            experts.gate_up().transposed()?,
+            groups,
+        ))?;
+    }
+    if let Some(out) = gradients.weights {
+        device.pair_dot(PairDotRequest { out, rows: rows.view().into(), tokens: x.into(), routing })?;
+    }
+    let Some(out) = gradients.x else { return Ok(()) };
+    let request = PermuteRequest::new(out, rows.view(), Some(weights), routing);
+    device.combine(PermuteRequest { add: gradients.add_to_x, ..request })
+}

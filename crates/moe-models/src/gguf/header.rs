@@ -1,0 +1,178 @@
+//! The header of one GGUF file, of version 2 or 3. No count in it is believed beyond the bytes that follow.
+
+use std::path::Path;
+
+use moe_core::{DType, Error, Packing, Result};
+use serde_json::{Map, Value};
+
+use crate::packed::block_bytes;
+use crate::stored::{Encoding, OpenFile, Stored};
+use crate::{file_error, unsupported};
+
+/// Real files have a few thousand tensors, and fewer keys.
+const MAX_ENTRIES: usize = 1 << 20;
+const MAX_AXES: usize = 4;
+/// Of arrays within arrays.
+const MAX_DEPTH: usize = 8;
+/// Longer strings, such as templates, are cut to this.
+const MAX_KEPT_BYTES: usize = 1 << 10;
+
+/// ggml's types, by their numbers. Those that were withdrawn have no name.
+const TYPES: &str = "F32,F16,Q4_0,Q4_1,,,Q5_0,Q5_1,Q8_0,Q8_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,Q8_K,IQ2_XXS,IQ2_XS,IQ3_XXS,\
+                     IQ1_S,IQ4_NL,IQ3_S,IQ2_S,IQ4_XS,I8,I16,I32,I64,F64,IQ1_M,BF16,,,,TQ1_0,TQ2_0,,,,MXFP4,NVFP4";
+
+pub(super) struct Header {
+    /// The keys that have one number, flag or short string.
+    pub values: Map<String, Value>,
+    pub tensors: Vec<Stored>,
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    rest: &'a [u8],
+}
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (file, bytes) = OpenFile::new(path)?;
+        let Some(rest) = bytes.strip_prefix(b"GGUF") else {
+            return Err(file_error(
+                path,
+                "it is not a GGUF file; for safetensors, give the folder that holds config.json",
+            ));
+        };
+        let mut reader = Reader { path, rest };
+        match u32::from_le_bytes(reader.array()?) {
+            2 | 3 => {}
+            version if version.swap_bytes() <= 3 && version > 3 => {
+                return Err(unsupported(path, "it is a big-endian GGUF file"));
+            }
+            version => {
+                return Err(unsupported(path, format!("its GGUF version is {version}, expected 2 or 3")));
+            }
+        }
+        let (tensor_count, key_count) = (reader.size()?, reader.size()?);
+        if tensor_count.max(key_count) > MAX_ENTRIES {
+            return Err(reader.damaged(&format!("{tensor_count} tensors and {key_count} keys")));
+        }
+        let mut values = Map::new();
+        for _ in 0..key_count {
+            let (key, kind) = (reader.text()?, reader.word()?);
+            values.extend(reader.value(kind, 0)?.map(|value| (key, value)));
+        }
+        let mut entries = Vec::new();
+        for _ in 0..tensor_count {
+            let (name, axes) = (reader.text()?, reader.word()?);
+            if axes > MAX_AXES {
+                return Err(reader.damaged(&format!("a tensor `{name}` of {axes} axes")));
+            }
+            let mut shape = (0..axes).map(|_| reader.size()).collect::<Result<Vec<_>>>()?;
+            shape.reverse();
+            entries.push((name, shape, encoding(reader.word()?), reader.size()?));
+        }
+
+        let alignment = values.get("general.alignment").map_or(Some(32), Value::as_u64);
+        let alignment = alignment.filter(|&alignment| alignment.is_power_of_two() && alignment <= 1 << 30);
+        let alignment = alignment.ok_or_else(|| reader.damaged("an alignment that is no power of two"))?;
+        let data_start = (bytes.len() - reader.rest.len()).next_multiple_of(alignment as usize);
+        let locate = |(name, shape, encoding, offset): (String, Vec<usize>, Encoding, usize)| {
+            let length = byte_count(&encoding, &shape)
+                .ok_or_else(|| reader.damaged(&format!("a tensor `{name}` of shape {shape:?}")))?;
+            let start = data_start.saturating_add(offset);
+            if start.saturating_add(length) > bytes.len() {
+                let cause = format!(
+                    "the tensor `{name}` passes the end of its {} bytes; was the download cut off?",
+                    bytes.len()
+                );
+                return Err(file_error(path, cause));
+            }
+            Ok(Stored { file: file.clone(), name, encoding, shape, bytes: start..start + length })
+        };
+        Ok(Self { values, tensors: entries.into_iter().map(locate).collect::<Result<_>>()? })
+    }
+}
+
+fn encoding(number: usize) -> Encoding {
+    match TYPES.split(',').nth(number).unwrap_or_default() {
+        "F32" => Encoding::Plain(DType::F32),
+        "F16" => Encoding::Plain(DType::F16),
+        "BF16" => Encoding::Plain(DType::BF16),
+        "F64" => Encoding::F64,
+        "Q8_0" => Encoding::Blocks(Packing::Q8_0),
+        "Q4_K" => Encoding::Blocks(Packing::Q4K),
+        "Q6_K" => Encoding::Blocks(Packing::Q6K),
+        "MXFP4" => Encoding::Blocks(Packing::Mxfp4),
+        "" => Encoding::Other(format!("of ggml's type {number}")),
+        name => Encoding::Other(name.into()),
+    }
+}
+
+/// None if there can be no such tensor. One of another type counts as empty, since it is never read.
+fn byte_count(encoding: &Encoding, shape: &[usize]) -> Option<usize> {
+    let (block, bytes) = match *encoding {
+        Encoding::Plain(dtype) => (1, dtype.size()),
+        Encoding::F64 => (1, size_of::<f64>()),
+        Encoding::Blocks(packing) => (packing.block(), block_bytes(packing)),
+        _ => (1, 0),
+    };
+    let elements = shape.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent))?;
+    (elements / block).checked_mul(bytes).filter(|_| shape.last().unwrap_or(&1).is_multiple_of(block))
+}
+
+impl<'a> Reader<'a> {
+    fn damaged(&self, what: &str) -> Error {
+        file_error(self.path, format!("its header is damaged: it has {what}"))
+    }
+
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.rest
+            .split_off(..length)
+            .ok_or_else(|| file_error(self.path, "it ends within its header; was the download cut off?"))
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.take(N)?.as_chunks().0[0])
+    }
+
+    fn word(&mut self) -> Result<usize> {
+        Ok(u32::from_le_bytes(self.array()?) as usize)
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        Ok(usize::try_from(u64::from_le_bytes(self.array()?)).unwrap_or(usize::MAX))
+    }
+
+    fn string(&mut self) -> Result<&'a [u8]> {
+        let length = self.size()?;
+        self.take(length)
+    }
+
+    fn text(&mut self) -> Result<String> {
+        let bytes = self.string()?;
+        Ok(String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_KEPT_BYTES)]).into())
+    }
+
+    fn value(&mut self, kind: usize, depth: usize) -> Result<Option<Value>> {
+        Ok(Some(match kind {
+            0 => u8::from_le_bytes(self.array()?).into(),
+            1 => i8::from_le_bytes(self.array()?).into(),
+            2 => u16::from_le_bytes(self.array()?).into(),
+            3 => i16::from_le_bytes(self.array()?).into(),
+            4 => u32::from_le_bytes(self.array()?).into(),
+            5 => i32::from_le_bytes(self.array()?).into(),
+            6 => f32::from_le_bytes(self.array()?).into(),
+            7 => (self.array()? != [0]).into(),
+            8 if depth > 0 => return self.string().map(|_| None),
+            8 => self.text()?.into(),
+            9 if depth < MAX_DEPTH => {
+                let (kind, count) = (self.word()?, self.size()?);
+                // Each element takes a byte at least, so the file's end stops this.
+                return (0..count).try_for_each(|_| self.value(kind, depth + 1).map(drop)).map(|()| None);
+            }
+            10 => u64::from_le_bytes(self.array()?).into(),
+            11 => i64::from_le_bytes(self.array()?).into(),
+            12 => f64::from_le_bytes(self.array()?).into(),
+            _ => return Err(self.damaged(&format!("a value of type {kind}"))),
+        }))
+    }
+}

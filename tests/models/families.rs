@@ -1,0 +1,70 @@
+//! Every fixture on every back end, and which layers a config makes MoE.
+
+use crate::*;
+
+fn each_fixture_matches_transformers<B: Backend>(device: &B) {
+    let folders = ["checkpoints", "quantized"].map(|kind| fixtures(kind).read_dir().unwrap());
+    let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
+    assert_eq!(folders.len(), 32);
+    for folder in folders {
+        let error = error_on(device, &folder, None);
+        println!("{}: {error:.1e}", folder.display());
+        assert!(error < 1e-5, "{folder:?} is off by {error}");
+    }
+}
+
+#[test]
+fn on_the_cpu() {
+    each_fixture_matches_transformers(&Cpu::new());
+}
+
+#[test]
+#[cfg(feature = "cuda")]
+#[ignore = "needs a GPU"]
+fn on_cuda() {
+    each_fixture_matches_transformers(&moekit::Cuda::new(0).unwrap());
+}
+
+#[test]
+#[cfg(feature = "wgpu")]
+#[ignore = "needs an adapter"]
+fn on_wgpu() {
+    each_fixture_matches_transformers(&moekit::Wgpu::new().unwrap());
+}
+
+#[test]
+fn weights_can_be_narrowed() {
+    for name in ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "qwen2_moe-fused", "mxfp4"] {
+        assert!(error_of(&fixture(name), Some(DType::F16)) < 2e-3, "{name}");
+    }
+}
+
+#[test]
+fn the_moe_layers_are_listed() {
+    let cases = [
+        ("mixtral", json!({}), "0 to 7"),
+        ("qwen2_moe", json!({ "decoder_sparse_step": 2, "mlp_only_layers": [3] }), "1, 5, 7"),
+        ("qwen3_moe", json!({ "decoder_sparse_step": 0 }), "none"),
+        ("deepseek_v3", json!({ "first_k_dense_replace": null }), "3 to 7"),
+        ("glm4_moe", json!({ "first_k_dense_replace": 1 }), "1 to 7"),
+        ("llama4_text", json!({ "moe_layers": [2, 3, 6] }), "2 to 3, 6"),
+        ("llama4_text", json!({ "moe_layers": null, "interleave_moe_layer_step": 4 }), "3, 7"),
+        (
+            "switch_transformers",
+            json!({ "encoder_sparse_step": null, "num_sparse_encoder_layers": 2 }),
+            "1, 5",
+        ),
+    ];
+    for (name, changes, expected) in cases {
+        let folder = copy_of(name);
+        set(folder.path().join("config.json"), |config| {
+            config["num_hidden_layers"] = json!(8);
+            config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        });
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        let error = checkpoint.parts(8).unwrap_err().to_string();
+        assert!(error.contains("past the last") && error.ends_with(&format!("are {expected}")), "{error}");
+    }
+    let error = moekit::models::load(&Cpu::new(), fixture("switch_transformers"), 0).unwrap_err().to_string();
+    assert!(error.contains("which is dense") && error.ends_with("are 1"), "{error}");
+}

@@ -1,0 +1,65 @@
+//! Damaged and unsupported GGUF files.
+
+use crate::*;
+
+const FILE: &str = "model.gguf";
+
+/// The offset just past the first `text`.
+fn after(bytes: &[u8], text: &str) -> usize {
+    bytes.windows(text.len()).position(|window| window == text.as_bytes()).unwrap() + text.len()
+}
+
+#[test]
+fn a_bad_header_is_named_with_its_cause() {
+    // What to find, how far past it to write, and what.
+    let cases: [(&str, usize, &[u8], &str); 10] = [
+        ("GGU", 0, b"X", "not a GGUF file"),
+        ("GGUF", 0, &[9], "version is 9"),
+        ("GGUF", 0, &[0, 0, 0, 3], "big-endian"),
+        ("GGUF", 4, &[0xff; 8], "header is damaged"),
+        ("GGUF", 20, &[0xff; 8], "ends within its header"),
+        ("qwen", 0, b"9", "`general.architecture` is \"qwen9moe\"; supported are"),
+        ("qwen3moe.expert_coun", 0, b"x", "`qwen3moe.expert_count` is missing"),
+        ("ffn_up_exps.weight", 4 + 24, &[13], "`blk.1.ffn_up_exps.weight` is Q5_K, expected"),
+        ("ffn_up_exps.weight", 4 + 8, &[0xff; 8], "a tensor `blk.1.ffn_up_exps.weight` of shape"),
+        ("ffn_nor", 0, b"x", "`blk.1.ffn_norx.weight` has no place"),
+    ];
+    for (text, distance, patch, words) in cases {
+        let folder = copy_of("gguf-qwen3_moe");
+        edit(folder.path().join(FILE), |mut bytes| {
+            let start = after(&bytes, text) + distance;
+            bytes[start..][..patch.len()].copy_from_slice(patch);
+            bytes
+        });
+        expect_failure(folder.path(), words);
+    }
+}
+
+#[test]
+fn every_file_must_be_there_and_whole() {
+    let folder = copy_of("gguf-gpt_oss");
+    for length in [9000, 300, 4] {
+        edit(folder.path().join(FILE), |bytes| bytes[..length].to_vec());
+        expect_failure(folder.path(), "was the download cut off?");
+    }
+    let error = moekit::models::load(&Cpu::new(), folder.path(), 1).unwrap_err().to_string();
+    assert!(error.contains("name the file itself"), "{error}");
+
+    let folder = copy_of("gguf-olmoe");
+    fs::remove_file(folder.path().join("model-00001-of-00002.gguf")).unwrap();
+    expect_failure(folder.path(), "model-00001-of-00002.gguf: ");
+}
+
+#[test]
+fn no_changed_byte_of_a_header_panics() {
+    let (folder, mut refused) = (copy_of("gguf-deepseek_v3"), 0);
+    let whole = fs::read(folder.path().join(FILE)).unwrap();
+    let end = after(&whole, "ffn_down_shexp.weight") + 32;
+    for (offset, byte) in (0..end).flat_map(|offset| [(offset, 0), (offset, 0xff)]) {
+        let mut bytes = whole.clone();
+        bytes[offset] = byte;
+        fs::write(folder.path().join(FILE), bytes).unwrap();
+        refused += usize::from(first_layer(&Cpu::new(), folder.path(), None).is_err());
+    }
+    assert!(refused > end);
+}

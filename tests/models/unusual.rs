@@ -1,0 +1,77 @@
+//! Checkpoints that are right, but not as transformers writes them today.
+
+use crate::*;
+
+#[test]
+fn only_the_layers_own_shards_are_needed() {
+    let folder = copy_of("mixtral");
+    shard(folder.path(), |name| {
+        Some(if name.contains(".w2.") {
+            "a"
+        } else if name.contains("_moe.") {
+            "b"
+        } else {
+            "rest"
+        })
+    });
+    fs::remove_file(folder.path().join("rest")).unwrap();
+    assert!(error_of(folder.path(), None) < 1e-5);
+}
+
+#[test]
+fn unaligned_data_and_a_config_from_windows_load() {
+    let folder = copy_of("granitemoe");
+    edit(folder.path().join(WEIGHTS), |mut bytes| {
+        let header = u64::from_le_bytes(bytes[..8].try_into().unwrap());
+        bytes.insert(8 + header as usize, b' ');
+        bytes[..8].copy_from_slice(&(header + 1).to_le_bytes());
+        bytes
+    });
+    let config = format!(
+        "\u{feff}{}",
+        fs::read_to_string(folder.path().join("config.json")).unwrap().replace('\n', "\r\n").replacen(
+            '{',
+            r#"{"note": "\"", "limit": [NaN, -Infinity],"#,
+            1
+        )
+    );
+    for bytes in [config.clone().into_bytes(), config.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
+        fs::write(folder.path().join("config.json"), bytes).unwrap();
+        assert!(error_of(folder.path(), None) < 1e-5);
+    }
+}
+
+#[test]
+fn a_model_with_images_nests_its_keys_and_its_names() {
+    let folder = copy_of("llama4_text");
+    set(folder.path().join("config.json"), |config| {
+        *config = json!({ "model_type": "llama4", "hidden_size": 99, "text_config": config.take() });
+    });
+    rewrite(folder.path(), |(name, dtype, shape, data)| {
+        vec![(format!("language_model.{name}"), dtype, shape, data)]
+    });
+    assert!(error_of(folder.path(), None) < 1e-5);
+}
+
+#[test]
+fn either_spelling_of_a_key_and_mixed_dtypes_load() {
+    let folder = copy_of("qwen3_moe");
+    set(folder.path().join("config.json"), |config| {
+        config["num_experts"] = config["num_local_experts"].take()
+    });
+    rewrite(folder.path(), |(name, dtype, shape, data)| {
+        let values = data.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+        let (dtype, data) = match () {
+            () if name.contains(".3.up") => {
+                (Dtype::F64, values.flat_map(|value| f64::from(value).to_le_bytes()).collect())
+            }
+            () if name.contains(".0.gate") => {
+                (Dtype::F16, values.flat_map(|value| moekit::f16::from_f32(value).to_le_bytes()).collect())
+            }
+            () => (dtype, data.clone()),
+        };
+        vec![(name, dtype, shape, data)]
+    });
+    assert!(error_of(folder.path(), None) < 1e-3);
+    assert_eq!(first_layer(&Cpu::new(), folder.path(), None).unwrap().dtype(), DType::F32);
+}
