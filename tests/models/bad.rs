@@ -70,6 +70,7 @@ fn a_familys_own_keys_are_checked() {
         ("deepseek_v3", "n_group", json!(3), "3 groups, which do not divide 8"),
         ("deepseek_v3", "routed_scaling_factor", json!("2"), "`routed_scaling_factor` is \"2\""),
         ("deepseek_v3", "n_shared_experts", Value::Null, "shared_experts.down_proj.weight` has no place"),
+        ("deepseek_v2", "scoring_func", json!("sigmoid"), "expected \"softmax\" in this family"),
         ("deepseek_v2", "topk_method", json!("noaux_tc"), "`topk_method` is"),
         ("qwen2_moe", "norm_topk_prob", json!("false"), "expected true or false"),
         ("qwen2_moe", "mlp_only_layers", json!(3), "a list of whole numbers"),

@@ -36,6 +36,22 @@ fn a_bad_header_is_named_with_its_cause() {
 }
 
 #[test]
+fn a_routing_rule_is_never_guessed() {
+    for (text, distance, byte, words) in [
+        ("expert_gating_func", 4, 4, "`deepseek2.expert_gating_func` is 4"),
+        ("expert_group_used_coun", 0, b'x', "`deepseek2.expert_group_used_count` is missing"),
+    ] {
+        let folder = copy_of("gguf-deepseek_v3");
+        edit(folder.path().join(FILE), |mut bytes| {
+            let offset = after(&bytes, text) + distance;
+            bytes[offset] = byte;
+            bytes
+        });
+        expect_failure(folder.path(), words);
+    }
+}
+
+#[test]
 fn every_file_must_be_there_and_whole() {
     let folder = copy_of("gguf-gpt_oss");
     for length in [9000, 300, 4] {

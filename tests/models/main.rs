@@ -98,7 +98,8 @@ fn error_on<B: Backend>(device: &B, folder: &Path, dtype: Option<DType>) -> f32 
     let (y, tape) = layer.forward_taped(&load("x")).unwrap();
     let dx = layer.backward(&load("dy"), &load("x"), &tape).unwrap().input;
     assert_eq!(y.shape(), load("y").shape());
-    assert!(dtype.is_none_or(|dtype| dtype == layer.dtype()));
+    let is_packed = matches!(layer.experts().gate_up(), moekit::Weights::Packed(_));
+    assert_eq!(layer.router().dtype(), dtype.filter(|_| !is_packed).unwrap_or(DType::F32));
     let errors = [(y, load("y")), (dx, load("dx"))].map(|(result, expected)| {
         let [result, expected] = [result, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());
         let errors = result.iter().zip(&expected).map(|(result, expected)| (result - expected).abs());

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use moekit::contract::GateRule;
 use moekit::models::{Part, Summary};
 
 use crate::options::InspectOptions;
@@ -11,7 +12,7 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     let (checkpoint, is_remote) =
         (hub::open_checkpoint(&options.model, hub::Downloads::Config)?, hub::id_of(&options.model).is_some());
     let summary = checkpoint.summary();
-    let Summary { model_type, layers, moe_layers, hidden, width, experts, top_k, shared_width, .. } = summary;
+    let Summary { model_type, layers, moe_layers, hidden, width, experts, gate, shared_width, .. } = summary;
     writeln!(out, "model    {}\nfamily   {model_type}", options.model.display())?;
     writeln!(
         out,
@@ -21,23 +22,41 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     )?;
     let shared =
         shared_width.map(|width| format!(", and a shared expert of width {width}")).unwrap_or_default();
-    writeln!(out, "shape    hidden {hidden}, width {width}, {experts} experts, top {top_k}{shared}")?;
+    writeln!(
+        out,
+        "shape    hidden {hidden}, width {width}, {experts} experts, top {}{shared}",
+        gate.top_k()
+    )?;
+    writeln!(out, "router   {}", rule_in_words(gate.rule(*experts)?))?;
 
     // Layers that are stored alike are shown once.
     let mut kinds: Vec<(Vec<Part>, Vec<usize>)> = Vec::new();
+    let mut refused = Vec::new();
     for &layer in moe_layers {
         let parts = match checkpoint.parts(layer) {
             Err(error) if is_remote => return estimate(summary, &error, out),
-            parts => parts?,
+            Err(error) => {
+                refused.push((layer, error));
+                continue;
+            }
+            Ok(parts) => parts,
         };
         match kinds.iter_mut().find(|(known, _)| *known == parts) {
             Some((_, layers)) => layers.push(layer),
             None => kinds.push((parts, vec![layer])),
         }
     }
+    if kinds.is_empty() && !refused.is_empty() {
+        return Err(refused.swap_remove(0).1.into());
+    }
     let bytes_of = |parts: &[Part]| parts.iter().map(|part| part.bytes as f64).sum::<f64>();
     let total = kinds.iter().map(|(parts, layers)| bytes_of(parts) * layers.len() as f64).sum();
-    writeln!(out, "memory   {} for all the MoE blocks", report::bytes(total))?;
+    writeln!(
+        out,
+        "memory   {} for all the MoE blocks{}",
+        report::bytes(total),
+        if refused.is_empty() { "" } else { " that can be loaded" }
+    )?;
     for (parts, layers) in kinds {
         let mut own = summary.clone();
         own.moe_layers = layers;
@@ -51,7 +70,19 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
             )?;
         }
     }
-    Ok(())
+    Ok(refused
+        .iter()
+        .try_for_each(|(layer, cause)| writeln!(out, "\nlayer {layer} cannot be loaded: {cause}"))?)
+}
+
+fn rule_in_words(rule: GateRule) -> String {
+    let steps = [
+        Some(format!("{:?}", rule.score).to_lowercase()),
+        rule.groups.map(|groups| format!("the best {} of {} groups", groups.keep, groups.count)),
+        rule.renormalize.then(|| "renormalised".into()),
+        (rule.scale != 1.0).then(|| format!("times {}", rule.scale)),
+    ];
+    steps.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// For a model on the hub, whose weights are not worth downloading for their headers.

@@ -105,7 +105,7 @@ fn run_on<B: Backend + Measure>(
     out: &mut impl Write,
 ) -> Result {
     let (layer, name) = load_layer(device, options)?;
-    let (experts, dtype) = (layer.experts(), layer.dtype());
+    let (experts, dtype) = (layer.experts(), options.dtype.map_or(layer.dtype(), DType::from));
     let hidden = experts.hidden();
     let [x, dy] = ["x", "dy"].map(|name| {
         input

@@ -24,7 +24,7 @@ const CHECK: Check = Check("packed");
 pub enum Packing {
     /// `code * scale`. The scales may also have one row for each 128 rows of codes.
     Fp8,
-    /// `code * 2^(scale - 127)`, with E2M1 codes in order, low nibble first. A scale of 255 gives no finite value.
+    /// `code * 2^(scale - 127)`, with E2M1 codes in order, low nibble first. A scale above 240 may give no finite value.
     Mxfp4,
     /// GGUF's `Q8_0`: the codes are a block's `qs`, and the scale is its `d`.
     Q8_0,

@@ -129,14 +129,19 @@ impl<'a> Block<'a> {
         });
         let weights = |name| find(name).map(|(.., stack)| stack.load_weights(device, of_experts)).transpose();
 
-        let Config { gate, activation, weighs_inputs, sequence_capacity, .. } = *self.config;
+        // A quantiser that left the router in f32 meant its choices to be exact.
+        let is_exact = |name| find(name).is_some_and(|(.., stack)| stack.dtype() == Some(DType::F32));
+        let is_packed = find("gate_up").is_some_and(|(.., stack)| stack.packing.is_some());
+        let of_router = dtype.filter(|_| !(is_packed && is_exact("router")));
+
+        let Config { activation, weighs_inputs, sequence_capacity, .. } = *self.config;
         let (Some(router), Some(gate_up), Some(down)) =
-            (floats("router", dtype)?, weights("gate_up")?, weights("down")?)
+            (floats("router", of_router)?, weights("gate_up")?, weights("down")?)
         else {
             unreachable!("every block has these three")
         };
-        let mut layer = Layer::new(router, gate, gate_up, down, activation)?;
-        if let Some(bias) = floats("router_bias", dtype)? {
+        let mut layer = Layer::new(router, self.config.summary.gate, gate_up, down, activation)?;
+        if let Some(bias) = floats("router_bias", of_router)? {
             layer = layer.with_router_bias(bias)?;
         }
         if let Some(bias) = floats("selection_bias", Some(DType::F32))? {

@@ -58,7 +58,8 @@ impl Checkpoint {
         Ok(self.block(layer)?.parts())
     }
 
-    /// The MoE block of layer number `layer`. Quantised experts stay so. All else is in `dtype`, or as it is stored.
+    /// The MoE block of layer number `layer`. Quantised experts stay so, and so does an f32 router beside them.
+    /// All else is in `dtype`, or as it is stored.
     pub fn load<B: Backend>(&self, device: &B, layer: usize, dtype: Option<DType>) -> Result<Layer<B>> {
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, DType::F32 | DType::F16 | DType::BF16)) {
             return Err(invalid(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));

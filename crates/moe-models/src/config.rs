@@ -11,7 +11,7 @@ use crate::settings::Settings;
 use crate::{file_error, json, unsupported};
 
 /// The deepest real model has about a hundred.
-const MAX_LAYERS: usize = 1 << 16;
+pub(crate) const MAX_LAYERS: usize = 1 << 16;
 
 /// What a checkpoint says of itself, before any weight is read.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,10 +29,10 @@ pub struct Summary {
     pub width: usize,
     /// `E`.
     pub experts: usize,
-    /// `K`.
-    pub top_k: usize,
     /// The width of the shared expert, if there is one.
     pub shared_width: Option<usize>,
+    /// The router's rule.
+    pub gate: Gate,
     /// The config's `quant_method`, or else its `dtype`, if it has either.
     pub declared_format: Option<String>,
 }
@@ -52,7 +52,6 @@ impl Summary {
 pub(crate) struct Config {
     pub summary: Summary,
     pub namings: &'static [Naming],
-    pub gate: Gate,
     pub activation: Activation,
     pub has_router_bias: bool,
     pub has_selection_bias: bool,
@@ -112,13 +111,17 @@ impl Config {
                 hidden: settings.size(&["hidden_size", "d_model"])?,
                 width: settings.size(&[family.width_key])?,
                 experts,
-                top_k,
+                gate: Gate::softmax(top_k),
                 shared_width: None,
                 declared_format: method.or(dtype).map(String::from),
             },
             namings: family.namings,
-            gate: Gate::softmax(top_k),
-            activation: activation(settings, is_switch)?,
+            // GPT-OSS has a `hidden_act`, but does not use it.
+            activation: if own_type == "gpt_oss" {
+                Activation::SwiGlu
+            } else {
+                activation(settings, is_switch)?
+            },
             has_router_bias: false,
             has_selection_bias: false,
             has_biases: false,
@@ -129,6 +132,7 @@ impl Config {
         };
         (family.describe)(&mut config, settings)?;
         config
+            .summary
             .gate
             .rule(experts)
             .map_err(|error| file_error(path, format!("`n_group` and `topk_group` do not fit ({error})")))?;

@@ -37,7 +37,7 @@ pub(crate) const FAMILIES: &[Family] = &[
 pub(crate) const SWITCH_TYPE: &str = "switch_transformers";
 
 fn renormalized(config: &mut Config, _: &Settings) -> Result<()> {
-    config.gate = config.gate.renormalize();
+    config.summary.gate = config.summary.gate.renormalize();
     Ok(())
 }
 
@@ -83,13 +83,24 @@ fn grouped(
     let default = if settings.values.contains_key("n_shared_experts") { 0 } else { defaults.shared_experts };
     let shared = settings.count("n_shared_experts")?.unwrap_or(default);
     config.summary.shared_width = (shared > 0).then(|| shared.saturating_mul(config.summary.width));
-    config.gate = config.gate.scale(settings.positive("routed_scaling_factor", defaults.scale)?);
+    config.summary.gate =
+        config.summary.gate.scale(settings.positive("routed_scaling_factor", defaults.scale)?);
     let count = settings.count("n_group")?.unwrap_or(defaults.groups[0]);
     let keep = settings.count("topk_group")?.unwrap_or(defaults.groups[1]);
     if let Some(score) = score.filter(|_| count > 1 && keep != count) {
-        config.gate = config.gate.groups(count, keep, score);
+        config.summary.gate = config.summary.gate.groups(count, keep, score);
     }
     Ok(())
+}
+
+/// transformers ignores this key, but a model that sets another was trained with it.
+fn expect_scoring(settings: &Settings, own: &str) -> Result<()> {
+    match settings.text("scoring_func")? {
+        Some(other) if other != own => {
+            Err(settings.wrong("scoring_func", &format!("{own:?} in this family")))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn deepseek_v2(config: &mut Config, settings: &Settings) -> Result<()> {
@@ -98,6 +109,7 @@ fn deepseek_v2(config: &mut Config, settings: &Settings) -> Result<()> {
         Some("group_limited_greedy") => Some(GroupScore::Best),
         _ => return Err(settings.wrong("topk_method", "\"greedy\" or \"group_limited_greedy\"")),
     };
+    expect_scoring(settings, "softmax")?;
     // transformers ignores `norm_topk_prob` here, but llama.cpp heeds a GGUF file's key.
     renormalize_if(config, settings, "expert_weights_norm", false)?;
     grouped(
@@ -109,7 +121,8 @@ fn deepseek_v2(config: &mut Config, settings: &Settings) -> Result<()> {
 }
 
 fn biased_sigmoid(config: &mut Config, settings: &Settings, defaults: Defaults) -> Result<()> {
-    (config.gate, config.has_selection_bias) = (Gate::sigmoid(config.summary.top_k), true);
+    expect_scoring(settings, "sigmoid")?;
+    (config.summary.gate, config.has_selection_bias) = (Gate::sigmoid(config.summary.gate.top_k()), true);
     renormalize_if(config, settings, "norm_topk_prob", true)?;
     grouped(config, settings, Some(GroupScore::BestTwo), defaults)
 }
@@ -145,7 +158,7 @@ fn llama4(config: &mut Config, settings: &Settings) -> Result<()> {
     };
     config.summary.moe_layers.retain(is_moe);
     config.summary.shared_width = Some(config.summary.width);
-    (config.gate, config.weighs_inputs) = (Gate::sigmoid(config.summary.top_k), true);
+    (config.summary.gate, config.weighs_inputs) = (Gate::sigmoid(config.summary.gate.top_k()), true);
     Ok(())
 }
 

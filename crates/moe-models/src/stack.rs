@@ -102,7 +102,10 @@ impl Stack {
             {
                 Some(packing)
             }
-            Encoding::Plain(DType::F8E4M3) if scale_block.is_some() && !is_transposed => Some(Packing::Fp8),
+            Encoding::Plain(DType::F8E4M3) if is_transposed => {
+                return Err(values.wrong_type("another type: FP8 cannot be read from [inputs, outputs]"));
+            }
+            Encoding::Plain(DType::F8E4M3) if scale_block.is_some() => Some(Packing::Fp8),
             _ if scale_block.is_some() => {
                 return Err(values.wrong_type("f32, f16, bf16, FP8 with scales, MXFP4, Q8_0, Q4_K or Q6_K"));
             }

@@ -71,8 +71,16 @@ fn sigmoids(values: vec4<f32>) -> vec4<f32> { return 1.0 / (1.0 + exponentials(-
 fn exponential(value: f32) -> f32 { return exponentials(vec4(value)).x; }
 fn sigmoid(value: f32) -> f32 { return sigmoids(vec4(value)).x; }
 
+// Two f16. The built-in may flush subnormals, and the host finds out whether it does.
+fn unpack_halves(word: u32) -> vec2<f32> {
+    if KEEPS_SUBNORMALS { return unpack2x16float(word); }
+    let bits = vec2(word, word >> 16);
+    let small = bitcast<vec2<u32>>(vec2<f32>(bits & vec2(0x3ffu)) * 0x1p-24f) | ((bits & vec2(0x8000u)) << vec2(16u));
+    return select(unpack2x16float(word), bitcast<vec2<f32>>(small), (bits & vec2(0x7c00u)) == vec2(0u));
+}
+
 fn decode_f16(bits: vec4<u32>) -> vec4<f32> {
-    return vec4(unpack2x16float(bits.x).x, unpack2x16float(bits.y).x, unpack2x16float(bits.z).x, unpack2x16float(bits.w).x);
+    return vec4(unpack_halves(bits.x).x, unpack_halves(bits.y).x, unpack_halves(bits.z).x, unpack_halves(bits.w).x);
 }
 
 // Each element is in the low bits of its word. The dtype may be a constant or not.

@@ -62,18 +62,17 @@ fn choose() -> Result<Adapter> {
     adapters.into_iter().min_by_key(rank).ok_or_else(|| unavailable(advice.into()))
 }
 
-/// Some versions of lavapipe end a shader's loops after 65,535 rounds in all, which would give wrong results.
-pub(crate) fn check_long_loops(wgpu: &Wgpu) -> Result<()> {
-    const ROUNDS: i32 = 70_000;
-    if !wgpu.is_software() {
-        return Ok(());
-    }
-    let count = Tensor::zeros(wgpu, DType::I32, &[1])?;
-    let launch = wgpu.launch("wgpu", sources!["long_loop"]).update("out", count.view());
-    launch.number("rounds", ROUNDS as usize).run_flat(1, 1)?;
-    if count.to_vec::<i32>()? != [ROUNDS] {
+/// Refuses a version of lavapipe that ends a shader's loops after 65,535 rounds in all, which would give wrong results.
+/// Returns whether f16 subnormals survive unpacking.
+pub(crate) fn probe(wgpu: &Wgpu) -> Result<bool> {
+    let (rounds, answers) =
+        (if wgpu.is_software() { 70_000 } else { 0 }, Tensor::zeros(wgpu, DType::I32, &[2])?);
+    let launch = wgpu.launch("wgpu", sources!["probe"]).update("out", answers.view());
+    launch.number("rounds", rounds).bits("smallest", 1).run_flat(1, 1)?;
+    let answers = answers.to_vec::<i32>()?;
+    if answers[0] != rounds as i32 {
         let wgpu::AdapterInfo { name, driver_info: driver, .. } = wgpu.context.device.adapter_info();
         return Err(unavailable(format!("{name} with {driver} ends long loops early; Mesa 26.2 does not")));
     }
-    Ok(())
+    Ok(answers[1] != 0)
 }

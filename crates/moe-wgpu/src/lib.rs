@@ -44,6 +44,8 @@ pub use memory::{WgpuBuffer, WgpuMemory};
 #[derive(Clone)]
 pub struct Wgpu {
     context: Arc<Context>,
+    /// Whether shaders may trust the built-in that unpacks f16.
+    keeps_subnormals: bool,
 }
 
 /// Settings for [`Wgpu::with_options`].
@@ -76,7 +78,8 @@ impl Wgpu {
     /// [`new`](Self::new) with other settings than the defaults.
     pub fn with_options(options: WgpuOptions) -> Result<Self> {
         let (adapter, device, queue) = adapter::open(options)?;
-        Self::from_device(&adapter, &device, &queue)
+        let wgpu = Self::from_device(&adapter, &device, &queue)?;
+        Ok(Self { keeps_subnormals: wgpu.keeps_subnormals && !options.portable, ..wgpu })
     }
 
     /// Runs on an application's `wgpu::Adapter`, `wgpu::Device` and `wgpu::Queue`, in order with its own submissions.
@@ -90,9 +93,8 @@ impl Wgpu {
             downcast(OP, "device", device)?,
             downcast(OP, "queue", queue)?,
         )?;
-        let wgpu = Self { context: Arc::new(context) };
-        adapter::check_long_loops(&wgpu)?;
-        Ok(wgpu)
+        let wgpu = Self { context: Arc::new(context), keeps_subnormals: false };
+        Ok(Self { keeps_subnormals: adapter::probe(&wgpu)?, ..wgpu })
     }
 
     /// Whether the adapter runs on the CPU.

@@ -5,7 +5,12 @@ fn a_folder_and_a_gguf_file_are_described() {
     let cases: [(&str, &[&str]); 3] = [
         (
             "checkpoints/deepseek_v3",
-            &["family   deepseek_v3", "8 experts, top 3, and a shared expert of width 20", "selection_bias"],
+            &[
+                "family   deepseek_v3",
+                "8 experts, top 3, and a shared expert of width 20",
+                "sigmoid, the best 2 of 4 groups, renormalised, times 2.5",
+                "selection_bias",
+            ],
         ),
         (
             "checkpoints/switch_transformers",
@@ -22,4 +27,14 @@ fn a_folder_and_a_gguf_file_are_described() {
     }
     fails(moekit("inspect").arg(fixture("sparse")), 1, "there is no config.json");
     fails(&mut moekit("inspect models/absent.gguf"), 1, "models/absent.gguf: ");
+}
+
+#[test]
+fn a_layer_that_cannot_be_loaded_does_not_hide_the_others() {
+    let (folder, model) = (tempfile::tempdir().unwrap(), fixture("checkpoints/mixtral"));
+    std::fs::copy(model.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let config = std::fs::read_to_string(model.join("config.json")).unwrap();
+    std::fs::write(folder.path().join("config.json"), config.replace("layers\": 1", "layers\": 2")).unwrap();
+    let report = succeeds(moekit("inspect").arg(folder.path()));
+    assert!(report.contains("layers 0: ") && report.contains("layer 1 cannot be loaded: "), "{report}");
 }

@@ -137,8 +137,8 @@ impl<B: Backend> Layer<B> {
         self.router.device()
     }
 
-    /// The dtype of the experts' weights, or of the router's if those are packed. Inputs of this dtype take the fastest
-    /// kernels.
+    /// The dtype of the experts' weights. Inputs of this dtype take the fastest kernels. If the weights are packed, it is
+    /// the router's, and any 16-bit inputs are fast.
     pub fn dtype(&self) -> DType {
         Weights::from(&self.gate_up).dense().map_or(self.router.dtype(), |weights| weights.dtype())
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use moe_core::Result;
 use serde_json::{Value, json};
 
-use crate::config::Config;
+use crate::config::{Config, MAX_LAYERS};
 use crate::naming::GGUF;
 use crate::settings::Settings;
 use crate::stored::{Stored, Tensors, missing};
@@ -27,8 +27,6 @@ const ARCHITECTURES: [(&str, &str); 9] = [
     ("gpt-oss", "gpt_oss"),
     ("llama4", "llama4_text"),
 ];
-/// The value of `expert_gating_func`.
-const SIGMOID: usize = 2;
 
 pub(crate) struct Gguf {
     pub path: PathBuf,
@@ -66,7 +64,7 @@ impl Gguf {
         let tensor = |layer: usize, name: &str| self.tensors.get(&format!("blk.{layer}.{name}"));
         // Layers that only predict further tokens come last.
         let layers = size("block_count")?.saturating_sub(count("nextn_predict_layers")?.unwrap_or(0));
-        let moe_layers: Vec<_> = (0..layers.min(self.tensors.len()))
+        let moe_layers: Vec<_> = (0..layers.min(MAX_LAYERS))
             .filter(|&layer| tensor(layer, "ffn_gate_inp.weight").is_some())
             .collect();
         let first = *moe_layers.first().ok_or_else(|| {
@@ -77,9 +75,15 @@ impl Gguf {
         let width = width.ok_or_else(|| missing(&self.path, &format!("blk.{first}.ffn_down_exps.weight")))?;
         let shared_width = inputs_of("ffn_down_shexp.weight");
 
-        let is_sigmoid = count("expert_gating_func")?
-            .map_or(tensor(first, "exp_probs_b.bias").is_some(), |kind| kind == SIGMOID);
-        if model_type == "deepseek_v2" && is_sigmoid {
+        let (has_selection_bias, groups) =
+            (tensor(first, "exp_probs_b.bias").is_some(), count("expert_group_count")?.unwrap_or(1));
+        let scoring = match count("expert_gating_func")? {
+            None | Some(0) => has_selection_bias.then_some("sigmoid"),
+            Some(1) => Some("softmax"),
+            Some(2) => Some("sigmoid"),
+            _ => return Err(settings.wrong(&key("expert_gating_func"), "1 for a softmax or 2 for a sigmoid")),
+        };
+        if model_type == "deepseek_v2" && scoring == Some("sigmoid") {
             model_type = "deepseek_v3";
         }
         let renormalizes = settings.flag(&key("expert_weights_norm"), model_type == "qwen3_moe")?;
@@ -93,17 +97,19 @@ impl Gguf {
             "moe_intermediate_size": width,
             "shared_expert_intermediate_size": shared_width.unwrap_or(width),
             "n_shared_experts": count("expert_shared_count")?.or(shared_width.map(|shared| shared / width.max(1))),
+            "scoring_func": scoring,
             "norm_topk_prob": renormalizes,
             "expert_weights_norm": renormalizes,
             "routed_scaling_factor": settings.get(&key("expert_weights_scale")).filter(|&scale| *scale != 0.0).unwrap_or(&json!(1)),
             "topk_method": "group_limited_greedy",
-            "n_group": count("expert_group_count")?.unwrap_or(1),
-            "topk_group": count("expert_group_used_count")?.unwrap_or(1),
+            "n_group": groups,
+            "topk_group": if groups > 1 { size("expert_group_used_count")? } else { 1 },
         }) else {
             unreachable!("braces make an object")
         };
         let mut config = Config::new(&Settings { path: self.path.clone(), values })?;
         (config.summary.moe_layers, config.namings) = (moe_layers, &GGUF);
+        config.has_selection_bias &= has_selection_bias;
         Ok(config)
     }
 }

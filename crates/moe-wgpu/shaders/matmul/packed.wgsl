@@ -62,16 +62,16 @@ fn run_of(four: Four) -> Run {
         return Run(select(four.low.xxyy, four.low.zzww, four.column % 32 != 0) >> vec4(0u, 16u, 0u, 16u), 16384.0 * scale, 0.0);
     }
     if PACKING == FP8 { return Run(four.low, 256.0 * bitcast<f32>(four.scales.x), 0.0); }
-    if PACKING == Q8_0 { return Run(four.low ^ vec4(0x80808080u), unpack2x16float(first).x, -128.0 * unpack2x16float(first).x); }
+    if PACKING == Q8_0 { return Run(four.low ^ vec4(0x80808080u), unpack_halves(first).x, -128.0 * unpack_halves(first).x); }
     if PACKING == Q4_K {
         let whole = four.scales.yz;
         let cut = ((four.scales.ww >> vec2(0u, 4u)) & vec2(0x0f0f0f0fu)) | ((whole >> vec2(2u)) & vec2(0x30303030u));
-        let fields = unpack2x16float(four.scales.x) * vec2<f32>((select(cut, whole, part < 4) >> vec2(part % 4 * 8)) & vec2(63u));
+        let fields = unpack_halves(four.scales.x) * vec2<f32>((select(cut, whole, part < 4) >> vec2(part % 4 * 8)) & vec2(63u));
         return Run((four.low >> vec4(part % 2 * 4)) & vec4(0x0f0f0f0fu), fields.x, -fields.y);
     }
     let low = (four.low >> vec4(part / 2 % 2 * 4)) & vec4(0x0f0f0f0fu);
     let high = (four.high >> vec4(part % 4 * 2)) & vec4(0x03030303u);
-    let scale = unpack2x16float(first).x * f32(i32(word_of(four.factors, part / 2) << (24 - four.column / 16 % 4 * 8)) >> 24);
+    let scale = unpack_halves(first).x * f32(i32(word_of(four.factors, part / 2) << (24 - four.column / 16 % 4 * 8)) >> 24);
     return Run(low | (high << vec4(4u)), scale, -32.0 * scale);
 }
 
@@ -87,17 +87,17 @@ fn decode_quad(run: Run, word: u32) -> vec4<f32> {
         let bytes = vec2(word << 8, word);
         let magnitudes = (bytes >> vec2(1u)) & vec2(0x3f803f80u);
         let halves = (bytes & vec2(0x80008000u)) | magnitudes | ((magnitudes + 0x00800080) & vec2(0x40004000u));
-        return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)).xzyw * run.scale;
+        return vec4(unpack_halves(halves.x), unpack_halves(halves.y)).xzyw * run.scale;
     }
     if PACKING != MXFP4 {
         // Read as an f16, a byte is 2^24 too small. That is cheaper than converting an integer.
         let halves = vec2(word, word >> 8) & vec2(0x00ff00ffu);
-        return fma(vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)).xzyw, vec4(16777216.0 * run.scale), vec4(run.offset));
+        return fma(vec4(unpack_halves(halves.x), unpack_halves(halves.y)).xzyw, vec4(16777216.0 * run.scale), vec4(run.offset));
     }
     // Moved under f16's exponent, a code is 2^14 too small.
     let codes = vec2((word & 0xffu) | ((word & 0xff00u) << 8)) >> vec2(0u, 4u);
     let halves = ((codes & vec2(0x00070007u)) << vec2(9u)) | ((codes & vec2(0x00080008u)) << vec2(12u));
-    return vec4(unpack2x16float(halves.x), unpack2x16float(halves.y)).xzyw * run.scale;
+    return vec4(unpack_halves(halves.x), unpack_halves(halves.y)).xzyw * run.scale;
 }
 
 fn right_rows_at(rows: vec4<u32>) -> vec4<u32> { return rows; }
