@@ -193,7 +193,10 @@ fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -
         layer.forward_into(&mut y, &x, &mut workspace)?;
         touched += workspace.routing().statistics()?.load.iter().filter(|&&load| load > 0).count();
     }
-    verify_layer(&layers[0], x.view(), y.view(), &workspace, shape.checked_tokens())?;
+    // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
+    let is_packed = matches!(layers[0].experts().gate_up(), Weights::Packed(_));
+    let checked = shape.checked_tokens().div_ceil(if is_packed { 10 } else { 1 });
+    verify_layer(&layers[0], x.view(), y.view(), &workspace, checked)?;
 
     let weights = (touched * expert_bytes(&layers[0])) as f64 / layers.len() as f64;
     let bytes = weights + ((shape.experts + 2 * shape.tokens) * shape.hidden * x.dtype().size()) as f64;
