@@ -34,7 +34,11 @@ fn allocated_by<T>(work: impl FnOnce() -> T) -> (T, usize) {
 
 #[test]
 fn a_call_allocates_next_to_nothing() {
-    rayon::ThreadPoolBuilder::new().num_threads(2).build_global().unwrap();
+    // Inside the pool, because a caller from outside works too and would be a third thread.
+    rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(count_allocations);
+}
+
+fn count_allocations() {
     let (cpu, shape) = (Cpu::new(), LayerShape::GRANITE);
     let layer = shape.random_layer(&cpu, DType::BF16, 0).unwrap();
     let x = random_tensor(&cpu, DType::BF16, &[shape.tokens, shape.hidden], 1.0, 0).unwrap();
