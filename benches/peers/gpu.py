@@ -31,8 +31,9 @@ def layers() -> None:
     for name, shape in shapes.items():
         if selected(name):
             torch.compiler.reset()
-            inputs = randn(shape.tokens, shape.hidden), *random_weights(shape, BF16, "cuda"), shape.top_k
-            work = partial(torch.compile(layer, dynamic=False), *inputs)
+            compiled: Callable[..., torch.Tensor] = torch.compile(layer, dynamic=False)
+            x = randn(shape.tokens, shape.hidden)
+            work = partial(compiled, x, *random_weights(shape, BF16, "cuda"), shape.top_k)
             report(
                 name,
                 "torch.compile",
@@ -55,7 +56,7 @@ def training() -> None:
             torch.compiler.reset()
             x, gradient = randn(2, shape.tokens, shape.hidden)
             inputs = [tensor.clone().requires_grad_() for tensor in (x, *random_weights(shape, BF16, "cuda"))]
-            compiled = torch.compile(layer, dynamic=False)
+            compiled: Callable[..., torch.Tensor] = torch.compile(layer, dynamic=False)
             time = median_us(partial(gradients, compiled, inputs, shape.top_k, gradient))
             kept = kept_bytes(partial(compiled, *inputs, shape.top_k))
             report(workload, "torch.compile", BF16, time, flops=3 * shape.flops, kept_bytes=kept)

@@ -49,7 +49,10 @@ use stream::Stream;
 pub struct Cuda {
     context: Arc<Context>,
     stream: Arc<Stream>,
+    allocator: Option<Arc<Allocator>>,
 }
+
+type Allocator = dyn Fn(usize) -> Result<u64> + Send + Sync;
 
 /// Settings for [`Cuda::with_options`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -76,7 +79,7 @@ impl Cuda {
     /// [`new`](Self::new) with other settings than the defaults.
     pub fn with_options(ordinal: usize, options: CudaOptions) -> Result<Self> {
         let context = Arc::new(Context::new(ordinal, options.max_architecture)?);
-        Ok(Self { stream: Arc::new(Stream::new(&context)?), context })
+        Ok(Self { stream: Arc::new(Stream::new(&context)?), context, allocator: None })
     }
 
     /// The same GPU and compiled kernels, queueing on the caller's `stream`: a `CUstream` or a `cudaStream_t`, or
@@ -89,7 +92,23 @@ impl Cuda {
     pub unsafe fn on_stream(&self, stream: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
         let stream = unsafe { Stream::borrow(&self.context, stream.cast())? };
-        Ok(Self { context: self.context.clone(), stream: Arc::new(stream) })
+        Ok(Self { context: self.context.clone(), stream: Arc::new(stream), allocator: None })
+    }
+
+    /// Takes memory from `allocate`, which gets a number of bytes and returns their address, and never frees it. The
+    /// closure lives as long as the result, its clones and its tensors, so it can own what it hands out.
+    ///
+    /// The result is another `Cuda`. All that are made this way from one GPU accept each other's tensors.
+    ///
+    /// # Safety
+    /// Each address must be of this GPU, a multiple of 256, and free for the stream's use until the work queued on
+    /// it has ended. Streams that share a tensor must be ordered by the caller.
+    #[must_use]
+    pub unsafe fn with_allocator(
+        self,
+        allocate: impl Fn(usize) -> Result<u64> + Send + Sync + 'static,
+    ) -> Self {
+        Self { allocator: Some(Arc::new(allocate)), ..self }
     }
 
     /// The `CUstream` that ops are queued on, to order other work against it.

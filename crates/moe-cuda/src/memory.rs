@@ -102,13 +102,18 @@ impl Cuda {
         Ok(self.buffer(if bytes > 0 { address } else { 0 }, bytes, None))
     }
 
+    /// What memory carries to say who may use it. A context's address is never as low as a stream's number.
+    fn owner(&self) -> u64 {
+        if self.allocator.is_some() { Arc::as_ptr(&self.context).addr() as u64 } else { self.stream.id }
+    }
+
     fn buffer(&self, address: u64, bytes: usize, allocation: Option<Arc<Allocation>>) -> CudaBuffer {
-        CudaBuffer { memory: CudaMemory { address, bytes, owner: self.stream.id, allocation, _tail: [] } }
+        CudaBuffer { memory: CudaMemory { address, bytes, owner: self.owner(), allocation, _tail: [] } }
     }
 
     /// The address of `memory`, the argument `name` of `op`, if it is ours.
     pub(crate) fn address_of(&self, op: &'static str, name: &str, memory: &CudaMemory) -> Result<u64> {
-        if memory.owner != self.stream.id {
+        if memory.owner != self.owner() {
             let message = format!("`{name}` belongs to another `Cuda`; use the one that made it, or a clone");
             return Err(Error::new(ErrorKind::InvalidArgument, op, message));
         }
@@ -157,6 +162,9 @@ impl Device for Cuda {
     fn allocate(&self, bytes: usize) -> Result<CudaBuffer> {
         if bytes == 0 {
             return Ok(self.buffer(0, 0, None));
+        }
+        if let Some(allocate) = &self.allocator {
+            return Ok(self.buffer(allocate(bytes)?, bytes, None));
         }
         let (_current, pool, mut address) = (self.context.enter()?, self.context.pool, 0);
         // SAFETY: `address` is writable, and the pool and the stream live as long as `self`.

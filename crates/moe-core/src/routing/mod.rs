@@ -196,6 +196,18 @@ impl<B: Device> Routing<B> {
         self.scratch.view()
     }
 
+    /// Waits for the device, and cuts off the rows from `rows` on, which must be unused. A padded layout has some.
+    pub fn truncate(&mut self, rows: usize) -> Result<()> {
+        let (starts, lengths) = (self.groups.starts.to_vec::<i32>()?, self.groups.lengths.to_vec::<i32>()?);
+        let end =
+            starts.iter().zip(lengths).map(|(start, length)| (start + length) as usize).max().unwrap_or(0);
+        CHECK.that((end..=self.rows()).contains(&rows), || {
+            format!("`rows` is {rows}, expected from {end} to {}", self.rows())
+        })?;
+        self.groups.rows = rows;
+        Ok(())
+    }
+
     /// Waits for the device, and reads the load and the losses.
     pub fn statistics(&self) -> Result<RoutingStatistics> {
         let load: Vec<usize> = self.counts.to_vec::<i32>()?.into_iter().map(|count| count as usize).collect();

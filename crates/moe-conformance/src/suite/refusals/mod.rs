@@ -95,6 +95,10 @@ fn bad_routing<B: Backend>(device: &B) -> Outcome {
         .into_iter()
         .try_for_each(|(spec, words)| expect_refusal(Routing::new(device, &ids, spec), words))?;
     expect_refusal(Routing::new(device, &Tensor::zeros(device, F32, &[8, 2])?, spec), "`ids` is f32")?;
+    let mut padded = Routing::new(device, &ids, spec.pad_to(10))?;
+    expect_refusal(padded.truncate(19), "`rows` is 19, expected from 20 to 50")?;
+    padded.truncate(20)?;
+    expect_refusal(padded.truncate(21), "expected from 20 to 20")?;
     let huge = ids.view().narrow(0, 0, 1)?.broadcast(&[1 << 30, 2])?;
     expect_refusal(Routing::new(device, huge, spec), "the number of pairs")?;
     expect_refusal(small_routing(device)?.replan(&Tensor::zeros(device, I32, &[9, 2])?), "made for 16")?;

@@ -1,0 +1,15 @@
+"""Fast Mixture-of-Experts kernels for PyTorch, on the CPU and on CUDA.
+
+`moekit.hf` plugs them into transformers, and `moekit.compat` has the names of the libraries that they replace.
+"""
+
+from importlib.metadata import version
+
+from . import compat, hf
+from ._experts import experts
+from ._matmul import grouped_matmul
+from ._module import MoE
+from ._top_k import top_k
+
+__all__ = ["MoE", "compat", "experts", "grouped_matmul", "hf", "top_k"]
+__version__ = version("moekit")

@@ -1,0 +1,27 @@
+"""What the native module needs of torch's CUDA runtime."""
+
+import contextlib
+import ctypes
+from pathlib import Path
+
+import torch
+
+
+def allocate(size: int, ordinal: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", ordinal))
+
+
+def current_stream(ordinal: int) -> int:
+    # `torch.cuda.current_stream` takes ten times as long.
+    return int(torch._C._cuda_getCurrentRawStream(ordinal))
+
+
+def load_nvrtc() -> None:
+    """Loads the NVRTC that came with torch, so that the back end finds it by name."""
+    package = Path(torch.__file__).parent
+    folders = [*package.parent.glob("nvidia/*/lib"), package / "lib"]
+    for pattern in ("libnvrtc-builtins.so.*", "libnvrtc.so.*", "nvrtc-builtins64_*.dll", "nvrtc64_1??_0.dll"):
+        for library in (path for folder in folders for path in folder.glob(pattern)):
+            # One that does not load leaves the back end to its own search, which says what is missing.
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)

@@ -1,0 +1,110 @@
+"""Grouped matmul and its gradients."""
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._library import Context, Op, autocast, expect_axes
+
+_SHARD = "SymInt? offset, SymInt matrices, ScalarType dtype"
+
+# Rows outside the local groups are those of `existing`, or zero.
+product: Op[Tensor] = Op(
+    "grouped_matmul(Tensor x, Tensor weights, Tensor sizes, Tensor? bias, Tensor? existing, SymInt? offset, "
+    "ScalarType dtype) -> Tensor",
+    lambda x, weights, *rest: x.new_empty((x.shape[0], weights.shape[1]), dtype=rest[-1]),
+    _native.grouped_matmul,
+)
+# Here `existing` is added.
+weight_gradient: Op[Tensor] = Op(
+    f"weight_gradient(Tensor gradient, Tensor x, Tensor sizes, Tensor? existing, {_SHARD}) -> Tensor",
+    lambda gradient, x, *rest: x.new_empty((rest[-2], gradient.shape[1], x.shape[1]), dtype=rest[-1]),
+    _native.weight_gradient,
+)
+_bias_gradient: Op[Tensor] = Op(
+    f"bias_gradient(Tensor gradient, Tensor sizes, {_SHARD}) -> Tensor",
+    lambda gradient, _, __, matrices, dtype: gradient.new_empty((matrices, gradient.shape[1]), dtype=dtype),
+    _native.bias_gradient,
+)
+# A router's logits, in float32.
+linear: Op[Tensor] = Op(
+    "linear(Tensor x, Tensor weight) -> Tensor",
+    lambda x, weight: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32),
+    _native.linear,
+)
+
+
+def _keep_product(
+    context: Context, _: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, bias: Tensor | None, *rest: object
+) -> None:
+    context.save_for_backward(x, weights, sizes, bias)
+    context.offset = rest[1]
+
+
+def _through_product(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weights, sizes, bias), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
+    gradient, matrices = gradient.contiguous(), weights.shape[0]
+    of_weights = None
+    if needs[1] and weights.stride(1) == 1:
+        # In the weights' own layout, or autograd would copy it into that.
+        of_weights = weight_gradient(x, gradient, sizes, None, offset, matrices, weights.dtype).mT
+    elif needs[1]:
+        of_weights = weight_gradient(gradient, x, sizes, None, offset, matrices, weights.dtype)
+    return (
+        product(gradient, weights.mT, sizes, None, None, offset, x.dtype) if needs[0] else None,
+        of_weights,
+        None,
+        _bias_gradient(gradient, sizes, offset, matrices, bias.dtype) if needs[3] else None,
+        _outside(gradient, sizes, offset or 0, matrices) if needs[4] else None,
+    )
+
+
+def _outside(rows: Tensor, sizes: Tensor, offset: int, matrices: int) -> Tensor:
+    """`rows`, with zeros for those of the local groups."""
+    sizes, numbers = sizes.clamp(min=0), torch.arange(rows.shape[0], device=rows.device)[:, None]
+    return rows.masked_fill((numbers >= sizes[:offset].sum()) & (numbers < sizes[: offset + matrices].sum()), 0)
+
+
+def _keep_outer(context: Context, _: Tensor, left: Tensor, right: Tensor, sizes: Tensor, *rest: object) -> None:
+    context.save_for_backward(left, right, sizes)
+    context.offset = rest[1]
+
+
+def _through_outer(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (left, right, sizes), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
+    return (
+        product(right, gradient, sizes, None, None, offset, left.dtype) if needs[0] else None,
+        product(left, gradient.mT, sizes, None, None, offset, right.dtype) if needs[1] else None,
+        None,
+        gradient if needs[3] else None,
+    )
+
+
+def _through_linear(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), needs = context.saved_tensors, context.needs_input_grad
+    return gradient.to(weight.dtype) @ weight if needs[0] else None, gradient.T.to(x.dtype) @ x if needs[1] else None
+
+
+product.differentiate(_keep_product, _through_product)
+weight_gradient.differentiate(_keep_outer, _through_outer)
+linear.differentiate(lambda context, _, *operands: context.save_for_backward(*operands), _through_linear)
+
+
+def grouped_matmul(
+    x: Tensor,
+    weights: Tensor,
+    group_sizes: Tensor,
+    *,
+    bias: Tensor | None = None,
+    group_offset: int | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x[r] @ weights[g].T + bias[g]` for each row `r` of each group `g`. Rows in no group are zero.
+
+    `x` is [rows, inputs], `weights` is [groups, outputs, inputs], and `group_sizes` is int32 or int64 on their device.
+    With `group_offset` the weights are a shard, whose first matrix is that group's.
+    """
+    expect_axes(2, x=x)
+    expect_axes(3, weights=weights)
+    x, weights = autocast(x, weights)
+    return product(x, weights, group_sizes, bias, None, group_offset, out_dtype or x.dtype)

@@ -1,0 +1,50 @@
+//! `moekit._native`: the ops on torch's own memory.
+//!
+//! Each function takes its outputs first, which Python has allocated, and then the arguments of its `torch.library`
+//! schema. The module is private: it trusts that a tensor's address, shape and strides describe live memory, and that
+//! outputs overlap nothing else.
+
+#![expect(clippy::too_many_arguments, reason = "they are those of the ops' schemas")]
+
+mod device;
+mod experts;
+mod index;
+mod matmul;
+mod permute;
+mod sparse;
+mod tensor;
+mod top_k;
+
+use moe_core::{Error, ErrorKind};
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        experts::{experts, experts_backward},
+        index::{cumsum, histogram, replicate, replicate_backward, round_up, sort},
+        matmul::{bias_gradient, grouped_matmul, linear, weight_gradient},
+        permute::{combine, combine_backward, gather},
+        sparse::{Pattern, masked_matmul, sample, softmax, softmax_backward, sparse_matmul, to_dense},
+        tensor::check,
+        top_k::{top_k, top_k_backward},
+    };
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::InvalidArgument, "moekit", message)
+}
+
+fn to_python(error: Error) -> PyErr {
+    match error.kind() {
+        ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
+        _ => PyRuntimeError::new_err(error.to_string()),
+    }
+}
+
+/// Python's integers may be negative, or huge.
+fn count(name: &str, value: i64) -> moe_core::Result<usize> {
+    usize::try_from(value).map_err(|_| invalid(format!("`{name}` is {value}, expected 0 or more")))
+}

@@ -1,0 +1,101 @@
+//! Grouped matmul and its gradients.
+
+use moe_core::{Groups, MatmulOptions, OutputMode, Result, convert_into};
+use pyo3::prelude::*;
+
+use crate::count;
+use crate::device::{Call, Host, on_device};
+use crate::tensor::Foreign;
+
+/// The groups of the rows of `x`, and the options of a shard of them.
+fn shard<'a, B: Host>(
+    call: &Call<B>,
+    sizes: &Foreign,
+    x: &Foreign,
+    offset: Option<i64>,
+) -> Result<(Groups<B>, MatmulOptions<'a, B>)> {
+    let rows = x.layout.shape().first().copied().unwrap_or(0);
+    let groups = Groups::from_device_sizes(&call.device, call.lend("group_sizes", sizes)?.view(), rows)?;
+    let offset = offset.map(|offset| count("group_offset", offset)).transpose()?;
+    Ok((groups, offset.into_iter().fold(MatmulOptions::new(), MatmulOptions::group_offset)))
+}
+
+#[pyfunction]
+pub fn grouped_matmul(
+    py: Python<'_>,
+    out: Foreign,
+    x: Foreign,
+    weights: Foreign,
+    sizes: Foreign,
+    bias: Option<Foreign>,
+    existing: Option<Foreign>,
+    offset: Option<i64>,
+    _dtype: Py<PyAny>,
+) -> PyResult<()> {
+    on_device!(py, x, |call| {
+        let (mut out, bias) = (call.lend("out", &out)?, call.optional("bias", &bias)?);
+        let (groups, mut options) = shard(call, &sizes, &x, offset)?;
+        if let Some(existing) = call.optional("existing_out", &existing)? {
+            convert_into(&call.device, out.output()?, existing.view())?;
+            options = options.mode(OutputMode::ReplaceLocal);
+        }
+        let options = bias.iter().fold(options, |options, bias| options.bias(bias.view()));
+        let (x, weights) = (call.lend("x", &x)?, call.lend("weights", &weights)?);
+        moe_core::grouped_matmul_into(&call.device, out.output()?, x.view(), weights.view(), &groups, options)
+    })
+}
+
+#[pyfunction]
+pub fn weight_gradient(
+    py: Python<'_>,
+    out: Foreign,
+    gradient: Foreign,
+    x: Foreign,
+    sizes: Foreign,
+    existing: Option<Foreign>,
+    offset: Option<i64>,
+    _matrices: i64,
+    _dtype: Py<PyAny>,
+) -> PyResult<()> {
+    on_device!(py, x, |call| {
+        let (mut out, (groups, mut options)) = (call.lend("out", &out)?, shard(call, &sizes, &x, offset)?);
+        if let Some(existing) = call.optional("existing_out", &existing)? {
+            convert_into(&call.device, out.output()?, existing.view())?;
+            options = options.mode(OutputMode::Add);
+        }
+        let (gradient, x) = (call.lend("gradient", &gradient)?, call.lend("x", &x)?);
+        moe_core::weight_gradient_into(
+            &call.device,
+            out.output()?,
+            gradient.view(),
+            x.view(),
+            &groups,
+            options,
+        )
+    })
+}
+
+#[pyfunction]
+pub fn bias_gradient(
+    py: Python<'_>,
+    out: Foreign,
+    gradient: Foreign,
+    sizes: Foreign,
+    offset: Option<i64>,
+    _matrices: i64,
+    _dtype: Py<PyAny>,
+) -> PyResult<()> {
+    on_device!(py, gradient, |call| {
+        let (groups, options) = shard(call, &sizes, &gradient, offset)?;
+        let (mut out, gradient) = (call.lend("out", &out)?, call.lend("gradient", &gradient)?);
+        moe_core::bias_gradient_into(&call.device, out.output()?, gradient.view(), &groups, options)
+    })
+}
+
+#[pyfunction]
+pub fn linear(py: Python<'_>, out: Foreign, x: Foreign, weight: Foreign) -> PyResult<()> {
+    on_device!(py, x, |call| {
+        let (x, weight) = (call.lend("x", &x)?, call.lend("weight", &weight)?);
+        moe_core::linear_into(&call.device, call.lend("out", &out)?.output()?, x.view(), weight.view())
+    })
+}

@@ -1,0 +1,94 @@
+//! A torch tensor, as an address and a layout.
+
+use std::fmt;
+
+use moe_core::{DType, Layout};
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::to_python;
+
+const DTYPES: [(&str, DType); 10] = [
+    ("bfloat16", DType::BF16),
+    ("float32", DType::F32),
+    ("int32", DType::I32),
+    ("int64", DType::I64),
+    ("float16", DType::F16),
+    ("int16", DType::I16),
+    ("uint8", DType::U8),
+    ("bool", DType::U8),
+    ("float8_e4m3fn", DType::F8E4M3),
+    ("float8_e5m2", DType::F8E5M2),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Cpu,
+    Cuda(usize),
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(formatter, "cpu"),
+            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// An argument of the current call, whose caller keeps the tensor alive.
+pub struct Foreign {
+    pub place: Place,
+    pub address: usize,
+    pub bytes: usize,
+    pub layout: Layout,
+}
+
+impl<'py> FromPyObject<'_, 'py> for Foreign {
+    type Error = PyErr;
+
+    fn extract(tensor: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let py = tensor.py();
+        let place = if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Place::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Place::Cpu
+        } else {
+            return Err(PyValueError::new_err(format!(
+                "a tensor is on {}, expected cpu or cuda",
+                tensor.getattr("device")?
+            )));
+        };
+        let dtype = dtype_of(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+        let strides: Vec<usize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let layout = Layout::strided(dtype, &shape, &strides, 0).map_err(to_python)?;
+        let last = || shape.iter().zip(&strides).map(|(extent, stride)| (extent - 1) * stride).sum::<usize>();
+        let bytes = if layout.element_count() == 0 { 0 } else { (last() + 1) * dtype.size() };
+        if address == 0 && bytes > 0 {
+            return Err(PyValueError::new_err(
+                "a tensor has no memory of its own; is it a wrapper, or sharded?",
+            ));
+        }
+        Ok(Self { place, address, bytes, layout })
+    }
+}
+
+/// Raises what an op would for a tensor that it cannot read.
+#[pyfunction]
+pub fn check(_tensor: Foreign) {}
+
+fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
+    static KNOWN: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
+    let known = KNOWN.get_or_try_init(dtype.py(), || {
+        let torch = dtype.py().import("torch")?;
+        DTYPES.iter().map(|(name, _)| torch.getattr(name).map(Bound::unbind)).collect()
+    })?;
+    match known.iter().position(|own| own.is(dtype)) {
+        Some(index) => Ok(DTYPES[index].1),
+        None => Err(PyValueError::new_err(format!("a tensor is {dtype}, which no op takes"))),
+    }
+}

@@ -1,0 +1,52 @@
+import pytest
+import torch
+from oracle import FLOATS, assert_agrees, random_ids
+
+from moekit.compat import transformer_engine as ops
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("limit", [-1, 41])
+@pytest.mark.parametrize("map_type", ["index", "mask"])
+def test_permute_and_unpermute(map_type, limit, dtype):
+    if map_type == "index":
+        routing = random_ids(30, 6, 2).int()
+        pairs = routing.flatten().argsort(stable=True)
+    else:
+        routing = torch.rand(30, 6) < 0.4
+        pairs = torch.arange(180).view(30, 6).T[routing.T]
+    pairs = pairs if limit < 0 else pairs[:limit]
+    tokens, x = pairs // routing.shape[1], torch.randn(30, 24, dtype=dtype)
+
+    assert_agrees(lambda x: ops.moe_permute(x, routing, limit, map_type=map_type)[0], lambda x: x[tokens], x)
+    row_id_map = ops.moe_permute(x, routing, limit, map_type=map_type)[1]
+    assert_agrees(
+        lambda rows, probs: ops.moe_unpermute(rows, row_id_map, probs, x.shape, map_type),
+        lambda rows, probs: rows.new_zeros(x.shape).index_add(0, tokens, rows * probs.flatten()[pairs, None]),
+        torch.randn(len(pairs), 24, dtype=dtype),
+        torch.rand(routing.shape),
+    )
+
+
+def test_permute_with_probs():
+    mask = torch.rand(30, 6) < 0.4
+    assert_agrees(
+        lambda x, probs: torch.column_stack(ops.moe_permute_with_probs(x, probs, mask)[:2]),
+        lambda x, probs: torch.column_stack([x[mask.T.nonzero()[:, 1]], probs.T[mask.T]]),
+        torch.randn(30, 24),
+        torch.rand(30, 6),
+    )
+
+
+def test_sort_chunks():
+    sizes, order = [4, 0, 7, 2], [2, 1, 3, 0]
+    assert_agrees(
+        lambda x: ops.moe_sort_chunks_by_index(x, torch.tensor(sizes), torch.tensor(order)),
+        lambda x: torch.cat([x.split(sizes)[chunk] for chunk in order]),
+        torch.randn(13, 24),
+    )
+
+
+def test_an_unknown_map_type_is_refused():
+    with pytest.raises(ValueError, match="map_type"):
+        ops.moe_permute(torch.ones(2, 8), torch.ones(2, 2), map_type="ids")

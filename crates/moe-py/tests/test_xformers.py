@@ -1,0 +1,68 @@
+import copy
+
+import pytest
+import torch
+from oracle import assert_agrees, assert_near
+
+from moekit.compat.xformers import BlockSparseTensor, SparseCSRTensor, masked_matmul
+
+
+@pytest.fixture(params=["csr", "blocks"])
+def pair(request, device):
+    """A sparse tensor with an entry in every row, and the same as a dense one."""
+    if request.param == "csr":
+        dense = torch.randn(2, 20, 31) * ((torch.rand(20, 31) < 0.3) | torch.eye(20, 31, dtype=torch.bool))
+        return SparseCSRTensor.from_dense(dense), dense
+    layout = (torch.rand(3, 2, 4) < 0.4) | torch.eye(2, 4, dtype=torch.bool)
+    blocks = torch.randn(2, 3, 2, 4, 16, 16) * layout[..., None, None]
+    return BlockSparseTensor(blocks[:, layout], layout), blocks.transpose(3, 4).reshape(2, 3, 32, 64)
+
+
+def test_attention(pair):
+    sparse, dense = pair
+    *batch, rows, columns = dense.shape
+    assert_agrees(
+        lambda q, k, v: torch.softmax(masked_matmul(q, k.mT, sparse) / 4, -1) @ v,
+        lambda q, k, v: torch.softmax(masked_matmul(q, k.mT, dense != 0) / 4, -1) @ v,
+        *(torch.randn(*batch, length, 16) for length in (rows, columns, columns)),
+    )
+
+
+def test_arithmetic(pair):
+    sparse, dense = pair
+    assert torch.equal(sparse.to_dense(), dense)
+    assert torch.equal(sparse.mT.to_dense(), dense.mT)
+    assert_near(torch.add(sparse, torch.mul(sparse, 2 * sparse)).to_dense(), dense + 2 * dense * dense)
+    assert_near(dense.mT @ sparse, dense.mT @ dense)
+
+
+def test_the_gradient_is_sparse(pair):
+    sparse, dense = pair
+    gradient = torch.randn_like(dense)
+    sparse.requires_grad_().to_dense().backward(gradient)
+    assert type(sparse.grad) is type(sparse)
+    assert torch.equal(sparse.grad.to_dense(), gradient * (dense != 0))
+
+
+def test_copies_and_buffers(pair):
+    sparse, dense = pair
+    source, target = torch.nn.Module(), torch.nn.Module()
+    source.register_buffer("pattern", sparse)
+    target.register_buffer("pattern", copy.deepcopy(sparse))
+    target.pattern.values().zero_()
+    assert not torch.equal(target.pattern, sparse)
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target.pattern, sparse)
+    assert torch.equal(target.to(torch.bfloat16).pattern.to_dense(), dense.bfloat16())
+
+
+def test_what_would_be_dense_is_refused(pair):
+    with pytest.raises(ValueError, match="same pattern"):
+        pair[0] + 1
+    with pytest.raises(RuntimeError, match="does not support"):
+        pair[0].exp()
+
+
+def test_a_column_out_of_range_is_refused():
+    with pytest.raises(ValueError, match="column"):
+        SparseCSRTensor(torch.tensor([0, 1]), torch.tensor([4]), torch.ones(1, 1), (1, 1, 4))
