@@ -69,6 +69,8 @@ def test_gather_and_scatter(layout, dtype):
 def test_topology():
     columns = ops.topology(torch.tensor([32, 32, 48], dtype=torch.int32), 16, 3, 2)
     assert (columns.dtype, columns.tolist()) == (torch.int16, [0, 1, 0, 1, 4, 5])
+    with pytest.raises(ValueError, match="padded_bins"):
+        ops.topology(torch.zeros(0, dtype=torch.int32), 16, 3, 2)
 
 
 def test_padding_that_is_no_rounding_is_refused():

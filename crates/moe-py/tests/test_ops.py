@@ -139,6 +139,7 @@ def test_autocast(device):
         ("down", lambda down: down[0]),
         ("weights", lambda weights: weights.double()),
         ("down", lambda down: down.to_sparse()),
+        ("down", lambda down: down.to("meta")),
         ("activation", lambda _: "tanh"),
     ],
 )
@@ -148,3 +149,19 @@ def test_bad_arguments_are_named(name, spoil):
     )
     with pytest.raises(ValueError, match=name):
         moekit.experts(**{**arguments, name: spoil(arguments[name])})
+
+
+def test_bad_settings_are_named():
+    x, weights = torch.ones(4, 8), torch.ones(2, 3, 8)
+    with pytest.raises(ValueError, match="`k` is 9"):
+        moekit.top_k(x, 9)
+    with pytest.raises(ValueError, match="sizes` is list"):
+        moekit.grouped_matmul(x, weights, [2, 2])
+    with pytest.raises(ValueError, match="dtype`.*float64"):
+        moekit.grouped_matmul(x, weights, torch.tensor([2, 2]), out_dtype=torch.float64)
+
+
+def test_a_lazily_negated_input():
+    x, weights = torch.randn(4, 8, dtype=torch.complex64).conj().imag, torch.randn(1, 3, 8)
+    assert x.is_neg()
+    assert_near(moekit.grouped_matmul(x, weights, torch.tensor([4])), x @ weights[0].T)

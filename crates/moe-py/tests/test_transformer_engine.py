@@ -50,3 +50,16 @@ def test_sort_chunks():
 def test_an_unknown_map_type_is_refused():
     with pytest.raises(ValueError, match="map_type"):
         ops.moe_permute(torch.ones(2, 8), torch.ones(2, 2), map_type="ids")
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "order"), [("split_sizes", [1, 1], [1, 0]), ("sorted_index", [2, 2], [1, 1])]
+)
+def test_chunks_that_do_not_cover_the_rows_are_refused(name, sizes, order):
+    with pytest.raises(ValueError, match=name):
+        ops.moe_sort_chunks_by_index(torch.ones(4, 8), *torch.tensor([sizes, order], device="cpu"))
+
+
+def test_a_map_for_other_tokens_is_refused():
+    with pytest.raises(ValueError, match="routing_map"):
+        ops.moe_permute(torch.ones(4, 8), torch.ones(5, 2))

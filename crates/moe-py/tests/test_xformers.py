@@ -44,14 +44,15 @@ def test_the_gradient_is_sparse(pair):
     assert torch.equal(sparse.grad.to_dense(), gradient * (dense != 0))
 
 
-def test_copies_and_buffers(pair):
+def test_copies_and_buffers(pair, tmp_path):
     sparse, dense = pair
     source, target = torch.nn.Module(), torch.nn.Module()
     source.register_buffer("pattern", sparse)
     target.register_buffer("pattern", copy.deepcopy(sparse))
     target.pattern.values().zero_()
     assert not torch.equal(target.pattern, sparse)
-    target.load_state_dict(source.state_dict())
+    torch.save(source.state_dict(), tmp_path / "state.pt")
+    target.load_state_dict(torch.load(tmp_path / "state.pt"))
     assert torch.equal(target.pattern, sparse)
     assert torch.equal(target.to(torch.bfloat16).pattern.to_dense(), dense.bfloat16())
 

@@ -24,17 +24,26 @@ class Op(Generic[Result]):
             results = allocate(*arguments)
             try:
                 run(*(results if isinstance(results, tuple) else (results,)), *arguments)
-            except (TypeError, ValueError, RuntimeError):
+            except (AttributeError, TypeError, ValueError, RuntimeError):
                 self._name_unreadable(arguments)
                 raise
             return results
+
+        def shapes(*arguments: object) -> Result:
+            # One tensor on the meta device sends a call here, and a real output would be left unwritten.
+            named = zip(self.formals, arguments, strict=False)
+            devices = {formal.name: value.device for formal, value in named if isinstance(value, Tensor)}
+            if len(set(devices.values())) > 1:
+                places = ", ".join(f"`{name}` is on {device}" for name, device in devices.items())
+                raise ValueError(f"the tensors must share a device, but {places}")
+            return allocate(*arguments)
 
         self.name = schema.partition("(")[0]
         self.compute = compute
         self.with_gradients: Callable[..., Result] = self._refuse_gradients
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(self.name, compute, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"moekit::{self.name}", allocate, lib=_LIBRARY)
+        torch.library.register_fake(f"moekit::{self.name}", shapes, lib=_LIBRARY)
         overload = getattr(torch.ops.moekit, self.name).default
         self.registered: Callable[..., Result] = overload
         self.formals = overload._schema.arguments
@@ -69,7 +78,7 @@ class Op(Generic[Result]):
         needs_gradients = False
         for argument in arguments:
             if isinstance(argument, Tensor):
-                if type(argument) not in _PLAIN or argument.is_meta:
+                if type(argument) not in _PLAIN or argument.is_meta or argument.is_neg():
                     return self.registered(*arguments)
                 needs_gradients = needs_gradients or argument.requires_grad
         if needs_gradients and torch.is_grad_enabled():
@@ -79,7 +88,9 @@ class Op(Generic[Result]):
     def _name_unreadable(self, arguments: tuple[object, ...]) -> None:
         """The native side does not know whose tensor it could not read, and may have met our output first."""
         for formal, argument in zip(self.formals, arguments, strict=True):
-            if "Tensor" not in str(formal.type) or (argument is None and "Optional" in str(formal.type)):
+            if isinstance(argument, torch.dtype):
+                argument = torch.empty(0, dtype=argument)
+            elif "Tensor" not in str(formal.type) or (argument is None and "Optional" in str(formal.type)):
                 continue
             if not isinstance(argument, Tensor) or argument.layout != torch.strided:
                 found = argument.layout if isinstance(argument, Tensor) else type(argument).__name__

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._library import Context, Op, expect_axes, expect_count, like
+from ._library import Context, Op, expect_axes, like
 
 _RULE = "int k, str score, bool renormalize, float scale"
 
@@ -52,5 +52,6 @@ def top_k(
     experts compete, ranked by their "best" score or their "best_two".
     """
     expect_axes(2, logits=logits)
-    expect_count(k=k)
+    if not 1 <= k <= logits.shape[1]:
+        raise ValueError(f"`k` is {k}, expected 1 to the number of experts, {logits.shape[1]}")
     return _forward(logits, bias, k, score, renormalize, float(scale), groups, kept_groups, group_score)

@@ -146,6 +146,8 @@ def topology(padded_bins: Tensor, block_size: int, output_block_rows: int, outpu
     expect_axes(1, padded_bins=padded_bins)
     expect_count(block_size=block_size, output_block_rows=output_block_rows, output_block_columns=output_block_columns)
     experts, device = padded_bins.shape[0], padded_bins.device
+    if experts == 0:
+        raise ValueError("`padded_bins` is empty")
     if experts * output_block_columns > 1 << 15:
         raise ValueError(f"{experts} experts of `output_block_columns` = {output_block_columns} do not fit int16")
     starts = torch.arange(output_block_rows, device=device, dtype=padded_bins.dtype) * block_size

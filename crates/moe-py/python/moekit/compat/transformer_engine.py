@@ -42,6 +42,8 @@ def moe_permute(
     `max_token_num` sizes TransformerEngine's workspace, and is ignored.
     """
     expect_axes(2, inp=inp, routing_map=routing_map)
+    if routing_map.shape[0] != inp.shape[0]:
+        raise ValueError(f"`routing_map` has {routing_map.shape[0]} tokens, but `inp` has {inp.shape[0]}")
     columns, pairs = routing_map.shape[1], routing_map.numel()
     if _is_mask(map_type):
         routing_map, experts = routing_map if routing_map.dtype == torch.bool else routing_map != 0, columns
@@ -92,11 +94,19 @@ def moe_unpermute(
 
 
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
-    """The chunks of `split_sizes` rows, in the order that `sorted_index` lists them."""
+    """The chunks of `split_sizes` rows, in the order that `sorted_index` lists them.
+
+    The two are checked if they are on the CPU. On a GPU that would take a read-back.
+    """
     expect_axes(2, inp=inp)
     expect_axes(1, split_sizes=split_sizes, sorted_index=sorted_index)
     if split_sizes.shape != sorted_index.shape or split_sizes.shape[0] == 0:
         raise ValueError("`split_sizes` and `sorted_index` must have one length, above 0")
+    if split_sizes.is_cpu and sorted_index.is_cpu and not torch.compiler.is_compiling():
+        if split_sizes.min() < 0 or split_sizes.sum() != inp.shape[0]:
+            raise ValueError(f"`split_sizes` must be 0 or more, and add up to the {inp.shape[0]} rows of `inp`")
+        if sorted(sorted_index.tolist()) != list(range(len(sorted_index))):
+            raise ValueError("`sorted_index` must list each chunk once")
     sizes, order, rows = split_sizes.to(inp.device), sorted_index.to(inp.device), inp.shape[0]
     old_ends, new_ends = sizes.cumsum(0)[order], sizes[order].cumsum(0)
     positions = torch.arange(rows, device=inp.device)

@@ -98,6 +98,10 @@ class BlockSparseTensor(_SparseTensor):
         return _wrap(cls, Pattern.of_flags(values.shape[-1], layout), values)
 
 
+# For `torch.load` of a state dict. Building any of them checks its arguments.
+torch.serialization.add_safe_globals([_wrap, Pattern, SparseCSRTensor, BlockSparseTensor])
+
+
 def masked_matmul(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
     """`a @ b` at the entries of a sparse `mask`. A dense one gives -inf where it is false, or is added."""
     if isinstance(mask, _SparseTensor):
