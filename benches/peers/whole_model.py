@@ -50,9 +50,7 @@ def main(device: str) -> None:
 
     @torch.no_grad()
     def decode() -> None:
-        cache = None
-        for token in tokens[:, :NEW_TOKENS].split(1, dim=1):
-            cache = model(token, past_key_values=cache, use_cache=True).past_key_values
+        model.generate(tokens[:, :1], min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
 
     def train() -> None:
         model.zero_grad()
