@@ -18,6 +18,19 @@ const LARGE_SHAPES: [(&str, LayerShape); 4] = [
     ("qwen3-30b", QWEN3),
     ("mixtral", LayerShape::new([8192, 4096, 14336, 8, 2])),
 ];
+/// Shapes that nothing was tuned on, and one for counting threads.
+const OTHER_SHAPES: [(&str, LayerShape); 4] = [
+    ("gpt-oss", LayerShape::new([4096, 2880, 2880, 32, 4])),
+    ("qwen3-next", LayerShape::new([8192, 2048, 512, 512, 10])),
+    ("olmoe-777", LayerShape::new([777, 2048, 1024, 64, 8])),
+    ("olmoe-2048", LayerShape::new([2048, 2048, 1024, 64, 8])),
+];
+/// A shape, and then ten times its tokens or its experts.
+const GROWING_SHAPES: [(&str, LayerShape); 3] = [
+    ("base", LayerShape { tokens: 8192, ..GRANITE }),
+    ("tokens", LayerShape { tokens: 81920, ..GRANITE }),
+    ("experts", LayerShape { tokens: 8192, experts: 320, ..GRANITE }),
+];
 const RECORDED_CHOICES: [(&str, &[u8]); 2] = [
     ("prose", include_bytes!("../../data/granite-layer12-prose.u8")),
     ("code", include_bytes!("../../data/granite-layer12-code.u8")),
@@ -98,6 +111,13 @@ pub fn workloads() -> Vec<Workload> {
     add("train/granite".into(), &[BF16, F32], Suits::Both, Work::Train(GRANITE));
     for (name, shape) in LARGE_SHAPES {
         add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
+    }
+    for (name, shape) in OTHER_SHAPES {
+        add(format!("layer/{name}"), &[BF16], Suits::Gpu, Work::Layer(shape));
+        add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
+    }
+    for (name, shape) in GROWING_SHAPES {
+        add(format!("growth/{name}"), &[BF16], Suits::Neither, Work::Train(shape));
     }
     for (name, shape, suits, batches, packed_batch) in [
         ("granite", GRANITE, Suits::Cpu, &[1, 16][..], 1),
