@@ -46,18 +46,20 @@ inline void wait_for_earlier_kernels() {
 #endif
 }
 
-template <class T> T warp_sum(T value) {
-    for (int offset = 16; offset > 0; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);
+inline void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Over each LANES adjacent lanes. The whole warp calls them together.
+template <int LANES = 32, class T> T warp_sum(T value) {
+    for (int offset = LANES / 2; offset > 0; offset /= 2) value += __shfl_xor_sync(ALL_LANES, value, offset);
     return value;
 }
 
-inline uint32 warp_max(uint32 value) {
+template <int LANES = 32> uint32 warp_max(uint32 value) {
 #if ARCH >= 800
-    return __reduce_max_sync(ALL_LANES, value);
-#else
-    for (int offset = 16; offset > 0; offset /= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, offset));
-    return value;
+    if constexpr (LANES == 32) return __reduce_max_sync(ALL_LANES, value);
 #endif
+    for (int offset = LANES / 2; offset > 0; offset /= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, offset));
+    return value;
 }
 
 template <class T> T warp_inclusive_sum(T value) {
@@ -169,10 +171,10 @@ inline void store_integer(const Matrix& matrix, int64 row, int64 column, int64 v
 
 inline float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
 
-// Good to about 2 + |value| f32 ulps, which is far finer than 16-bit results need.
-inline float fast_exp(float value) {
+// Of `value * scale`. Good to about 2 + that many f32 ulps, which is far finer than 16-bit results need.
+inline float fast_exp(float value, float scale = 1) {
     float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.4426950408889634f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * fminf(scale * 1.4426950408889634f, 3.40282347e38f)));
     return power;
 }
 

@@ -28,7 +28,7 @@ inline void store(const Stack& out, char* corner, const Results& results, int co
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 512 / THREADS)
 block_matmul(const Stack out, const Stack left, const Stack right, const Index index, const int* sources, const int length) {
     __shared__ Shared shared;
     const uint32 units = SAMPLED ? index.entries : index.heads * index.rows;
@@ -52,10 +52,18 @@ block_matmul(const Stack out, const Stack left, const Stack right, const Index i
 #else
         constexpr uint32 STEPS = BLOCK / STEP;
         const int begin = index.offsets[line], end = index.offsets[line + 1];
+        // A warp looks up 32 entries at once, so that few steps wait for that.
+        const char *left_corner, *right_corner;
         multiply(shared, (end - begin) * STEPS, [&](uint32 step) {
-            const int entry = begin + step / STEPS, input = step % STEPS * STEP;
-            return Pieces{{left, left.at(batch, sources ? sources[entry] : entry, row, input), TILE_ROWS, STEP},
-                          {right, right.at(batch, head, column, index.columns[entry] * BLOCK + input), length - column, STEP}};
+            if (step % (32 * STEPS) == 0) {
+                const int entry = min(begin + (int)(step / STEPS) + lane_index(), end - 1);
+                left_corner = left.at(batch, sources ? sources[entry] : entry, row, 0);
+                right_corner = right.at(batch, head, column, index.columns[entry] * BLOCK);
+            }
+            auto corner = [&](const char* own, const Stack& stack) {
+                return (const char*)__shfl_sync(ALL_LANES, (uint64)own, step / STEPS) + step % STEPS * STEP * stack.strides[3];
+            };
+            return Pieces{{left, corner(left_corner, left), TILE_ROWS, STEP}, {right, corner(right_corner, right), length - column, STEP}};
         });
         store(out, out.at(batch, head, dense_row, column), shared.results, length - column);
 #endif

@@ -1,27 +1,32 @@
-// The softmax of each row's entries, and its gradient. A part of a line is one of its BLOCK rows of elements.
+// The softmax of each row's entries, and its gradient. A part of a line is PART_ROWS, 1 or 2, of its rows of elements.
 //
 // A thread holds HELD runs of WIDTH elements. A row that fits its team's registers is read once, and a longer one
-// again for each pass.
+// again for each pass. If half as many registers will do, each half of a warp takes a row.
 #include "teams.cuh"
 
 constexpr int HELD = WIDTH == 1 ? 16 : 3, RUNS_PER_ENTRY = BLOCK / WIDTH;
 
 using Held = float[HELD][WIDTH];
 
-// A row as a list of runs, which the team's threads take in turn.
-struct Row {
-    const Team& team;
-    const int runs = (team.end - team.begin) * RUNS_PER_ENTRY, threads = 32 * team.warps;
+inline int runs_of(const Team& team) { return (team.end - team.begin) * RUNS_PER_ENTRY; }
 
-    bool fits() const { return runs <= HELD * threads; }
-    int run_of(int first, int slot) const { return first + slot * threads + team.warp * 32 + lane_index(); }
+// A row as a list of runs, which LANES threads of each of the team's warps take in turn.
+template <int LANES, bool FITS> struct Row {
+    const Team& team;
+    const int number, runs = runs_of(team), threads = LANES * team.warps;
+
+    int run_of(int first, int slot) const { return first + slot * threads + team.warp * LANES + threadIdx.x % LANES; }
     int entry_of(int run) const { return team.begin + (uint32)run / RUNS_PER_ENTRY; }
-    static int column_of(int run) { return (uint32)run % RUNS_PER_ENTRY * WIDTH; }
-    char* address(const Stack& values, int run) const { return values.at(team.batch, entry_of(run), BLOCK > 1 ? team.part : 0, column_of(run)); }
+    int column_of(int run) const { return (RUNS_PER_ENTRY <= LANES ? threadIdx.x : (uint32)run) % RUNS_PER_ENTRY * WIDTH; }
+    char* address(const Stack& values, int run) const { return values.at(team.batch, 0, number, column_of(run)) + (uint32)entry_of(run) * (uint64)values.strides[1]; }
+
+    float largest(float value) const { return team.reduce<LANES>(value, [](float left, float right) { return fmaxf(left, right); }); }
+    float sum(float value) const { return team.reduce<LANES>(value, [](float left, float right) { return left + right; }); }
 
     // Calls `body(first run)` for each filling of the registers.
     template <class Body> void for_each_round(Body body) const {
-        for (int first = 0; first < runs; first += HELD * threads) body(first);
+        if constexpr (FITS) body(0);
+        else for (int first = 0; first < runs; first += HELD * threads) body(first);
     }
 
     // Calls `body(slot, run)` for this thread's runs of a round.
@@ -40,7 +45,7 @@ struct Row {
         });
     }
 
-    // Slots past the end repeat the last run, so that no load waits behind a branch.
+    // Slots past the end repeat the last entry, so that no load waits behind a branch.
     template <int DTYPE> void load(Held& held, const Stack& values, int first) const {
 #pragma unroll
         for (int slot = 0; slot < HELD; ++slot) {
@@ -50,24 +55,40 @@ struct Row {
         }
     }
 
-    void store(const Stack& out, const Held& held, int first) const {
-        for_each_run(first, [&](int slot, int run) { Run<OUT, WIDTH>::store(address(out, run), held[slot]); });
+    template <class Value> void store(const Stack& out, int first, Value value) const {
+        for_each_run(first, [&](int slot, int run) {
+            float values[WIDTH];
+#pragma unroll
+            for (int offset = 0; offset < WIDTH; ++offset) values[offset] = value(slot, offset);
+            Run<OUT, WIDTH>::store(address(out, run), values);
+        });
     }
 };
 
-inline float add(float left, float right) { return left + right; }
+// Calls `body(row, fits)` for this thread's rows.
+template <class Body> void for_each_row(const Index& index, const Schedule& schedule, Body body) {
+    for_each_part(index, schedule, [&](const Team& team) {
+        const int top = BLOCK > 1 ? team.part * PART_ROWS : 0, runs = runs_of(team);
+        if (runs == 0) return;
+#pragma unroll 1
+        for (int row = top; row < top + PART_ROWS; ++row) {
+            if (PART_ROWS > 1 && runs <= HELD * 16 * team.warps) body(Row<16, true>{team, row++ + lane_index() / 16}, true);
+            else if (runs <= HELD * 32 * team.warps) body(Row<32, true>{team, row}, true);
+            else body(Row<32, false>{team, row}, false);
+        }
+    });
+}
 
 // FIRST is the dtype of x.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
 softmax(const Stack out, const Stack x, const Index index, const Schedule schedule, const float scale, const int causal) {
     wait_for_earlier_kernels();
-    for_each_part(index, schedule, [&](const Team& team) {
-        const Row row{team};
+    for_each_row(index, schedule, [&](const auto& row, bool fits) {
         Held held;
         auto load = [&](int first) {
-            row.load<FIRST>(held, x, first);
+            row.template load<FIRST>(held, x, first);
             if (!causal) return;
-            const int number = (uint32)team.line % index.rows * BLOCK + team.part;
+            const int number = (uint32)row.team.line % index.rows * BLOCK + row.number;
             row.for_each_run(first, [&](int slot, int run) {
                 const int visible = number + 1 - (index.columns[row.entry_of(run)] * BLOCK + row.column_of(run));
 #pragma unroll
@@ -80,20 +101,19 @@ softmax(const Stack out, const Stack x, const Index index, const Schedule schedu
             load(first);
             row.for_each_element(first, [&](int slot, int offset) { largest = fmaxf(largest, held[slot][offset]); });
         });
-        largest = team.reduce(largest, [](float left, float right) { return fmaxf(left, right); });
+        largest = row.largest(largest);
 
-        auto raise = [&](int slot, int offset) { return held[slot][offset] = fast_exp((held[slot][offset] - largest) * scale); };
+        auto raise = [&](int slot, int offset) { return held[slot][offset] = fast_exp(held[slot][offset] - largest, scale); };
         row.for_each_round([&](int first) {
-            if (!row.fits()) load(first);
+            if (!fits) load(first);
             row.for_each_element(first, [&](int slot, int offset) { sum += raise(slot, offset); });
         });
-        sum = team.reduce(sum, add);
+        sum = row.sum(sum);
 
         const float factor = sum == 0 ? 0.0f : 1.0f / sum;
         row.for_each_round([&](int first) {
-            if (!row.fits()) load(first), row.for_each_element(first, raise);
-            row.for_each_element(first, [&](int slot, int offset) { held[slot][offset] *= factor; });
-            row.store(out, held, first);
+            if (!fits) load(first), row.for_each_element(first, raise);
+            row.store(out, first, [&](int slot, int offset) { return held[slot][offset] * factor; });
         });
     });
 }
@@ -102,22 +122,20 @@ softmax(const Stack out, const Stack x, const Index index, const Schedule schedu
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 softmax_backward(const Stack out, const Stack probabilities, const Stack gradient, const Index index, const Schedule schedule, const float scale) {
     wait_for_earlier_kernels();
-    for_each_part(index, schedule, [&](const Team& team) {
-        const Row row{team};
+    for_each_row(index, schedule, [&](const auto& row, bool fits) {
         Held shares, held;
-        auto load = [&](int first) { row.load<FIRST>(shares, probabilities, first), row.load<SECOND>(held, gradient, first); };
+        auto load = [&](int first) { row.template load<FIRST>(shares, probabilities, first), row.template load<SECOND>(held, gradient, first); };
         auto weigh = [](float share, float value) { return share == 0 ? 0.0f : share * value; };
         float mean = 0;
         row.for_each_round([&](int first) {
             load(first);
             row.for_each_element(first, [&](int slot, int offset) { mean += weigh(shares[slot][offset], held[slot][offset]); });
         });
-        mean = team.reduce(mean, add);
+        mean = row.sum(mean);
 
         row.for_each_round([&](int first) {
-            if (!row.fits()) load(first);
-            row.for_each_element(first, [&](int slot, int offset) { held[slot][offset] = scale * weigh(shares[slot][offset], held[slot][offset] - mean); });
-            row.store(out, held, first);
+            if (!fits) load(first);
+            row.store(out, first, [&](int slot, int offset) { return scale * weigh(shares[slot][offset], held[slot][offset] - mean); });
         });
     });
 }

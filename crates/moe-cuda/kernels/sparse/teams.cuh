@@ -20,13 +20,14 @@ struct Team {
     int begin, end;
     int warp, warps;
 
-    // Merges a value of each thread, in a fixed order, and gives all the result.
-    template <class Merge> float reduce(float value, Merge merge) const {
+    // Merges a value of each thread, in a fixed order, and gives all the result. Each LANES of a warp have their own.
+    template <int LANES = 32, class Merge> float reduce(float value, Merge merge) const {
 #pragma unroll
-        for (int offset = 16; offset > 0; offset /= 2) value = merge(value, __shfl_xor_sync(ALL_LANES, value, offset));
+        for (int offset = LANES / 2; offset > 0; offset /= 2) value = merge(value, __shfl_xor_sync(ALL_LANES, value, offset));
         if (warps == 1) return value;
-        __shared__ float partial[WARPS];
-        if (lane_index() == 0) partial[warp] = value;
+        __shared__ float partials[32 / LANES][WARPS];
+        float* const partial = partials[lane_index() / LANES];
+        if (lane_index() % LANES == 0) partial[warp] = value;
         __syncthreads();
         value = partial[0];
 #pragma unroll

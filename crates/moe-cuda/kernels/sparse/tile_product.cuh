@@ -7,7 +7,7 @@
 #include "sparse.cuh"
 
 constexpr int TILE_ROWS = BLOCK < 64 ? BLOCK : 64, STEP = SAMPLED || BLOCK > 16 ? 32 : 16;
-constexpr int WARP_ROWS = TILE_ROWS < 32 ? TILE_ROWS : 32, WARP_COLUMNS = TILE_COLUMNS < 32 ? TILE_COLUMNS : 32;
+constexpr int WARP_ROWS = TILE_ROWS < 32 ? TILE_ROWS : 32, WARP_COLUMNS = TILE_COLUMNS < WARP_WIDTH ? TILE_COLUMNS : WARP_WIDTH;
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS, THREADS = 32 * TILE_ROWS / WARP_ROWS * WARPS_ACROSS;
 
 // Padded against bank conflicts.
@@ -43,11 +43,12 @@ template <int LINES, bool TRANSPOSED> struct Staged {
     void load(const Piece& piece) {
 #pragma unroll(ALIGNED ? 8 : 1)
         for (int first = 0; first < ROWS * CHUNKS; first += THREADS) {
-            const int row = (first + threadIdx.x) / CHUNKS, chunk = (first + threadIdx.x) % CHUNKS;
+            const int row = first / CHUNKS + threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
             if (ROWS * CHUNKS % THREADS != 0 && row >= ROWS) break;
             const int line = TRANSPOSED ? chunk * 8 : row, input = TRANSPOSED ? row : chunk * 8;
             if constexpr (ALIGNED) {
-                const char* from = piece.corner + row * piece.stack.strides[TRANSPOSED ? 3 : 2] + chunk * 16;
+                const int64 stride = piece.stack.strides[TRANSPOSED ? 3 : 2];
+                const char* from = piece.corner + (threadIdx.x / CHUNKS * stride + chunk * 16) + first / CHUNKS * stride;
                 copy_or_clear_async(shared_address(&chunks[row][chunk]), from, piece.has(line, input));
             } else {
                 auto element = [&](int offset) -> uint32 {
@@ -75,22 +76,24 @@ union Shared {
     Results results;
 };
 
-// Sums the products of `pieces_of(step)` into `shared.results`, which all threads may then read.
+// Sums the products of `pieces_of(step)`, which all threads call for each step in turn, into `shared.results`.
+// All threads may then read those.
 template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf pieces_of) {
     const int lane = lane_index();
     float sums[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
     // The steps before 0 only fill the ring.
-    for (int step = 1 - STAGES; step < steps; ++step) {
+    for (int step = 1 - STAGES, filling = 0; step < steps; ++step) {
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         if (const int ahead = step + STAGES - 1; ahead < steps) {
             const Pieces pieces = pieces_of(ahead);
-            shared.stages[ahead % STAGES].left.load(pieces.left);
-            shared.stages[ahead % STAGES].right.load(pieces.right);
+            shared.stages[filling].left.load(pieces.left);
+            shared.stages[filling].right.load(pieces.right);
         }
         commit_copies();
+        filling = filling + 1 == STAGES ? 0 : filling + 1;
         if (step < 0) continue;
-        const auto& stage = shared.stages[step % STAGES];
+        const auto& stage = shared.stages[filling];
 #pragma unroll
         for (int input = 0; input < STEP; input += 16) {
             uint32 right[WARP_COLUMNS / 16][4];

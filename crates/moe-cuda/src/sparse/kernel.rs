@@ -4,6 +4,7 @@ use std::ffi::CStr;
 
 use moe_core::DType;
 
+use super::softmax::part_rows;
 use crate::arguments::dtype_code;
 use crate::kernel::{Source, source};
 
@@ -41,6 +42,11 @@ impl Tiles {
     pub fn rows(block: usize) -> usize {
         block.min(64)
     }
+
+    /// `WARP_WIDTH`, the most columns that a warp takes.
+    fn warp_width(self, block: usize) -> usize {
+        if self.tensor_cores && block >= 64 { 64 } else { 32 }
+    }
 }
 
 /// `Operation` of elements.cu.
@@ -72,13 +78,17 @@ impl SparseKernel {
         let [out, first, second] = self.dtypes.map(|dtype| dtype_code(Some(dtype)) as usize);
         let own = match self.kind {
             Kind::CsrMatmul { width, span } => vec![("WIDTH", width), ("SPAN", span)],
-            Kind::CsrSampled { width } | Kind::Softmax { width } | Kind::SoftmaxBackward { width } => {
-                vec![("WIDTH", width)]
+            Kind::CsrSampled { width } => vec![("WIDTH", width)],
+            Kind::Softmax { width } | Kind::SoftmaxBackward { width } => {
+                vec![("WIDTH", width), ("PART_ROWS", part_rows(width))]
             }
-            Kind::Blocks(Tiles { sampled, columns, transposed: [left, right], tensor_cores, aligned }) => {
+            Kind::Blocks(
+                tiles @ Tiles { sampled, columns, transposed: [left, right], tensor_cores, aligned },
+            ) => {
                 vec![
                     ("SAMPLED", sampled.into()),
                     ("TILE_COLUMNS", columns),
+                    ("WARP_WIDTH", tiles.warp_width(self.block)),
                     ("LEFT_TRANSPOSED", left.into()),
                     ("RIGHT_TRANSPOSED", right.into()),
                     ("TENSOR_CORES", tensor_cores.into()),
@@ -92,7 +102,10 @@ impl SparseKernel {
 
     pub fn threads(&self) -> usize {
         match self.kind {
-            Kind::Blocks(tiles) => 32 * Tiles::rows(self.block).div_ceil(32) * tiles.columns.div_ceil(32),
+            Kind::Blocks(tiles) => {
+                32 * Tiles::rows(self.block).div_ceil(32)
+                    * tiles.columns.div_ceil(tiles.warp_width(self.block))
+            }
             _ => 256,
         }
     }

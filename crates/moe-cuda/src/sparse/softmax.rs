@@ -12,8 +12,13 @@ use crate::launch::launch;
 /// A row of more elements gets a whole block.
 const WARP_ELEMENTS: usize = 1024;
 
-fn schedule(index: contract::Index<'_, Cuda>, batches: usize) -> Schedule {
-    Schedule::up_to(index, [WARP_ELEMENTS / index.block, usize::MAX], batches, index.block)
+/// `PART_ROWS` of the kernel.
+pub(super) fn part_rows(width: usize) -> usize {
+    if width == 1 { 1 } else { 2 }
+}
+
+fn schedule(index: contract::Index<'_, Cuda>, batches: usize, width: usize) -> Schedule {
+    Schedule::up_to(index, [WARP_ELEMENTS / index.block, usize::MAX], batches, index.block / part_rows(width))
 }
 
 /// CSR's values never count as aligned, since their rows are single elements.
@@ -26,10 +31,10 @@ pub(super) fn forward(cuda: &Cuda, request: SoftmaxRequest<'_, Cuda>) -> Result<
         (cuda.arguments("softmax"), request);
     let (dtypes, batches, block) = ([out.dtype(), x.dtype(), x.dtype()], x.shape()[0], index.block);
     let (out, x) = (Stack::new(arguments, "out", out.view())?, Stack::new(arguments, "x", x)?);
-    let kernel =
-        Kernel::Sparse(SparseKernel { kind: Kind::Softmax { width: width_of(&[out, x]) }, dtypes, block });
+    let width = width_of(&[out, x]);
+    let kernel = Kernel::Sparse(SparseKernel { kind: Kind::Softmax { width }, dtypes, block });
     let (schedule, index, causal) =
-        (schedule(index, batches), Index::new(arguments, index, batches)?, i32::from(causal));
+        (schedule(index, batches, width), Index::new(arguments, index, batches)?, i32::from(causal));
     // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
     unsafe { launch!(cuda, kernel, schedule.blocks(), out, x, index, schedule, scale, causal) }
 }
@@ -41,9 +46,9 @@ pub(super) fn backward(cuda: &Cuda, request: SoftmaxBackwardRequest<'_, Cuda>) -
     let (out, gradient) =
         (Stack::new(arguments, "out", out.view())?, Stack::new(arguments, "gradient", gradient)?);
     let probabilities = Stack::new(arguments, "probabilities", probabilities)?;
-    let kind = Kind::SoftmaxBackward { width: width_of(&[out, gradient, probabilities]) };
-    let (schedule, index) = (schedule(index, batches), Index::new(arguments, index, batches)?);
-    let kernel = Kernel::Sparse(SparseKernel { kind, dtypes, block });
+    let width = width_of(&[out, gradient, probabilities]);
+    let (schedule, index) = (schedule(index, batches, width), Index::new(arguments, index, batches)?);
+    let kernel = Kernel::Sparse(SparseKernel { kind: Kind::SoftmaxBackward { width }, dtypes, block });
     // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
     unsafe { launch!(cuda, kernel, schedule.blocks(), out, probabilities, gradient, index, schedule, scale) }
 }
