@@ -73,7 +73,7 @@ fn sigmoid(value: f32) -> f32 { return sigmoids(vec4(value)).x; }
 
 // Two f16. The built-in may flush subnormals, and the host finds out whether it does.
 fn unpack_halves(word: u32) -> vec2<f32> {
-    if KEEPS_SUBNORMALS { return unpack2x16float(word); }
+    if HAS_EXACT_HALVES { return unpack2x16float(word); }
     let bits = vec2(word, word >> 16);
     let small = bitcast<vec2<u32>>(vec2<f32>(bits & vec2(0x3ffu)) * 0x1p-24f) | ((bits & vec2(0x8000u)) << vec2(16u));
     return select(unpack2x16float(word), bitcast<vec2<f32>>(small), (bits & vec2(0x7c00u)) == vec2(0u));
@@ -98,11 +98,12 @@ fn round_bits(bits: vec4<u32>, dropped: u32) -> vec4<u32> {
     return (bits + ((1u << (dropped - 1)) - 1) + ((bits >> vec4(dropped)) & vec4(1u))) >> vec4(dropped);
 }
 
-// Rounds to nearest even, which `pack2x16float` need not. FP8 saturates.
+// Rounds to nearest even, which `pack2x16float` does only on some drivers. FP8 saturates.
 fn encode(values: vec4<f32>, dtype: u32) -> vec4<u32> {
     let bits = bitcast<vec4<u32>>(values);
     if dtype == F32 { return bits; }
     if dtype == BF16 { return select(round_bits(bits, 16), vec4(0x7fffu), are_nan(values)); }
+    if dtype == F16 && HAS_EXACT_HALVES { return spread(Packet(pack2x16float(values.xy), pack2x16float(values.zw), 0, 0), 1); }
     let mantissa = select(select(2u, 3u, dtype == F8E4M3), 10u, dtype == F16);
     let bias = select(15u, 7u, dtype == F8E4M3);
     let highest = select(select(0x7bu, 0x7eu, dtype == F8E4M3), 0x7c00u, dtype == F16);

@@ -1,6 +1,6 @@
 //! Choosing an adapter, and opening its device.
 
-use moe_core::{DType, Error, ErrorKind, Result, Tensor};
+use moe_core::{DType, Error, ErrorKind, Result, Tensor, f16};
 use wgpu::{Adapter, DeviceType, Features};
 
 use crate::shader::sources;
@@ -63,16 +63,22 @@ fn choose() -> Result<Adapter> {
 }
 
 /// Refuses a version of lavapipe that ends a shader's loops after 65,535 rounds in all, which would give wrong results.
-/// Returns whether f16 subnormals survive unpacking.
+/// Returns whether the built-ins that pack and unpack f16 are exact.
 pub(crate) fn probe(wgpu: &Wgpu) -> Result<bool> {
-    let (rounds, answers) =
-        (if wgpu.is_software() { 70_000 } else { 0 }, Tensor::zeros(wgpu, DType::I32, &[2])?);
-    let launch = wgpu.launch("wgpu", sources!["probe"]).update("out", answers.view());
-    launch.number("rounds", rounds).bits("smallest", 1).run_flat(1, 1)?;
+    // Ties both ways, a value past one, a subnormal, the first overflow, and NaN.
+    let values = [2049.0, 2051.0, -2049.25, 1.5 * 2f32.powi(-24), 65520.0, f32::NAN];
+    let x = Tensor::from_slice(wgpu, &values, &[values.len()])?;
+    let answers = Tensor::zeros(wgpu, DType::I32, &[1 + values.len()])?;
+    let rounds = if wgpu.is_software() { 70_000 } else { 0 };
+    let launch = wgpu.launch("wgpu", sources!["probe"]).input("x", x.view()).update("out", answers.view());
+    launch.number("rounds", rounds).bits("zero", 0).run_flat(1, values.len())?;
     let answers = answers.to_vec::<i32>()?;
     if answers[0] != rounds as i32 {
         let wgpu::AdapterInfo { name, driver_info: driver, .. } = wgpu.context.device.adapter_info();
         return Err(unavailable(format!("{name} with {driver} ends long loops early; Mesa 26.2 does not")));
     }
-    Ok(answers[1] != 0)
+    Ok(values.iter().zip(&answers[1..]).all(|(&value, &bits)| {
+        let found = f32::from_bits(bits as u32);
+        found == f16::from_f32(value).to_f32() || (found.is_nan() && value.is_nan())
+    }))
 }

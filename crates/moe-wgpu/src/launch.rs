@@ -29,7 +29,7 @@ impl Wgpu {
     pub(crate) fn launch(&self, op: &'static str, sources: &[Source]) -> Launch<'_> {
         let shader = Shader { sources: sources.into(), ..Shader::default() };
         Launch { wgpu: self, op, shader, operands: Vec::new(), numbers: Vec::new(), overflow: None }
-            .constant("KEEPS_SUBNORMALS", self.keeps_subnormals)
+            .constant("HAS_EXACT_HALVES", self.has_exact_halves)
     }
 }
 

@@ -44,8 +44,8 @@ pub use memory::{WgpuBuffer, WgpuMemory};
 #[derive(Clone)]
 pub struct Wgpu {
     context: Arc<Context>,
-    /// Whether shaders may trust the built-in that unpacks f16.
-    keeps_subnormals: bool,
+    /// Whether shaders may trust the built-ins that pack and unpack f16.
+    has_exact_halves: bool,
 }
 
 /// Settings for [`Wgpu::with_options`].
@@ -79,7 +79,7 @@ impl Wgpu {
     pub fn with_options(options: WgpuOptions) -> Result<Self> {
         let (adapter, device, queue) = adapter::open(options)?;
         let wgpu = Self::from_device(&adapter, &device, &queue)?;
-        Ok(Self { keeps_subnormals: wgpu.keeps_subnormals && !options.portable, ..wgpu })
+        Ok(Self { has_exact_halves: wgpu.has_exact_halves && !options.portable, ..wgpu })
     }
 
     /// Runs on an application's `wgpu::Adapter`, `wgpu::Device` and `wgpu::Queue`, in order with its own submissions.
@@ -93,8 +93,8 @@ impl Wgpu {
             downcast(OP, "device", device)?,
             downcast(OP, "queue", queue)?,
         )?;
-        let wgpu = Self { context: Arc::new(context), keeps_subnormals: false };
-        Ok(Self { keeps_subnormals: adapter::probe(&wgpu)?, ..wgpu })
+        let wgpu = Self { context: Arc::new(context), has_exact_halves: false };
+        Ok(Self { has_exact_halves: adapter::probe(&wgpu)?, ..wgpu })
     }
 
     /// Whether the adapter runs on the CPU.

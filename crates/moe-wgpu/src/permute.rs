@@ -15,7 +15,7 @@ use crate::shader::{Source, sources};
 /// `DEPTH` of chunks.wgsl.
 const QUADS_PER_THREAD: usize = 4;
 /// The most threads that share a chunk.
-const MAX_SPAN: usize = 32;
+const MAX_SPAN: usize = 16;
 /// `THREADS` of pair_dot.wgsl.
 const DOT_THREADS: usize = 64;
 /// `BLOCKS` of scales.wgsl.

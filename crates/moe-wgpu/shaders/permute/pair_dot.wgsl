@@ -32,8 +32,9 @@ fn partial_dot(token: u32, row: u32, weight: f32) -> f32 {
 }
 
 fn dot_pairs(token: u32, sharer: u32) {
-    // What follows the end of a list is stale, so each sharer looks at every place up to there.
-    for (var place = 0u; place < given.top_k; place++) {
+    // What follows the end of a list is stale, so there each sharer looks at every place.
+    let is_listed = bool(given.is_listed);
+    for (var place = select(sharer, 0u, is_listed); place < given.top_k; place += select(given.sharers, 1u, is_listed)) {
         let pair = pair_at(token, place);
         if ends_list(pair) { break; }
         if place % given.sharers != sharer { continue; }

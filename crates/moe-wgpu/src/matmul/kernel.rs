@@ -18,8 +18,6 @@ const NARROW_TILE: [usize; 2] = [4, 32];
 /// The narrow kernel takes groups of up to this many rows on average, and any product with this few large tiles.
 const NARROW_ROWS: usize = 32;
 const NARROW_TILES: usize = 16;
-/// `STEP` of cooperative.wgsl.
-const COOPERATIVE_STEP: u32 = 32;
 
 impl Matrices {
     /// A launch that has their types.
@@ -29,15 +27,14 @@ impl Matrices {
         wgpu.launch(op, sources!["matmul/cooperative_directives"]).with(types).using_subgroups()
     }
 
-    /// `PARTS` and `PADDING` of cooperative.wgsl, if the device has the workgroup memory for it.
-    fn tiling(self, context: &Context) -> Option<(u32, u32)> {
+    /// The fastest `[PARTS, STEP, PADDING]` of cooperative.wgsl that the device has the workgroup memory for.
+    fn tiling(self, context: &Context) -> Option<[u32; 3]> {
         let parts = (THREADS as u32 / self.subgroup_width.max(1)).clamp(4, 2 * TILE as u32 / self.size);
-        let bytes =
-            |padding| 4 * TILE as u32 * (COOPERATIVE_STEP + padding) + 8 * parts * self.size * self.size;
-        let padding = [8, 0]
-            .into_iter()
-            .find(|&padding| bytes(padding) <= context.limits.max_compute_workgroup_storage_size);
-        padding.map(|padding| (parts, padding))
+        let fits = |&[_, step, padding]: &[u32; 3]| {
+            4 * TILE as u32 * (step + padding) + 32 * THREADS as u32
+                <= context.limits.max_compute_workgroup_storage_size
+        };
+        [[parts, 64, 8], [parts, 32, 8], [parts, 32, 0]].into_iter().find(fits)
     }
 }
 
@@ -81,14 +78,14 @@ impl<'a> Product<'a> {
         let are_f16 = self.factors.iter().all(|(_, factor)| factor.dtype() == DType::F16);
         let matrices = wgpu.context.matrices.filter(|_| in_quads && are_f16);
         let launch = match matrices.and_then(|matrices| Some((matrices, matrices.tiling(&wgpu.context)?))) {
-            Some((matrices, (parts, padding))) => matrices
+            Some((matrices, [parts, step, padding])) => matrices
                 .launch(wgpu, self.op)
                 .with(sources!["matmul/cooperative"])
                 .unrolled("$down", 2 * TILE / (parts * matrices.size) as usize)
                 .unrolled("$column", TILE / 2 / matrices.size as usize)
-                .unrolled("$slice", (COOPERATIVE_STEP / matrices.size) as usize)
                 .unrolled("$row", 4)
-                .unrolled("$element", 4)
+                .unrolled("$square", step as usize / 32)
+                .constant("STEP", step)
                 .constant("PARTS", parts)
                 .constant("PADDING", padding),
             None => wgpu.launch(self.op, sources!["matmul/portable"]),
