@@ -34,9 +34,10 @@ template <bool WIDE, bool PAIRS, class Each> void add_matrix_as(const Matrix& ma
     });
 }
 
-template <class Each> void add_extras(const Matmul& problem, const Tile& tile, Each each) {
+// Without OLD, the caller adds the old output itself.
+template <bool OLD = true, class Each> void add_extras(const Matmul& problem, const Tile& tile, Each each) {
 #pragma unroll 1
-    for (int is_old = !problem.bias.data; EXTRAS && is_old <= problem.add; ++is_old) {
+    for (int is_old = !problem.bias.data; EXTRAS && is_old <= (OLD && problem.add); ++is_old) {
         Matrix matrix = is_old ? problem.out_of(tile.group) : problem.bias;
         if (!is_old) matrix.data = matrix.at(tile.group, 0), matrix.row_stride = 0;
         const bool pairs = matrix.aligned && problem.outputs % 2 == 0;

@@ -13,6 +13,13 @@ inline int rank_in_cluster() {
     return rank;
 }
 
+// True in one lane, always the same. Unlike a test of the lane's index, it lets TMA's operands stay in uniform registers.
+inline bool is_elected() {
+    uint32 elected;
+    asm volatile("{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\nselp.u32 %0, 1, 0, elected;\n}" : "=r"(elected));
+    return elected;
+}
+
 inline void synchronize_cluster() { asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory"); }
 
 template <int COUNT> void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -31,11 +38,14 @@ struct Barrier {
     static void publish_initialization() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
     void wait(int parity) const {
+        asm volatile("{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra.uni again;\n}"
+                     ::"r"(address), "r"(parity) : "memory");
+    }
+    bool has_passed(int parity) const {
         uint32 done;
-        do {
-            asm volatile("{\n.reg .pred done;\nmbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done;\n}"
-                         : "=r"(done) : "r"(address), "r"(parity) : "memory");
-        } while (!done);
+        asm volatile("{\n.reg .pred done;\nmbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done;\n}"
+                     : "=r"(done) : "r"(address), "r"(parity) : "memory");
+        return done;
     }
     void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
     // Arrives at the same barrier of block `rank` of the cluster.
@@ -74,14 +84,19 @@ inline void load_box_to_both(uint32 to, const TensorMap& map, Corner corner, Bar
 }
 
 inline void store_box(const TensorMap& map, Corner corner, uint32 from) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-                 ::"l"(&map), CORNER, "r"(from) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map), CORNER, "r"(from) : "memory");
 }
 
 inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but PENDING of this thread's committed stores have left shared memory.
 template <int PENDING> void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+inline uint4 load_chunk(uint32 address) {
+    uint4 chunk;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(chunk.x), "=r"(chunk.y), "=r"(chunk.z), "=r"(chunk.w) : "r"(address) : "memory");
+    return chunk;
+}
 
 template <bool TRANSPOSED> void store_fragments(uint32 address, const uint32 (&fragments)[4]) {
 #define STORE(SUFFIX)                                                                         \

@@ -1,35 +1,38 @@
 // How the loading warpgroup of the Hopper matmul gathers tokens into a stage's two slabs, which TMA cannot do.
 //
-// A slab is 64 rows of 128 bytes. Eight threads cover a row, so the warpgroup takes 16 rows a pass.
-// `tops` are the first rows of output of the two slabs.
+// A slab is 64 rows of 128 bytes. Eight threads cover a row, so the warpgroup takes 16 rows a pass. Addresses are
+// worked out while the stage is still in use, because any time between its release and `copy` is time lost.
 #pragma once
-#include "ampere.cuh"
-#include "matmul.cuh"
+#include "hopper_tiles.cuh"
 
 constexpr int PASS_BYTES = 16 * 128;
 
 inline uint32 own_chunk(uint32 slabs) { return slabs + swizzled(threadIdx.x / 8, threadIdx.x % 8); }
+
+// Keeps an address in registers; the compiler would rather compute it where it is used.
+inline const char* pinned(const char* address) {
+    if (GATHERED) asm volatile("" : "+l"(address));
+    return address;
+}
 
 // The tokens are the tile's rows, and each step takes the next 64 of their columns.
 struct GatherRows {
     const char* sources[8];
     int passes = 0;
 
-    GatherRows(const Matmul& problem, const Tile& tile, const int (&tops)[2]) {
+    GatherRows(const Matmul& problem, const Tile& tile) {
         int tokens[8];
 #pragma unroll
         for (int pass = 0; pass < 8; ++pass) {
-            const int row = tops[pass / 4] + pass % 4 * 16 + threadIdx.x / 8;
+            const int row = tile.row + pass * 16 + threadIdx.x / 8;
             tokens[pass] = problem.source_row(min(row, tile.end - 1));
             passes += row < tile.end;
         }
 #pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
-            sources[pass] = problem.x.at((uint32)tokens[pass], 0) + threadIdx.x % 8 * 16;
-            // Keeps the address in registers; the compiler would rather compute it again at every step.
-            if (GATHERED) asm volatile("" : "+l"(sources[pass]));
-        }
+        for (int pass = 0; pass < 8; ++pass) sources[pass] = pinned(problem.x.at((uint32)tokens[pass], 0) + threadIdx.x % 8 * 16);
     }
+
+    void prepare(const Matmul&, const Tile&, int) {}
 
     void copy(const Matmul& problem, const Tile&, uint32 slabs, int input) const {
         const bool inside = input + threadIdx.x % 8 * 8 < problem.inputs;
@@ -45,31 +48,32 @@ struct GatherRows {
 //
 // A warp needs 16 tokens a step. Its lanes look up those of two steps at once, two steps before they are needed.
 struct GatherInputs {
-    // In bytes, and negative if the slab is past the output's end.
-    int64 columns[2];
-    int tokens = 0, pairs_ahead;
+    const char* sources[4];
+    int column, tokens = 0, pairs_ahead;
 
-    GatherInputs(const Matmul& problem, const Tile& tile, const int (&tops)[2]) : pairs_ahead(look_up(problem, tile, tile.input)) {
-#pragma unroll
-        for (int slab = 0; slab < 2; ++slab) columns[slab] = tops[slab] < tile.end ? 2ll * min(tops[slab] + (int)threadIdx.x % 8 * 8, tile.end - 8) : -1;
-    }
+    GatherInputs(const Matmul& problem, const Tile& tile) : column(tile.row + threadIdx.x % 8 * 8), pairs_ahead(look_up(problem, tile, tile.input)) {}
 
     static int look_up(const Matmul& problem, const Tile& tile, int first) {
         const int input = first + lane_index() / 4 * 16 + threadIdx.x / 32 * 4 + lane_index() % 4;
         return GATHERED ? problem.pair_of_row[max(min(input, tile.input_end - 1), 0)] : 0;
     }
 
-    void copy(const Matmul& problem, const Tile& tile, uint32 slabs, int input) {
-        const int is_odd = (input - tile.input) / 64 % 2;
-        if (!is_odd) tokens = (uint32)max(pairs_ahead, 0) / problem.top_k, pairs_ahead = look_up(problem, tile, input + 128);
+    void prepare(const Matmul& problem, const Tile& tile, int input) {
+        const int is_odd = (uint32)(input - tile.input) / STEP % 2;
+        if (!is_odd) tokens = (uint32)max(pairs_ahead, 0) / problem.top_k, pairs_ahead = look_up(problem, tile, input + 2 * STEP);
 #pragma unroll
         for (int pass = 0; pass < 4; ++pass) {
-            const char* source = problem.x.at((uint32)__shfl_sync(ALL_LANES, tokens, is_odd * 16 + pass * 4 + lane_index() / 8), 0);
-            const bool inside = input + pass * 16 + (int)threadIdx.x / 8 < tile.input_end;
+            const uint32 token = __shfl_sync(ALL_LANES, tokens, is_odd * 16 + pass * 4 + lane_index() / 8);
+            sources[pass] = pinned(problem.x.at(token, 0) + 2ll * column);
+        }
+    }
+
+    void copy(const Matmul&, const Tile& tile, uint32 slabs, int input) const {
 #pragma unroll
-            for (int slab = 0; slab < 2; ++slab) {
-                if (columns[slab] >= 0) copy_or_clear_async(own_chunk(slabs) + (slab * 4 + pass) * PASS_BYTES, source + columns[slab], inside);
-            }
+        for (int index = 0; index < 8; ++index) {
+            const int pass = index / 2, slab = index % 2;
+            const bool inside = input + pass * 16 + (int)threadIdx.x / 8 < tile.input_end;
+            if (column + slab * SLAB < tile.end) copy_or_clear_async(own_chunk(slabs) + (slab * 4 + pass) * PASS_BYTES, sources[pass] + slab * 128, inside);
         }
     }
 };

@@ -15,7 +15,7 @@ struct Tokens {
 
 // What turns a token's logits into probabilities. A whole warp makes it.
 struct Scores {
-    Softmax softmax;
+    Softmax<> softmax;
     float divisor = 1;
 
     void measure(const Tokens& tokens, int64 token) {

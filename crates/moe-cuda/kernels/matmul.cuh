@@ -91,6 +91,7 @@ constexpr int BAND = 8;
 struct Tile {
     int group, row, end, column, input, input_end;
 
+    Tile() = default;
     Tile(const Matmul& problem, const Place& place, int rows_above, int column) : group(place.group), column(column) {
         const int start = RAGGED_INPUTS ? 0 : place.start;
         row = start + rows_above, end = start + problem.rows_of(place.length);
@@ -98,16 +99,30 @@ struct Tile {
     }
 };
 
-// Calls `body(tile)` for this block's share of the tiles of ROWS x COLUMNS outputs.
-template <int ROWS, int COLUMNS, class Body> void for_each_tile(const Matmul& problem, Body body) {
-    const int across = divide_up(problem.outputs, COLUMNS);
+// This block's share of the tiles of ROWS x COLUMNS outputs.
+template <int ROWS, int COLUMNS> struct Tiles {
     GroupCursor cursor;
-    Place place;
-    auto blocks_of = [&](int length) { return divide_up(problem.rows_of(length), ROWS); };
-    auto tiles_of = [&](int length) { return blocks_of(length) * across; };
-    for (int unit = blockIdx.x; cursor.seek(problem.groups, unit, tiles_of, place); unit += gridDim.x) {
-        const int top = place.unit / (BAND * across) * BAND, within = place.unit - top * across;
-        const int height = min(BAND, blocks_of(place.length) - top);
-        body(Tile(problem, place, (top + within % height) * ROWS, within / height * COLUMNS));
+    int unit = blockIdx.x;
+
+    bool next(const Matmul& problem, Tile& tile) {
+        const int across = divide_up(problem.outputs, COLUMNS);
+        auto blocks_of = [&](int length) { return divide_up(problem.rows_of(length), ROWS); };
+        Place place;
+        if (!cursor.seek(problem.groups, unit, [&](int length) { return blocks_of(length) * across; }, place)) return false;
+        unit += gridDim.x;
+        int block = 0, column = place.unit;
+        // Decoding has one block of rows, and tiles too small to pay for these divisions.
+        if (blocks_of(place.length) > 1) {
+            const int top = place.unit / (BAND * across) * BAND, within = place.unit - top * across;
+            const int height = min(BAND, blocks_of(place.length) - top);
+            block = top + within % height, column = within / height;
+        }
+        tile = Tile(problem, place, block * ROWS, column * COLUMNS);
+        return true;
     }
+};
+
+template <int ROWS, int COLUMNS, class Body> void for_each_tile(const Matmul& problem, Body body) {
+    Tiles<ROWS, COLUMNS> tiles;
+    for (Tile tile; tiles.next(problem, tile);) body(tile);
 }

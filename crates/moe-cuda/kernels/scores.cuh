@@ -1,4 +1,4 @@
-// From logits to scores, by a whole warp.
+// From logits to scores, by a team of adjacent lanes.
 #pragma once
 #include "prelude.cuh"
 
@@ -17,16 +17,23 @@ inline uint32 key_of(float value) {
 
 inline float value_of(uint32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
-struct Softmax {
+// Calls `body(token)` for the share of each team of LANES. Teams past the last token repeat it, so a warp stays whole.
+template <int LANES, class Body> void for_each_token(int tokens, Body body) {
+    for (int64 first = warp_in_grid() * (32 / LANES); first < tokens; first += warps_in_grid() * (32 / LANES)) {
+        body(min(first + lane_index() / LANES, tokens - 1ll));
+    }
+}
+
+template <int LANES = 32> struct Softmax {
     float largest = 0, sum = 0;
 
     template <class Logit> void measure(int count, Logit logit) {
         uint32 key = key_of(-infinity());
-        for (int index = lane_index(); index < count; index += 32) key = max(key, key_of(logit(index)));
-        largest = value_of(warp_max(key));
+        for (int index = threadIdx.x % LANES; index < count; index += LANES) key = max(key, key_of(logit(index)));
+        largest = value_of(warp_max<LANES>(key));
         float partial = 0;
-        for (int index = lane_index(); index < count; index += 32) partial += power(logit(index));
-        sum = warp_sum(partial);
+        for (int index = threadIdx.x % LANES; index < count; index += LANES) partial += power(logit(index));
+        sum = warp_sum<LANES>(partial);
     }
 
     // Written so that infinite logits give no NaN.

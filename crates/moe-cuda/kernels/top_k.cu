@@ -1,5 +1,5 @@
-// The whole router, a warp for each token: scores, the group mask, the choice and the weights.
-// The host defines LOGITS, their dtype, and GROUPED.
+// The whole router, a team of lanes for each token: scores, the group mask, the choice and the weights.
+// The host defines LOGITS, their dtype; GROUPED; and TEAM, which is a whole warp if there are groups or more choices than that.
 #include "scores.cuh"
 
 // Groups need the keys of other lanes. Those past these counts are computed again whenever they are needed.
@@ -11,24 +11,32 @@ inline uint64 rank_of(uint32 key, int index) { return (uint64)key << 32 | (uint3
 // Calls `visit(place, index)` for the best `wanted` of `count` keys, best first. Returns the last one's rank.
 template <class Key, class Visit> uint64 select(int count, int wanted, Key key, Visit visit) {
     // Each lane queues the best few of its keys, and scans them again only when those have all won.
-    constexpr int QUEUED = 4;
+    // A batch of keys is loaded together.
+    constexpr int QUEUED = 4, BATCH = GROUPED ? 1 : TEAM == 32 ? 4 : 8;
     uint64 queue[QUEUED] = {}, last = ~0ull;
     bool has_more = true;
     for (int place = 0; place < wanted; ++place) {
         if (has_more && queue[0] == 0) {
 #pragma unroll 1
-            for (int index = lane_index(); index < count; index += 32) {
-                uint64 rank = rank_of(key(index), index);
-                if (rank >= last) continue;
+            for (int first = threadIdx.x % TEAM; first < count; first += TEAM * BATCH) {
+                uint32 keys[BATCH];
 #pragma unroll
-                for (uint64& queued : queue) {
-                    const uint64 lower = min(queued, rank);
-                    queued = max(queued, rank), rank = lower;
+                for (int slot = 0; slot < BATCH; ++slot) keys[slot] = key(min(first + slot * TEAM, count - 1));
+#pragma unroll
+                for (int slot = 0; slot < BATCH; ++slot) {
+                    uint64 rank = rank_of(keys[slot], first + slot * TEAM);
+                    if (rank >= last || first + slot * TEAM >= count) rank = 0;
+#pragma unroll
+                    for (uint64& queued : queue) {
+                        const bool wins = rank > queued;
+                        const uint64 lower = wins ? queued : rank;
+                        queued = wins ? rank : queued, rank = lower;
+                    }
                 }
             }
-            has_more = count > 32 * QUEUED && queue[QUEUED - 1] != 0;
+            has_more = count > TEAM * QUEUED && queue[QUEUED - 1] != 0;
         }
-        const uint32 high = warp_max(queue[0] >> 32), low = warp_max(queue[0] >> 32 == high ? (uint32)queue[0] : 0);
+        const uint32 high = warp_max<TEAM>(queue[0] >> 32), low = warp_max<TEAM>(queue[0] >> 32 == high ? (uint32)queue[0] : 0);
         last = (uint64)high << 32 | low;
         if (queue[0] == last) {
 #pragma unroll
@@ -43,19 +51,18 @@ template <int WARPS> void choose(const Matrix& ids, const Matrix& weights, const
     __shared__ uint32 caches[WARPS][CACHED_EXPERTS + CACHED_GROUPS];
     uint32* const expert_keys = caches[threadIdx.x / 32];
     uint32* const group_keys = expert_keys + CACHED_EXPERTS;
-    const int lane = lane_index();
+    const int lane = threadIdx.x % TEAM;
     wait_for_earlier_kernels();
 
-    for (int64 token = warp_in_grid(); token < tokens; token += warps_in_grid()) {
+    for_each_token<TEAM>(tokens, [&](int64 token) {
         auto logit = [&](int expert) { return load_float(logits.at(token, expert), LOGITS); };
-        Softmax softmax;
+        Softmax<TEAM> softmax;
         if (!gate.is_sigmoid && !(gate.renormalize && gate.ranks_by_logit)) softmax.measure(gate.experts, logit);
         auto score = [&](float value) { return gate.is_sigmoid ? sigmoid(value) : softmax(value); };
 
-        auto compute_key = [&](int expert) {
-            if (gate.ranks_by_logit) return key_of(logit(expert));
-            return key_of(__fadd_rn(score(logit(expert)), bias.data ? *(const float*)bias.at(0, expert) : 0.0f));
-        };
+        auto logit_key = [&](int expert) { return key_of(logit(expert)); };
+        auto score_key = [&](int expert) { return key_of(__fadd_rn(score(logit(expert)), bias.data ? *(const float*)bias.at(0, expert) : 0.0f)); };
+        auto compute_key = [&](int expert) { return gate.ranks_by_logit ? logit_key(expert) : score_key(expert); };
         // A lane keeps its first choice in a register, and any later ones in the output.
         int first_choice = 0;
         auto record = [&](int place, int expert) {
@@ -85,9 +92,8 @@ template <int WARPS> void choose(const Matrix& ids, const Matrix& weights, const
                 return rank_of(group_key(expert / size), expert / size) >= cut ? expert_key(expert) : 0;
             };
             select(gate.experts, gate.top_k, masked_key, record);
-        } else {
-            select(gate.experts, gate.top_k, compute_key, record);
-        }
+        } else if (gate.ranks_by_logit) select(gate.experts, gate.top_k, logit_key, record);
+        else select(gate.experts, gate.top_k, score_key, record);
         if (lane < gate.top_k) *(int*)ids.at(token, lane) = first_choice;
 
         const float first_logit = logit(first_choice);
@@ -96,14 +102,14 @@ template <int WARPS> void choose(const Matrix& ids, const Matrix& weights, const
         if (gate.renormalize && gate.is_sigmoid) {
             float partial = 0;
             for (int place = lane; place < gate.top_k; place += 32) partial += sigmoid(chosen_logit(place));
-            divisor = warp_sum(partial) + 1e-20f;
+            divisor = warp_sum<TEAM>(partial) + 1e-20f;
         } else if (gate.renormalize) {
             softmax.measure(gate.top_k, chosen_logit);
         }
         for (int place = lane; place < gate.top_k; place += 32) {
             *(float*)weights.at(token, place) = score(chosen_logit(place)) / divisor * gate.scale;
         }
-    }
+    });
 }
 
 extern "C" __global__ void __launch_bounds__(256, 4)

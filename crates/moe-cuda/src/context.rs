@@ -128,19 +128,30 @@ impl Context {
 
     /// Makes this GPU current on this thread until the guard drops, and then restores the caller's.
     pub fn enter(&self) -> Result<Current> {
-        // SAFETY: the context is retained for as long as `self` lives.
-        check(unsafe { sys::cuCtxPushCurrent_v2(self.handle) }, "selecting the GPU")?;
-        Ok(Current(PhantomData))
+        let mut current = null_mut();
+        // SAFETY: `current` is writable.
+        check(unsafe { sys::cuCtxGetCurrent(&mut current) }, "selecting the GPU")?;
+        let is_pushed = current != self.handle;
+        if is_pushed {
+            // SAFETY: the context is retained for as long as `self` lives.
+            check(unsafe { sys::cuCtxPushCurrent_v2(self.handle) }, "selecting the GPU")?;
+        }
+        Ok(Current { is_pushed, _thread: PhantomData })
     }
 }
 
 /// See [`Context::enter`]. It stays on its thread.
-pub(crate) struct Current(PhantomData<*const ()>);
+pub(crate) struct Current {
+    is_pushed: bool,
+    _thread: PhantomData<*const ()>,
+}
 
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: this undoes the push that made the guard, on the same thread.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        if self.is_pushed {
+            // SAFETY: this undoes the push that made the guard, on the same thread.
+            unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        }
     }
 }
 

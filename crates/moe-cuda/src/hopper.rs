@@ -4,6 +4,7 @@ use cudarc::driver::sys;
 use moe_core::{DType, Result};
 
 use crate::Cuda;
+use crate::activation::Function;
 use crate::arguments::{Matrix, dtype_code};
 use crate::context::check;
 use crate::kernel::Kernel;
@@ -15,20 +16,57 @@ const BOX_COLUMNS: u32 = 64;
 const SLAB_ROWS: u32 = 64;
 const STRIP_ROWS: u32 = 16;
 const BLOCK_ROWS: usize = 128;
+const CLUSTERED_ROWS: usize = BLOCK_ROWS * 3 / 4;
 const SHARED_LIMIT: usize = 227 << 10;
 /// The output strips, the barriers, and room to align.
-const SHARED_OVERHEAD: usize = (32 << 10) + 256 + 1024;
+const SHARED_OVERHEAD: usize = (32 << 10) + 1024 + 1024;
 const MAX_STRIDE: i64 = 1 << 40;
 /// See `ragged_corner` in the kernel. Their product is 2^64.
 const RAGGED_ROWS: i64 = 1 << 30;
 const RAGGED_STRIDE: i64 = 1 << 34;
 
-/// `Exit` of matmul_hopper.cu.
+/// `Exit` of hopper_outbox.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Exit {
     Direct,
     Strips,
     TransposedStrips,
+    /// The results are the gradient of this function's, and go back through it.
+    ThroughActivation(Function),
+}
+
+impl Exit {
+    /// The kernel's `EXIT`, and the function that it goes back through.
+    pub fn code(self) -> (usize, Function) {
+        match self {
+            Self::Direct => (0, Function::default()),
+            Self::Strips => (1, Function::default()),
+            Self::TransposedStrips => (2, Function::default()),
+            Self::ThroughActivation(function) => (3, function),
+        }
+    }
+}
+
+/// `Outputs` of hopper_outbox.cuh.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Outputs {
+    /// Of the output, and of what is kept.
+    maps: [sys::CUtensorMap; 2],
+    routing_weights: Matrix,
+    weighted: Matrix,
+    dots: Matrix,
+}
+
+impl Outputs {
+    fn mapped(maps: [sys::CUtensorMap; 2]) -> Self {
+        Self { maps, ..Self::routed(Matrix::default(), Matrix::default(), Matrix::default()) }
+    }
+
+    /// For [`Exit::ThroughActivation`].
+    pub fn routed(routing_weights: Matrix, weighted: Matrix, dots: Matrix) -> Self {
+        Self { maps: [UNUSED_MAP; 2], routing_weights, weighted, dots }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,7 +83,7 @@ impl Tiling {
         &[64, 128, 256][usize::from(variant.form != Form::Plain || variant.function.gated)..]
     }
 
-    fn choose(product: &Product, multiprocessors: usize) -> Self {
+    pub fn choose(product: &Product, multiprocessors: usize) -> Self {
         let Product { problem, variant, .. } = *product;
         let widths = Self::widths(variant);
         // Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
@@ -54,13 +92,14 @@ impl Tiling {
                 && 4 * product.max_tiles(BLOCK_ROWS, variant.outputs_of(weights)) >= 3 * multiprocessors
         };
         let weights = widths.iter().copied().rfind(pays).unwrap_or(widths[0]);
-        // Sharing weights helps only where a group has rows for both blocks.
+        // Sharing weights helps once some groups have rows for both blocks. Apart, a full block and a nearly empty one
+        // drift, and each reads the weights from memory.
         let mean_rows = if variant.form == Form::WeightGradient {
             problem.height
         } else {
             problem.groups.rows / problem.groups.count
         };
-        Self { weights, cluster: if mean_rows as usize >= 2 * BLOCK_ROWS { 2 } else { 1 } }
+        Self { weights, cluster: if mean_rows as usize >= CLUSTERED_ROWS { 2 } else { 1 } }
     }
 
     fn stage_bytes(&self) -> usize {
@@ -76,7 +115,7 @@ impl Tiling {
     }
 
     #[cfg(test)]
-    pub fn all(variant: Variant) -> impl Iterator<Item = Self> {
+    pub fn all(variant: Variant) -> impl Iterator<Item = Self> + Clone {
         Self::widths(variant).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
     }
 }
@@ -212,10 +251,24 @@ impl Product {
     }
 
     pub fn launch_on_hopper(&self, cuda: &Cuda, element: DType) -> Result<()> {
-        let (Self { problem, variant, .. }, multiprocessors) = (*self, cuda.context.multiprocessors);
-        let (tiling, [x, weights]) = (Tiling::choose(self, multiprocessors), self.operands());
         let _current = cuda.context.enter()?;
-        let (exit, output_maps) = self.exit(element)?;
+        let (exit, maps) = self.exit(element)?;
+        let tiling = Tiling::choose(self, cuda.context.multiprocessors);
+        // SAFETY: `exit` chose a way that suits the outputs, and built its maps.
+        unsafe { self.launch_tiled(cuda, tiling, exit, Outputs::mapped(maps)) }
+    }
+
+    /// # Safety
+    /// The product must suit the kernel, and its output and `outputs` must be as `exit` needs them.
+    pub unsafe fn launch_tiled(
+        &self,
+        cuda: &Cuda,
+        tiling: Tiling,
+        exit: Exit,
+        outputs: Outputs,
+    ) -> Result<()> {
+        let (Self { problem, variant, dtypes: [_, element, _] }, [x, weights]) = (*self, self.operands());
+        let (_current, multiprocessors) = (cuda.context.enter()?, cuda.context.multiprocessors);
         let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
         let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
         let weights_map = weights.tensor_map([BOX_COLUMNS, box_rows])?;
@@ -224,6 +277,6 @@ impl Product {
         let kernel = Kernel::MatmulHopper { variant, element, tiling, exit };
         // SAFETY: the parameters are those of matmul_hopper.cu, and each map that this variant uses is built.
         // TMA clips to the maps; the kernel clips its other accesses to the groups, which lie within the rows.
-        unsafe { launch!(cuda, kernel, blocks, problem, output_maps, x_map, weights_map) }
+        unsafe { launch!(cuda, kernel, blocks, problem, outputs, x_map, weights_map) }
     }
 }

@@ -56,9 +56,9 @@ pub(crate) struct Matmul {
     pub group_stride: i64,
     scales_group_stride: i64,
     pub groups: GroupTable,
-    pair_of_row: u64,
-    activation: Constants,
-    top_k: i32,
+    pub pair_of_row: u64,
+    pub activation: Constants,
+    pub top_k: i32,
     pub inputs: i32,
     pub outputs: i32,
     pub height: i32,
@@ -191,13 +191,23 @@ impl Product {
         row_blocks.saturating_mul((outputs as usize).div_ceil(tile_outputs))
     }
 
+    fn suits_tensor_cores(&self, cuda: &Cuda) -> bool {
+        let [_, element, of_weights] = self.dtypes;
+        (self.variant.packing.is_some() || element == of_weights)
+            && element.size() == 2
+            && cuda.context.target.features >= 80
+    }
+
+    pub fn can_run_on_hopper(&self, cuda: &Cuda) -> bool {
+        self.suits_tensor_cores(cuda)
+            && self.variant.packing.is_none()
+            && cuda.context.target.has_wgmma()
+            && self.suits_hopper()
+    }
+
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
-        let (Self { problem, variant, dtypes: [_, element, of_weights] }, target) =
-            (*self, cuda.context.target);
-        let is_packed = variant.packing.is_some();
-        let on_tensor_cores =
-            (is_packed || element == of_weights) && element.size() == 2 && target.features >= 80;
-        let on_hopper = on_tensor_cores && !is_packed && target.has_wgmma() && self.suits_hopper();
+        let Self { problem, variant, dtypes: [_, element, _] } = *self;
+        let (on_tensor_cores, on_hopper) = (self.suits_tensor_cores(cuda), self.can_run_on_hopper(cuda));
         if self.suits_narrow(cuda, on_tensor_cores, on_hopper) {
             return self.launch_narrow(cuda, on_tensor_cores);
         }

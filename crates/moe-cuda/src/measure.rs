@@ -14,8 +14,9 @@ use crate::launch::launch;
 
 /// Several times any card's L2.
 const FLUSH_BYTES: usize = 256 << 20;
-/// Longer than the host takes to queue a layer.
-const HOLD_NANOSECONDS: u64 = 500_000;
+/// Longer than any host takes to queue a layer. A card at its power limit runs faster after a longer rest, so the
+/// peers' scripts hold it for as long.
+const HOLD_NANOSECONDS: u64 = 4_000_000;
 
 /// A timestamp in the stream. It lives while its context is current.
 struct Event(sys::CUevent);

@@ -56,8 +56,9 @@ impl Product {
             .find(|&warps| warps <= wanted && (on_tensor_cores || warps < 16))
             .unwrap_or(1);
         let kernel = Kernel::MatmulNarrow(Narrow { variant, dtypes: [x, weights], on_tensor_cores, warps });
+        let resident = WARPS_PER_MULTIPROCESSOR.div_ceil(warps) * cuda.context.multiprocessors;
         // SAFETY: the kernel takes one `Matmul`. The core checked its shapes, groups lie within their rows, and
         // `suits_narrow` checked the alignment.
-        unsafe { launch!(cuda, kernel, tiles.min(256 / warps * cuda.context.multiprocessors), problem) }
+        unsafe { launch!(cuda, kernel, tiles.min(resident), problem) }
     }
 }

@@ -10,7 +10,7 @@ use crate::Cuda;
 use crate::arguments::{Arguments, Matrix};
 use crate::counting_sort::{Sizes, histograms_length};
 use crate::kernel::{IndexKernel, Kernel};
-use crate::launch::{blocks_for_warps, launch};
+use crate::launch::{blocks_for_threads, blocks_for_warps, launch};
 
 /// What `route` of top_k.cu takes: a token for each of its warps, and the size of its table.
 const MAX_ROUTED_TOKENS: usize = 16;
@@ -88,6 +88,11 @@ pub(crate) fn is_sigmoid(arguments: Arguments<'_>, score: Score) -> Result<i32> 
 }
 
 impl Cuda {
+    /// The lanes that share a token. Small teams waste fewer, but take longer unless the tokens fill the card.
+    fn team_for(&self, tokens: usize, top_k: usize) -> usize {
+        if tokens < 16 * self.context.multiprocessors { 32 } else { top_k.next_power_of_two().clamp(8, 32) }
+    }
+
     /// The ids, the weights, the logits and the bias.
     fn top_k_arguments(&self, request: &TopKRequest<'_, Self>) -> Result<([Matrix; 4], Gate)> {
         let arguments = self.arguments("top_k");
@@ -108,10 +113,21 @@ impl RoutingOps for Cuda {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
         let ([ids, weights, logits, bias], gate) = self.top_k_arguments(&request)?;
         let (tokens, grouped) = (request.logits.shape()[0], request.rule.groups.is_some());
-        let kernel = Kernel::TopK { logits: request.logits.dtype(), grouped };
+        let team = if grouped { 32 } else { self.team_for(tokens, request.rule.top_k) };
+        let kernel = Kernel::TopK { logits: request.logits.dtype(), grouped, team };
         // SAFETY: the parameters are those of top_k.cu, and the core checked the shapes and the gate.
         unsafe {
-            launch!(self, kernel, blocks_for_warps(tokens), ids, weights, logits, bias, gate, tokens as i32)
+            launch!(
+                self,
+                kernel,
+                blocks_for_threads(tokens * team),
+                ids,
+                weights,
+                logits,
+                bias,
+                gate,
+                tokens as i32
+            )
         }
     }
 
@@ -156,10 +172,23 @@ impl RoutingOps for Cuda {
         );
         let (gradient, logits) =
             (arguments.matrix("gradient", request.gradient)?, arguments.matrix("logits", request.logits)?);
-        let (ids, blocks) = (arguments.matrix("experts", request.experts)?, blocks_for_warps(tokens));
+        let (ids, team) =
+            (arguments.matrix("experts", request.experts)?, self.team_for(tokens, request.rule.top_k));
+        let blocks = blocks_for_threads(tokens * team);
         // SAFETY: the parameters are those of top_k_backward.cu, which checks each id, and the core checked the shapes.
         unsafe {
-            launch!(self, Kernel::TopKBackward, blocks, out, base, gradient, logits, ids, gate, tokens as i32)
+            launch!(
+                self,
+                Kernel::TopKBackward { team },
+                blocks,
+                out,
+                base,
+                gradient,
+                logits,
+                ids,
+                gate,
+                tokens as i32
+            )
         }
     }
 

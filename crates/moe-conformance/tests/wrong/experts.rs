@@ -146,4 +146,8 @@ impl ActivationOps for Naive {
     }
 }
 
-impl ExpertsOps for Naive {}
+impl ExpertsOps for Naive {
+    fn gathers_beforehand(&self, shape: moe_core::contract::ExpertsShape) -> bool {
+        shape.hidden.is_multiple_of(2)
+    }
+}

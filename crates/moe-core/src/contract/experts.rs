@@ -4,7 +4,7 @@ use super::{
     ActivateBackwardRequest, ActivateRequest, ActivationOps, BiasGradientRequest, ConvertRequest, Device,
     MatmulOps, MatmulRequest, PermuteOps, PermuteRequest, RoutedRows, Runs, WeightGradientRequest,
 };
-use crate::{DType, Error, Experts, Layout, Result, Routing, View, ViewMut, Weights};
+use crate::{Activation, DType, Error, Experts, Layout, Result, Routing, View, ViewMut, Weights};
 
 /// The experts of a layer. An empty `impl` works; to fuse steps, override a method together with its scratch.
 ///
@@ -42,10 +42,17 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
         })
     }
 
+    /// Whether [`experts_backward`](Self::experts_backward) should copy tokens into the order of the rows, for its
+    /// products to read. It must not turn false as rows are added.
+    fn gathers_beforehand(&self, _shape: ExpertsShape) -> bool {
+        false
+    }
+
     /// The scratch that [`experts_backward`](Self::experts_backward) will be given. Its buffers are shared, in
     /// order, with those of the forward pass.
     fn experts_backward_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        let mut layouts = [shape.width, shape.width.max(shape.hidden), shape.projected]
+        let sorted = if self.gathers_beforehand(shape) { shape.hidden } else { 0 };
+        let mut layouts = [shape.width, shape.width.max(shape.hidden), shape.projected, sorted]
             .map(|columns| shape.rows_of(columns))
             .into_iter()
             .collect::<Result<Vec<_>>>()?;
@@ -60,18 +67,11 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
     fn experts_backward(&self, request: ExpertsBackwardRequest<'_, Self>) -> Result<()> {
         let ExpertsBackwardRequest { mut gradients, gradient, pre_activation, inputs, mut scratch } = request;
         let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
-        let [weighted, shared, projected, offsets] = scratch.as_mut_slice() else {
+        let [weighted, shared, projected, sorted, offsets] = scratch.as_mut_slice() else {
             return Err(foreign_scratch());
         };
         let (gathered, groups) = (Runs::Gathered(routing), Runs::Groups(routing.groups()));
 
-        let mut activated = packed(shared, experts.width())?;
-        self.grouped_matmul(MatmulRequest::new(
-            activated.view_mut(),
-            gradient,
-            experts.down().transposed()?,
-            gathered,
-        ))?;
         // An expert's output holds its bias, so a routing weight's gradient holds `dot(bias, gradient)`.
         let bias = experts.down_bias().filter(|_| gradients.weights.is_some());
         if let Some(bias) = bias {
@@ -83,26 +83,30 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
                 gathered,
             ))?;
         }
-        self.activate_backward(ActivateBackwardRequest {
+        let (gradient_rows, runs) = rows_of(self, sorted, gradient, routing)?;
+        self.pre_activation_gradient(PreActivationGradientRequest {
             out: projected.into(),
-            gradient: activated.view(),
-            x: pre_activation,
+            gradient: gradient_rows,
+            runs,
+            down: experts.down().transposed()?,
+            pre_activation,
             activation: experts.activation(),
-            routed: Some(RoutedRows {
+            routed: RoutedRows {
                 routing,
                 weights,
                 weighted: gradients.down.is_some().then(|| weighted.view_mut()),
                 weights_gradient: gradients.weights.as_mut().map(ViewMut::view_mut),
                 offsets: bias.map(|_| offsets.view()),
-            }),
+            },
+            scratch: packed(shared, experts.width())?,
         })?;
 
         let projected = projected.view();
         if let Some(out) = gradients.down {
             self.weight_gradient(WeightGradientRequest::new(
                 out,
-                [gradient, weighted.view()],
-                gathered,
+                [gradient_rows, weighted.view()],
+                runs,
                 add,
             ))?;
         }
@@ -111,11 +115,12 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
             self.bias_gradient(BiasGradientRequest { weights: Some(weights), ..request })?;
         }
         if let Some(out) = gradients.gate_up {
+            let (x, runs) = rows_of(self, sorted, x, routing)?;
             // Only the first operand can be gathered, so this product is taken transposed.
             self.weight_gradient(WeightGradientRequest::new(
                 out.transpose(1, 2)?,
                 [x, projected],
-                gathered,
+                runs,
                 add,
             ))?;
         }
@@ -135,6 +140,26 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
             ..PermuteRequest::new(out, rows.view(), None, routing)
         })
     }
+
+    /// The first step of [`experts_backward`](Self::experts_backward): back through the second projection and the
+    /// activation. Override it to do both at once.
+    fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {
+        request.in_two_steps(self)
+    }
+}
+
+/// `tokens` as a product's operand: gathered into `sorted` if that has room for them, or else left to the product.
+fn rows_of<'a, B: PermuteOps>(
+    device: &B,
+    sorted: &'a mut ViewMut<'_, B>,
+    tokens: View<'a, B>,
+    routing: &'a Routing<B>,
+) -> Result<(View<'a, B>, Runs<'a, B>)> {
+    if sorted.shape()[1] == 0 || sorted.dtype() != tokens.dtype() {
+        return Ok((tokens, Runs::Gathered(routing)));
+    }
+    device.gather(PermuteRequest::new(sorted.view_mut(), tokens, None, routing))?;
+    Ok((sorted.view(), Runs::Groups(routing.groups())))
 }
 
 /// The memory of `matrix` as one that is no wider, without the gaps that narrowing it would leave.
@@ -219,6 +244,37 @@ pub struct ExpertsBackwardRequest<'a, B: Device> {
     pub inputs: ExpertsInputs<'a, B>,
     /// One view for each layout of [`ExpertsOps::experts_backward_scratch`], with arbitrary contents.
     pub scratch: Vec<ViewMut<'a, B>>,
+}
+
+/// The arguments of [`ExpertsOps::pre_activation_gradient`].
+#[non_exhaustive]
+pub struct PreActivationGradientRequest<'a, B: Device> {
+    /// Output: in the shape and dtype of `pre_activation`, with rows that start on 16 bytes.
+    pub out: ViewMut<'a, B>,
+    /// The gradient of the forward pass's result: `[T, H]` if `runs` gathers it, or else `[rows, H]`.
+    pub gradient: View<'a, B>,
+    /// The groups of the routing.
+    pub runs: Runs<'a, B>,
+    /// The second projection, transposed: `[E, I, H]`.
+    pub down: Weights<'a, B>,
+    /// As the forward pass left it.
+    pub pre_activation: View<'a, B>,
+    /// The function.
+    pub activation: Activation,
+    /// The routing weights, and the outputs that depend on them.
+    pub routed: RoutedRows<'a, B>,
+    /// `[rows, I]` in the dtype of `out`, with rows that start on 16 bytes.
+    pub scratch: ViewMut<'a, B>,
+}
+
+impl<B: MatmulOps + ActivationOps> PreActivationGradientRequest<'_, B> {
+    /// The product and then the activation's gradient, for an override to fall back on.
+    pub fn in_two_steps(self, device: &B) -> Result<()> {
+        let Self { out, gradient, runs, down, pre_activation: x, activation, routed, mut scratch } = self;
+        device.grouped_matmul(MatmulRequest::new(scratch.view_mut(), gradient, down, runs))?;
+        let (gradient, routed) = (scratch.view(), Some(routed));
+        device.activate_backward(ActivateBackwardRequest { out, gradient, x, activation, routed })
+    }
 }
 
 /// The gradients that are wanted, each in the shape of what it belongs to.

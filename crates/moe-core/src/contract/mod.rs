@@ -22,6 +22,7 @@ mod routing;
 pub use activation::{ActivateBackwardRequest, ActivateRequest, ActivationOps, RoutedRows};
 pub use experts::{
     ExpertsBackwardRequest, ExpertsGradients, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
+    PreActivationGradientRequest,
 };
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};

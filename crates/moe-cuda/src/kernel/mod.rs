@@ -43,6 +43,9 @@ const HEADERS: &[Source] = &[
     source!("hopper.cuh"),
     source!("hopper_gather.cuh"),
     source!("hopper_strips.cuh"),
+    source!("hopper_tiles.cuh"),
+    source!("hopper_outbox.cuh"),
+    source!("hopper_backward.cuh"),
     source!("sparse/", "sparse.cuh"),
     source!("sparse/", "teams.cuh"),
     source!("sparse/", "tile_product.cuh"),
@@ -50,9 +53,9 @@ const HEADERS: &[Source] = &[
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Kernel {
-    TopK { logits: DType, grouped: bool },
+    TopK { logits: DType, grouped: bool, team: usize },
     Route { grouped: bool },
-    TopKBackward,
+    TopKBackward { team: usize },
     SumLossParts,
     FinishLosses,
     LossesBackward,
@@ -66,6 +69,7 @@ pub(crate) enum Kernel {
     Gather(Packets),
     Combine { packets: Packets, add: bool },
     PairDot(Packets),
+    PairSums,
     Scales(Packets),
     Activate(Packets, Function),
     ActivateBackward(Packets, Function),
@@ -117,7 +121,7 @@ impl Kernel {
         match self {
             Self::TopK { .. } => (source!("top_k.cu"), c"top_k"),
             Self::Route { .. } => (source!("top_k.cu"), c"route"),
-            Self::TopKBackward => (source!("top_k_backward.cu"), c"top_k_backward"),
+            Self::TopKBackward { .. } => (source!("top_k_backward.cu"), c"top_k_backward"),
             Self::SumLossParts => (source!("losses.cu"), c"sum_loss_parts"),
             Self::FinishLosses => (source!("losses.cu"), c"finish_losses"),
             Self::LossesBackward => (source!("losses.cu"), c"losses_backward"),
@@ -131,6 +135,7 @@ impl Kernel {
             Self::Gather(_) => (source!("gather.cu"), c"gather"),
             Self::Combine { .. } => (source!("combine.cu"), c"combine"),
             Self::PairDot(_) => (source!("pair_dot.cu"), c"pair_dot"),
+            Self::PairSums => (source!("pair_sums.cu"), c"pair_sums"),
             Self::Scales(_) => (source!("scales.cu"), c"scales"),
             Self::Activate(..) => (source!("activate.cu"), c"activate"),
             Self::ActivateBackward(..) => (source!("activate.cu"), c"activate_backward"),
@@ -188,8 +193,11 @@ impl Kernel {
             Self::Activate(packets, function) | Self::ActivateBackward(packets, function) => {
                 [of_packets(packets), of_function(function)].concat()
             }
-            Self::TopK { logits, grouped } => vec![("LOGITS", code(logits)), ("GROUPED", grouped.into())],
-            Self::Route { grouped } => Self::TopK { logits: DType::F32, grouped }.defines(),
+            Self::TopK { logits, grouped, team } => {
+                vec![("LOGITS", code(logits)), ("GROUPED", grouped.into()), ("TEAM", team)]
+            }
+            Self::TopKBackward { team } => vec![("TEAM", team)],
+            Self::Route { grouped } => Self::TopK { logits: DType::F32, grouped, team: 32 }.defines(),
             Self::MatmulNarrow(Narrow { variant, dtypes: [x, weights], on_tensor_cores, warps }) => {
                 let format = variant.packing.and_then(packing_code).unwrap_or(code(weights));
                 let own = vec![
@@ -205,12 +213,15 @@ impl Kernel {
                 [of_variant(variant), vec![("ELEMENT", code(element))]].concat()
             }
             Self::MatmulHopper { variant, element, tiling, exit } => {
+                let (exit, back) = exit.code();
                 let own = vec![
                     ("ELEMENT", code(element)),
                     ("TILE_WEIGHTS", tiling.weights),
                     ("CLUSTER", tiling.cluster),
                     ("STAGES", tiling.stages()),
-                    ("EXIT", exit as usize),
+                    ("EXIT", exit),
+                    ("BACK_CURVE", back.curve as usize),
+                    ("BACK_GATED", back.gated.into()),
                 ];
                 [of_variant(variant), own].concat()
             }
@@ -230,6 +241,7 @@ impl Kernel {
             Self::CountPairs(_) | Self::PlacePairs(_) | Self::FindFirstPositions => 1024,
             Self::CountDigits | Self::PlaceKeys => 1024,
             Self::Route { .. } => 512,
+            Self::MatmulHopper { exit: Exit::ThroughActivation(_), .. } => 512,
             Self::MatmulHopper { .. } => 384,
             Self::MatmulNarrow(narrow) => 32 * narrow.warps,
             Self::Sparse(kernel) => kernel.threads(),

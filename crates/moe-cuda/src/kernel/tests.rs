@@ -45,6 +45,16 @@ fn matmuls(target: Target) -> Vec<Kernel> {
         {
             kernels.push(Kernel::MatmulHopper { variant, element, tiling, exit });
         }
+        if function != Function::default() && target.has_wgmma() {
+            let variant = Variant { extras: false, function: Function::default(), ..variant };
+            let tiling = Tiling::all(variant).cycle().nth(turn).unwrap();
+            kernels.push(Kernel::MatmulHopper {
+                variant,
+                element,
+                tiling,
+                exit: Exit::ThroughActivation(function),
+            });
+        }
     }
     kernels
 }
@@ -81,11 +91,14 @@ fn decoders(target: Target) -> Vec<Kernel> {
 /// A kernel for each file and setting that the back end can ask for on `target`.
 fn kernels(target: Target) -> Vec<Kernel> {
     use Kernel::*;
-    let mut kernels =
-        vec![TopKBackward, FinishLosses, PlaceKeys, Index(IndexKernel::Fill), ZeroGaps, PeakF32];
+    let mut kernels = vec![FinishLosses, PlaceKeys, Index(IndexKernel::Fill), ZeroGaps, PairSums, PeakF32];
     kernels.extend([ChoiceKind::Ids, ChoiceKind::Mask, ChoiceKind::Sorted].map(PlacePairs));
-    for grouped in [false, true] {
-        kernels.extend([DType::F32, DType::F16, DType::BF16].map(|logits| TopK { logits, grouped }));
+    for (logits, team) in [(DType::F32, 8), (DType::F16, 16), (DType::BF16, 32)] {
+        kernels.extend([
+            TopK { logits, grouped: false, team },
+            TopK { logits, grouped: true, team: 32 },
+            TopKBackward { team },
+        ]);
     }
     for packets in Packets::all() {
         kernels.push(Gather(packets));

@@ -109,6 +109,19 @@ impl Cuda {
         self.launch_rows(Kernel::Gather, packets, ends, weights, plan)
     }
 
+    /// A plain gather into scratch, for the op that `arguments` names.
+    pub(crate) fn copy_rows(
+        &self,
+        arguments: Arguments<'_>,
+        scratch: View<'_, Self>,
+        x: View<'_, Self>,
+        routing: &Routing<Self>,
+    ) -> Result<()> {
+        let ends =
+            [Operand::new(arguments, "scratch", scratch, None)?, Operand::new(arguments, "x", x, None)?];
+        self.move_rows(ends, Matrix::default(), Plan::new(arguments, routing)?)
+    }
+
     /// [`PermuteOps::combine`] for the op that `arguments` names.
     pub(crate) fn sum_rows(
         &self,

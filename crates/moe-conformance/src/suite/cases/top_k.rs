@@ -40,6 +40,8 @@ impl Case for TopK {
                 case(100, 160, Gate::softmax(6).groups(8, 3, GroupScore::Best).scale(16.0), false),
             ),
             ("deepseek_v3", case(100, 256, deepseek_v3, true)),
+            ("many_tokens_biased", case(2203, 70, Gate::sigmoid(12).renormalize(), true)),
+            ("many_tokens_with_ties", Self { hostile: true, ..case(2203, 37, Gate::softmax(5), false) }),
             ("every_expert", case(9, 70, Gate::softmax(70).renormalize(), false)),
             ("many_experts", case(3, 20_000, Gate::softmax(40), false)),
             ("many_groups", case(5, 1200, Gate::sigmoid(9).groups(200, 70, GroupScore::BestTwo), true)),

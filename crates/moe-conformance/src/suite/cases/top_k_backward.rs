@@ -66,7 +66,8 @@ impl Case for TopKBackward {
         };
         vec![
             ("no_tokens", case(0, 4, Gate::softmax(2))),
-            ("olmoe", case(1500, 64, Gate::softmax(8))),
+            ("olmoe", case(2203, 64, Gate::softmax(8))),
+            ("many_tokens", case(2203, 37, Gate::sigmoid(12).renormalize())),
             ("deepseek_v3", case(100, 256, Gate::sigmoid(8).renormalize().scale(2.5))),
             ("every_expert", case(9, 70, Gate::softmax(70).renormalize())),
             ("many_experts", case(2, 5000, Gate::softmax(40))),
