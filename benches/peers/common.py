@@ -24,6 +24,13 @@ LARGE_SHAPES = {
     "qwen3-30b": Shape(16384, 2048, 768, 128, 8),
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
 }
+# Shapes that nothing was tuned on.
+OTHER_SHAPES = {
+    "gpt-oss": Shape(4096, 2880, 2880, 32, 4),
+    "qwen3-next": Shape(8192, 2048, 512, 512, 10),
+    "olmoe-777": Shape(777, 2048, 1024, 64, 8),
+}
+GPU_SHAPES = {"granite": GRANITE} | LARGE_SHAPES | OTHER_SHAPES
 
 
 def selected(workload: str) -> bool:

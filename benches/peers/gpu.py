@@ -7,8 +7,9 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.sparse import _triton_ops as bsr
 
-from common import GRANITE, LARGE_SHAPES, report, selected
-from gpu_timing import as_graph, median_us
+from common import GPU_SHAPES, GRANITE, LARGE_SHAPES, report, selected
+from gpu_timing import as_graph, kept_bytes, median_us
+from replay import TEXTS, replayed
 from sparse_patterns import TOKENS, WIDTH, csr_steps, layout
 from torch_layer import gradients, layer, random_weights
 
@@ -25,33 +26,24 @@ def dense() -> None:
 
 
 def layers() -> None:
-    shapes = {f"layer/{name}": shape for name, shape in ({"granite": GRANITE} | LARGE_SHAPES).items()}
+    shapes = {f"layer/{name}": shape for name, shape in GPU_SHAPES.items()}
     for tokens in (1, 16, 128):
         shapes[f"decode/qwen3-30b-{tokens}"] = LARGE_SHAPES["qwen3-30b"]._replace(tokens=tokens)
+    shapes |= {f"layer/granite-{text}": GRANITE for text in TEXTS}
     for name, shape in shapes.items():
         if selected(name):
             torch.compiler.reset()
             compiled: Callable[..., torch.Tensor] = torch.compile(layer, dynamic=False)
-            x = randn(shape.tokens, shape.hidden)
-            work = partial(compiled, x, *random_weights(shape, BF16, "cuda"), shape.top_k)
-            report(
-                name,
-                "torch.compile",
-                BF16,
-                median_us(as_graph(work) if shape.tokens <= 512 else work),
-                flops=shape.flops,
-            )
-
-
-def kept_bytes(forward: Callable[[], torch.Tensor]) -> int:
-    """What a forward pass holds for the backward one, apart from its result."""
-    before = torch.cuda.memory_allocated()
-    y = forward()
-    return int(torch.cuda.memory_allocated() - before - y.nbytes)
+            x, (router, *experts) = randn(shape.tokens, shape.hidden), random_weights(shape, BF16, "cuda")
+            if (text := name.rpartition("-")[2]) in TEXTS:
+                x, router = replayed(text, BF16, "cuda")
+            work = partial(compiled, x, router, *experts, shape.top_k)
+            time = median_us(as_graph(work) if shape.tokens <= 512 else work)
+            report(name, "torch.compile", BF16, time, flops=shape.flops)
 
 
 def training() -> None:
-    for name, shape in ({"granite": GRANITE} | LARGE_SHAPES).items():
+    for name, shape in GPU_SHAPES.items():
         if selected(workload := f"train/{name}"):
             torch.compiler.reset()
             x, gradient = randn(2, shape.tokens, shape.hidden)

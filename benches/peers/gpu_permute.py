@@ -50,9 +50,7 @@ def megablocks(tokens: int, experts: int) -> None:
             kernels.padded_scatter, padded_gather(), indices, bin_ids, None, bins, padded_bins, 1
         ),
     }
-    prefix = f"permute/{tokens}x768-e{experts}"
-    time_all(prefix, "MegaBlocks", x.dtype, steps)
-    time_all(prefix, "torch", x.dtype, {"copy": partial(torch.empty_like(x).copy_, x)})
+    time_all(f"permute/{tokens}x768-e{experts}", "MegaBlocks", x.dtype, steps)
 
 
 def transformer_engine(tokens: int, hidden: int, experts: int, top_k: int) -> None:

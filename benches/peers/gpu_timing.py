@@ -1,10 +1,12 @@
 """Timing on the GPU's own clock, as `moekit bench` does."""
 
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
+
+# The 4 ms of `moekit bench`. A card at its power limit runs faster after a longer rest, so all get the same.
+HOLD_CYCLES = 8_000_000
 
 
 def median_us(work: Callable[[], object], runs: int = 25) -> float:
@@ -13,13 +15,10 @@ def median_us(work: Callable[[], object], runs: int = 25) -> float:
     for _ in range(3):
         work()
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    host_cycles = int((time.perf_counter() - start) * 2e9)
     times = []
     for _ in range(runs):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(max(1_000_000, 2 * host_cycles))
+        torch.cuda._sleep(HOLD_CYCLES)
         flush.zero_()
         begin.record()
         work()
@@ -37,3 +36,10 @@ def as_graph(work: Callable[[], object]) -> Callable[[], object]:
     with torch.cuda.graph(graph):
         work()
     return lambda: graph.replay()
+
+
+def kept_bytes(forward: Callable[[], torch.Tensor]) -> int:
+    """What a forward pass holds for the backward one, apart from its result."""
+    before = torch.cuda.memory_allocated()
+    y = forward()
+    return int(torch.cuda.memory_allocated() - before - y.nbytes)

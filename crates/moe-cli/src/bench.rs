@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use moe_conformance::bench::{Limits, Workload, median_time, workloads};
-use moekit::DType;
 use moekit::contract::Measure;
 use moekit::sparse::SparseBackend;
+use moekit::{Cuda, CudaOptions, DType};
 
 use crate::device::{AnyDevice, with_device};
 use crate::options::BenchOptions;
@@ -16,7 +16,12 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     if options.list {
         return Ok(selected.iter().try_for_each(|workload| writeln!(out, "{}", workload.name()))?);
     }
-    let (device, _) = AnyDevice::open(options.backend)?;
+    let device = match options.cuda_architecture {
+        Some(limit) => {
+            AnyDevice::Cuda(Cuda::with_options(0, CudaOptions::default().max_architecture(limit))?)
+        }
+        None => AnyDevice::open(options.backend)?.0,
+    };
     if options.names.is_empty() {
         selected.retain(|workload| workload.suits(device.is_gpu()));
     }

@@ -2,13 +2,19 @@
 
 import contextlib
 import ctypes
+import functools
 from pathlib import Path
 
 import torch
 
 
+@functools.cache
+def _device(ordinal: int) -> torch.device:
+    return torch.device("cuda", ordinal)
+
+
 def allocate(size: int, ordinal: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=torch.device("cuda", ordinal))
+    return torch.empty(size, dtype=torch.uint8, device=_device(ordinal))
 
 
 def current_stream(ordinal: int) -> int:
