@@ -6,6 +6,8 @@
 //! | `cuda` | `Cuda`, for NVIDIA GPUs; it builds with no toolkit |
 //! | `wgpu` | `Wgpu`, for any GPU with Vulkan, Metal or DX12 |
 //! | `models` | the module `models`, which loads a layer of a checkpoint |
+//! | `dist` | the module `dist`, for expert parallelism; with `cuda`, over NCCL |
+//! | `mpi` | `dist` over MPI; it needs an MPI and libclang to build |
 //!
 //! CSR and block-sparse tensors are in [`sparse`].
 //!
@@ -39,6 +41,8 @@ pub use moe_core::*;
 pub use moe_cpu::Cpu;
 #[cfg(feature = "cuda")]
 pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaOptions};
+#[cfg(feature = "dist")]
+pub use moe_dist as dist;
 #[cfg(feature = "models")]
 pub use moe_models as models;
 pub use moe_sparse as sparse;

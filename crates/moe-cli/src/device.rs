@@ -29,16 +29,20 @@ pub(crate) use with_device;
 impl AnyDevice {
     /// The device, and why the automatic choice passed over the faster ones.
     pub fn open(choice: BackendChoice) -> Result<(Self, Vec<moekit::Error>)> {
+        Self::open_for(choice, 0)
+    }
+
+    /// The same for one of several processes on a machine, which take its CUDA GPUs in turn.
+    pub fn open_for(choice: BackendChoice, process: usize) -> Result<(Self, Vec<moekit::Error>)> {
         let mut passed_over = Vec::new();
+        let cuda = || Cuda::new(process % Cuda::count()?.max(1)).map(Self::Cuda);
         let device = match choice {
             BackendChoice::Cpu => Self::Cpu(Cpu::new()),
-            BackendChoice::Cuda => Self::Cuda(Cuda::new(0)?),
+            BackendChoice::Cuda => cuda()?,
             BackendChoice::Wgpu => Self::Wgpu(Wgpu::new()?),
             BackendChoice::Auto => {
-                let gpus: [fn() -> moekit::Result<Self>; 2] = [
-                    || Cuda::new(0).map(Self::Cuda),
-                    || Wgpu::with_options(WgpuOptions::default().hardware_only()).map(Self::Wgpu),
-                ];
+                let gpus: [&dyn Fn() -> moekit::Result<Self>; 2] =
+                    [&cuda, &|| Wgpu::with_options(WgpuOptions::default().hardware_only()).map(Self::Wgpu)];
                 let gpu = gpus.iter().find_map(|open| open().map_err(|reason| passed_over.push(reason)).ok());
                 gpu.unwrap_or_else(|| Self::Cpu(Cpu::new()))
             }
@@ -64,6 +68,12 @@ impl AnyDevice {
 
     pub fn description(&self) -> String {
         with_device!(self, |device| device.description())
+    }
+
+    /// The lines of a report on this device, and on those that were `passed_over`.
+    pub fn heading(&self, passed_over: &[moekit::Error]) -> String {
+        let skipped: String = passed_over.iter().map(|reason| format!("skipped  {reason}\n")).collect();
+        format!("device   {}: {}\n{skipped}", self.backend(), self.description())
     }
 }
 

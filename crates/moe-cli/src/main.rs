@@ -8,6 +8,8 @@ mod hub;
 mod inspect;
 mod options;
 mod output;
+#[cfg(feature = "mpi")]
+mod parallel;
 mod report;
 mod run;
 
@@ -20,6 +22,11 @@ use options::{Command, Options};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
+#[cfg(not(feature = "mpi"))]
+const WITHOUT_MPI: &str = "--expert-parallel needs MPI, and this build has none; install Open MPI and libclang \
+    (on Debian: apt install openmpi-bin libopenmpi-dev libclang-dev), and then \
+    `cargo install --path crates/moe-cli --features mpi`";
+
 fn main() -> ExitCode {
     let command = match Options::try_parse() {
         Ok(options) => options.command.unwrap_or_else(|| Command::Run(Default::default())),
@@ -29,6 +36,10 @@ fn main() -> ExitCode {
     let out = &mut io::stdout().lock();
     let result = match command {
         Command::Devices => device::list(out),
+        #[cfg(feature = "mpi")]
+        Command::Run(options) if options.expert_parallel => parallel::run(&options, out),
+        #[cfg(not(feature = "mpi"))]
+        Command::Run(options) if options.expert_parallel => Err(WITHOUT_MPI.into()),
         Command::Run(options) => run::run(&options, out),
         Command::Inspect(options) => inspect::inspect(&options, out),
         Command::Bench(options) => bench::bench(&options, out),
@@ -50,6 +61,7 @@ fn main() -> ExitCode {
 fn fail(message: &str, status: u8) -> ExitCode {
     let line = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
     // With no standard error left, the status has to say it all.
-    let _ = writeln!(io::stderr(), "moekit: {line}");
+    // It is one write, so that the lines of several ranks do not mix.
+    let _ = io::stderr().write_all(format!("moekit: {line}\n").as_bytes());
     ExitCode::from(status)
 }

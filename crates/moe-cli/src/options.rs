@@ -49,6 +49,9 @@ pub struct RunOptions {
     /// The number of random tokens [default: 512]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     pub tokens: Option<usize>,
+    /// Spread the experts and the tokens over the ranks that mpirun started; rank 0 writes the output
+    #[arg(long, requires = "model")]
+    pub expert_parallel: bool,
 }
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! `moekit run`: one layer, from router to output.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -14,10 +15,11 @@ use crate::options::RunOptions;
 use crate::output::OutputFile;
 use crate::{Result, hub, report};
 
+pub const DEFAULT_TOKENS: usize = LayerShape::GRANITE.tokens;
 /// The tokens of the built-in layer that are checked against the reference.
 const CHECKED_TOKENS: usize = 512;
 /// A run longer than this is timed once.
-const LONG_RUN: Duration = Duration::from_millis(200);
+pub const LONG_RUN: Duration = Duration::from_millis(200);
 
 pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     // What can fail quickly goes before a download.
@@ -25,14 +27,11 @@ pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
         options.output.as_deref().map(|path| OutputFile::new(path, options.model.as_deref())).transpose()?;
     let input = options.input.as_deref().map(open_input).transpose()?;
     let (device, passed_over) = AnyDevice::open(options.backend)?;
-    let mut heading = format!("device   {}: {}\n", device.backend(), device.description());
-    for reason in passed_over {
-        heading += &format!("skipped  {reason}\n");
-    }
+    let heading = device.heading(&passed_over);
     with_device!(&device, |device| run_on(device, options, input, output, &heading, out))
 }
 
-fn open_input(path: &Path) -> Result<TensorFile> {
+pub fn open_input(path: &Path) -> Result<TensorFile> {
     let file = TensorFile::open(path)?;
     if file.contains("x") {
         Ok(file)
@@ -56,15 +55,45 @@ fn load_input<B: Backend>(device: &B, file: &TensorFile, name: &str, dtype: DTyp
     Ok(file.load(device, name, dtype)?)
 }
 
+/// The tokens for a layer.
+pub struct Input<B: Backend> {
+    pub x: Tensor<B>,
+    pub dy: Option<Tensor<B>>,
+}
+
+impl<B: Backend> Input<B> {
+    /// Those of `file`, if there is one, checked against `hidden`.
+    pub fn load(device: &B, file: Option<&TensorFile>, hidden: usize, dtype: DType) -> Result<Option<Self>> {
+        let Some(file) = file else { return Ok(None) };
+        let x = load_input(device, file, "x", dtype)?;
+        let dy = file.contains("dy").then(|| load_input(device, file, "dy", dtype)).transpose()?;
+        let shape = x.shape();
+        if shape.last() != Some(&hidden) {
+            return Err(
+                format!("`x` of --input has shape {shape:?}, expected [..., hidden = {hidden}]").into()
+            );
+        }
+        if let Some(dy) = dy.as_ref().filter(|dy| dy.shape() != shape) {
+            return Err(format!("`dy` of --input has shape {:?}, but `x` has {shape:?}", dy.shape()).into());
+        }
+        Ok(Some(Self { x, dy }))
+    }
+
+    pub fn random(device: &B, tokens: usize, hidden: usize, dtype: DType) -> Result<Self> {
+        Ok(Self { x: random_tensor(device, dtype, &[tokens, hidden], 1.0, 0)?, dy: None })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.x.shape().iter().rev().skip(1).product()
+    }
+}
+
 /// The gradient of `x`, and the time of both passes.
 fn input_gradient<B: Backend + Measure>(
     layer: &Layer<B>,
     x: &Tensor<B>,
     dy: &Tensor<B>,
 ) -> Result<(Tensor<B>, Duration)> {
-    if dy.shape() != x.shape() {
-        return Err(format!("`dy` of --input has shape {:?}, but `x` has {:?}", dy.shape(), x.shape()).into());
-    }
     let (mut y, mut tape) = layer.forward_taped(x)?;
     let mut scratch = layer.training_scratch(tape.routing().tokens(), x.dtype())?;
     let mut dx = Tensor::empty(layer.device(), x.dtype(), x.shape())?;
@@ -82,8 +111,12 @@ fn time_of(device: &impl Measure, mut work: impl FnMut() -> moekit::Result<()>) 
     Ok(if once < LONG_RUN { median_time(device, work)? } else { once })
 }
 
-/// The layer, and what to call it.
-fn load_layer<B: Backend>(device: &B, options: &RunOptions) -> Result<(Layer<B>, String)> {
+/// The layer with the `share` of so many experts, and what to call it.
+pub fn load_layer<B: Backend>(
+    device: &B,
+    options: &RunOptions,
+    share: impl FnOnce(usize) -> Range<usize>,
+) -> Result<(Layer<B>, String)> {
     let dtype = options.dtype.map(DType::from);
     let Some(model) = &options.model else {
         let layer = LayerShape::GRANITE.random_layer(device, dtype.unwrap_or(DType::BF16), 0)?;
@@ -93,7 +126,7 @@ fn load_layer<B: Backend>(device: &B, options: &RunOptions) -> Result<(Layer<B>,
     let summary = checkpoint.summary();
     let layer = options.layer.or(summary.moe_layers.first().copied()).unwrap_or(0);
     let name = format!("{} ({}), layer {layer}", model.display(), summary.model_type);
-    Ok((checkpoint.load(device, layer, dtype)?, name))
+    Ok((checkpoint.load_shard(device, layer, dtype, share(summary.experts))?, name))
 }
 
 fn run_on<B: Backend + Measure>(
@@ -104,29 +137,13 @@ fn run_on<B: Backend + Measure>(
     heading: &str,
     out: &mut impl Write,
 ) -> Result {
-    let (layer, name) = load_layer(device, options)?;
-    let (experts, dtype) = (layer.experts(), options.dtype.map_or(layer.dtype(), DType::from));
-    let hidden = experts.hidden();
-    let [x, dy] = ["x", "dy"].map(|name| {
-        input
-            .iter()
-            .find(|file| file.contains(name))
-            .map(|file| load_input(device, file, name, dtype))
-            .transpose()
-    });
-    let (x, dy) = (x?, dy?);
-    let tokens = match x.as_ref().map(Tensor::shape) {
-        Some([leading @ .., last]) if *last == hidden => leading.iter().product(),
-        Some(shape) => {
-            return Err(
-                format!("`x` of --input has shape {shape:?}, expected [..., hidden = {hidden}]").into()
-            );
-        }
-        None => options.tokens.unwrap_or(LayerShape::GRANITE.tokens),
-    };
+    let (layer, name) = load_layer(device, options, |experts| 0..experts)?;
+    let (hidden, dtype) = (layer.experts().hidden(), options.dtype.map_or(layer.dtype(), DType::from));
+    let input = Input::load(device, input.as_ref(), hidden, dtype)?;
+    let tokens = input.as_ref().map_or(options.tokens.unwrap_or(DEFAULT_TOKENS), Input::tokens);
     let mut workspace =
         layer.workspace(tokens, dtype).map_err(|error| format!("cannot run {tokens} tokens: {error}"))?;
-    let x = x.map_or_else(|| random_tensor(device, dtype, &[tokens, hidden], 1.0, 0), Ok)?;
+    let Input { x, dy } = input.map_or_else(|| Input::random(device, tokens, hidden, dtype), Ok)?;
     let mut y = Tensor::empty(device, dtype, x.shape())?;
 
     let backward = dy.map(|dy| input_gradient(&layer, &x, &dy)).transpose()?;
@@ -146,7 +163,31 @@ fn run_on<B: Backend + Measure>(
         output.write(device, &tensors)?;
     }
 
-    let shape = LayerShape::new([tokens, hidden, experts.width(), experts.count(), layer.gate().top_k()]);
+    write!(out, "model    {name}\n{heading}")?;
+    report_speed(out, &layer, tokens, dtype, time, backward.map(|(_, time)| time))?;
+    if let Some(error) = error {
+        writeln!(
+            out,
+            "check    passed: {} tokens are within {error:.1e} of the reference",
+            tokens.min(CHECKED_TOKENS)
+        )?;
+    }
+    Ok(report::load_chart(out, &workspace.routing().statistics()?.load)?)
+}
+
+/// The shape, the `time` of a forward pass and its rate, and the time of both passes.
+pub fn report_speed<B: Backend>(
+    out: &mut impl Write,
+    layer: &Layer<B>,
+    tokens: usize,
+    dtype: DType,
+    time: Duration,
+    with_dx: Option<Duration>,
+) -> Result {
+    let experts = layer.experts();
+    let hidden = experts.hidden();
+    let shape =
+        LayerShape::new([tokens, hidden, experts.width(), layer.router().shape()[0], layer.gate().top_k()]);
     let packing = match experts.gate_up() {
         Weights::Packed(packed) => format!(" on {} weights", packed.packing()),
         _ => String::new(),
@@ -154,7 +195,6 @@ fn run_on<B: Backend + Measure>(
     // A shared expert is one more choice, of its own width.
     let widths = shape.top_k * shape.width + layer.shared_expert().map_or(0, |shared| shared.width());
     let flops = 2.0 * (1 + experts.activation().operands()) as f64 * (tokens * hidden) as f64 * widths as f64;
-    write!(out, "model    {name}\n{heading}")?;
     writeln!(
         out,
         "shape    {tokens} tokens, hidden {hidden}, width {}, {} experts, top {}, {dtype}{packing}",
@@ -167,15 +207,8 @@ fn run_on<B: Backend + Measure>(
         report::rate(flops, "FLOP", time),
         tokens as f64 / time.as_secs_f64().max(1e-9)
     )?;
-    if let Some((_, time)) = backward {
+    if let Some(time) = with_dx {
         writeln!(out, "with dx  {}", report::time(time))?;
     }
-    if let Some(error) = error {
-        writeln!(
-            out,
-            "check    passed: {} tokens are within {error:.1e} of the reference",
-            tokens.min(CHECKED_TOKENS)
-        )?;
-    }
-    Ok(report::load_chart(out, &workspace.routing().statistics()?.load)?)
+    Ok(())
 }

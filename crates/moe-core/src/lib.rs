@@ -58,6 +58,8 @@ pub use experts::{Experts, ExpertsPass, experts, experts_into};
 pub use gate::{BiasedGate, Gate, GroupScore};
 pub use gradients::{Gradients, Parameter};
 pub use groups::Groups;
+#[doc(hidden)]
+pub use layer::{Destinations, LayerSteps};
 pub use layer::{Layer, LayerGradients, Tape, Workspace};
 pub use layout::Layout;
 pub use losses::RouterLosses;

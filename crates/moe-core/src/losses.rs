@@ -79,6 +79,18 @@ impl<B: Backend> RouterLosses<B> {
         self.losses.device().losses_backward(request)
     }
 
+    /// For `moe-dist`: lets `change` rewrite the counts and the sums on the host, and takes the losses again.
+    #[doc(hidden)]
+    pub fn change_totals(&mut self, change: impl FnOnce(&mut [i64], &mut [f32]) -> Result<()>) -> Result<()> {
+        let (device, experts) = (self.losses.device().clone(), self.experts());
+        let (mut counts, mut sums) = (self.counts.to_vec()?, self.sums.to_vec()?);
+        change(&mut counts, &mut sums)?;
+        device.write(self.counts.view_mut().into_memory(), 0, bytemuck::cast_slice(&counts))?;
+        device.write(self.sums.view_mut().into_memory(), 0, bytemuck::cast_slice(&sums))?;
+        let logits = Tensor::empty(&device, DType::F32, &[0, experts])?;
+        self.pool(&logits, &Tensor::empty(&device, DType::I32, &[0, 1])?, None)
+    }
+
     fn count(
         &mut self,
         logits: View<'_, B>,

@@ -178,7 +178,7 @@ impl Drop for Context {
 }
 
 /// Returns the driver's CUDA version. cudarc panics on a missing library or symbol, so this comes first.
-fn start_driver() -> Result<i32> {
+pub(crate) fn start_driver() -> Result<i32> {
     let advice = "install NVIDIA's driver, version 525 or later";
     let mut version = 0;
     // SAFETY: loading the driver runs only its initialisers. The two functions exist in every version.
@@ -200,14 +200,19 @@ fn start_driver() -> Result<i32> {
     Ok(version)
 }
 
-fn find_device(ordinal: usize) -> Result<sys::CUdevice> {
-    let (mut count, mut device) = (0, 0);
+pub(crate) fn count_devices() -> Result<usize> {
+    let mut count = 0;
     // SAFETY: the driver is started, and `count` is writable.
     check(unsafe { sys::cuDeviceGetCount(&mut count) }, "counting the GPUs")?;
-    if ordinal >= count as usize {
+    Ok(count as usize)
+}
+
+fn find_device(ordinal: usize) -> Result<sys::CUdevice> {
+    let (count, mut device) = (count_devices()?, 0);
+    if ordinal >= count {
         return Err(unavailable(format!("`ordinal` is {ordinal}, but there are {count} GPUs")));
     }
-    // SAFETY: as above.
+    // SAFETY: the driver is started, and `device` is writable.
     check(unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) }, "finding the GPU")?;
     Ok(device)
 }

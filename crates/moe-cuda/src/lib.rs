@@ -40,6 +40,8 @@ use moe_core::Result;
 use context::Context;
 pub use graph::CudaGraph;
 pub use memory::{CudaBuffer, CudaMemory};
+#[doc(hidden)]
+pub use nvrtc::installed_libraries;
 use stream::Stream;
 
 /// One GPU and one stream on it. Clones share both, and may be used from any thread.
@@ -109,6 +111,17 @@ impl Cuda {
         allocate: impl Fn(usize) -> Result<u64> + Send + Sync + 'static,
     ) -> Self {
         Self { allocator: Some(Arc::new(allocate)), ..self }
+    }
+
+    /// The number of GPUs that the driver shows to this process.
+    pub fn count() -> Result<usize> {
+        context::start_driver()?;
+        context::count_devices()
+    }
+
+    /// The `CUcontext` of this GPU, its primary one, to make current for another library.
+    pub fn raw_context(&self) -> *mut c_void {
+        self.context.handle.cast()
     }
 
     /// The `CUstream` that ops are queued on, to order other work against it.

@@ -1,6 +1,7 @@
 //! The tensors of one MoE block, and the layer that they make.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use moe_core::{Backend, DType, Layer, Result};
 
@@ -8,6 +9,9 @@ use crate::config::{Config, Summary};
 use crate::naming::{Naming, ROOTS};
 use crate::stack::{Arrangement, Lookup, Stack, common_dtype};
 use crate::stored::{Stored, Tensors};
+
+/// The tensors that have a matrix for each routed expert.
+const OF_EXPERTS: [&str; 4] = ["gate_up", "down", "gate_up_bias", "down_bias"];
 
 /// One tensor of a layer, as a checkpoint stores it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,16 +122,28 @@ impl<'a> Block<'a> {
         self.stacks.iter().map(part).collect()
     }
 
-    pub fn load<B: Backend>(&self, device: &B, dtype: Option<DType>) -> Result<Layer<B>> {
+    pub fn load<B: Backend>(
+        &self,
+        device: &B,
+        dtype: Option<DType>,
+        experts: Range<usize>,
+    ) -> Result<Layer<B>> {
         let find = |wanted| self.stacks.iter().find(|(name, ..)| *name == wanted);
+        let held = |name| if OF_EXPERTS.contains(&name) { experts.clone() } else { 0..1 };
         let floats = |name, dtype| {
-            find(name).map(|(_, shape, stack)| stack.load(device, dtype)?.reshape(shape)).transpose()
+            let load = |(_, shape, stack): &(_, Vec<usize>, Stack)| {
+                let first = if OF_EXPERTS.contains(&name) { experts.len() } else { shape[0] };
+                stack.load(device, dtype, held(name))?.reshape(&[&[first], &shape[1..]].concat())
+            };
+            find(name).map(load).transpose()
         };
         // Kernels are fastest where all the experts' dense weights agree.
         let of_experts = dtype.or_else(|| {
             ["gate_up", "down"].into_iter().filter_map(|name| find(name)?.2.dtype()).reduce(common_dtype)
         });
-        let weights = |name| find(name).map(|(.., stack)| stack.load_weights(device, of_experts)).transpose();
+        let weights = |name| {
+            find(name).map(|(.., stack)| stack.load_weights(device, of_experts, held(name))).transpose()
+        };
 
         // A quantiser that left the router in f32 meant its choices to be exact.
         let is_exact = |name| find(name).is_some_and(|(.., stack)| stack.dtype() == Some(DType::F32));
@@ -140,7 +156,8 @@ impl<'a> Block<'a> {
         else {
             unreachable!("every block has these three")
         };
-        let mut layer = Layer::new(router, self.config.summary.gate, gate_up, down, activation)?;
+        let mut layer =
+            Layer::shard(router, self.config.summary.gate, gate_up, down, activation, experts.start)?;
         if let Some(bias) = floats("router_bias", of_router)? {
             layer = layer.with_router_bias(bias)?;
         }

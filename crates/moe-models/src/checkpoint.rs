@@ -1,5 +1,6 @@
 //! From a checkpoint's files to a layer.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use moe_core::{Backend, DType, Error, ErrorKind, Layer, Result};
@@ -61,11 +62,26 @@ impl Checkpoint {
     /// The MoE block of layer number `layer`. Quantised experts stay so, and so does an f32 router beside them.
     /// All else is in `dtype`, or as it is stored.
     pub fn load<B: Backend>(&self, device: &B, layer: usize, dtype: Option<DType>) -> Result<Layer<B>> {
+        self.load_shard(device, layer, dtype, 0..self.summary().experts)
+    }
+
+    /// [`load`](Self::load) as a [`Layer::shard`], which reads the bytes of no routed expert outside `experts`.
+    pub fn load_shard<B: Backend>(
+        &self,
+        device: &B,
+        layer: usize,
+        dtype: Option<DType>,
+        experts: Range<usize>,
+    ) -> Result<Layer<B>> {
+        let all = self.summary().experts;
+        if experts.start > experts.end || experts.end > all {
+            return Err(invalid(format!("`experts` is {experts:?}, expected a range within 0..{all}")));
+        }
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, DType::F32 | DType::F16 | DType::BF16)) {
             return Err(invalid(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));
         }
         // Nothing is allocated until the files are known to hold what the config promises.
-        self.block(layer)?.load(device, dtype)
+        self.block(layer)?.load(device, dtype, experts)
     }
 
     fn block(&self, layer: usize) -> Result<Block<'_>> {

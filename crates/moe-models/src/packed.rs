@@ -1,5 +1,7 @@
 //! Bringing quantised tensors to the layouts of [`Packing`]. No value changes.
 
+use std::ops::Range;
+
 use moe_core::{Backend, DType, OwnedWeights, Packing, Result, Tensor, bf16, f16};
 
 use crate::stack::{Lookup, Piece, Stack};
@@ -64,9 +66,14 @@ pub(crate) fn find_fp8_scales(
     Ok(Scales { stored, block, period })
 }
 
-pub(crate) fn load<B: Backend>(device: &B, stack: &Stack, packing: Packing) -> Result<OwnedWeights<B>> {
-    let ([matrices, rows, columns], [(of_codes, codes), (of_scales, scales)]) =
-        (stack.shape, packing.parts());
+pub(crate) fn load<B: Backend>(
+    device: &B,
+    stack: &Stack,
+    packing: Packing,
+    held: Range<usize>,
+) -> Result<OwnedWeights<B>> {
+    let (matrices, [_, rows, columns], [(of_codes, codes), (of_scales, scales)]) =
+        (held.len(), stack.shape, packing.parts());
     let is_on_blocks = |scales: &Scales| {
         scales.block[0].is_multiple_of(FP8_BLOCK) && scales.period.is_multiple_of(FP8_BLOCK)
     };
@@ -82,7 +89,7 @@ pub(crate) fn load<B: Backend>(device: &B, stack: &Stack, packing: Packing) -> R
             &[matrices, rows / steps[1], columns.div_ceil(packing.block()) * scales],
         )?,
     ];
-    for (piece, index) in stack.matrices() {
+    for (piece, index, place) in stack.matrices(held) {
         let values = piece.values.map(index, piece.matrices)?;
         let parts = match &piece.scales {
             None => split_blocks(packing, &values),
@@ -100,7 +107,7 @@ pub(crate) fn load<B: Backend>(device: &B, stack: &Stack, packing: Packing) -> R
                     .collect::<Vec<_>>()
                     .concat();
             }
-            let first_row = ((piece.first_matrix + index) * rows + piece.first_row) / step;
+            let first_row = (place * rows + piece.first_row) / step;
             device.write(tensor.view_mut().into_memory(), first_row * row_bytes, &bytes)?;
         }
     }

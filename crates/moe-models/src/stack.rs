@@ -1,5 +1,7 @@
 //! One tensor of a layer, `[matrices, rows, columns]`, from the tensors on disk that make it up.
 
+use std::ops::Range;
+
 use moe_core::{Backend, DType, OwnedWeights, Packing, Result, Tensor, convert, convert_into};
 
 use crate::packed::{self, Scales};
@@ -136,32 +138,41 @@ impl Stack {
         self.pieces.iter().map(of).sum()
     }
 
-    pub fn load_weights<B: Backend>(&self, device: &B, dtype: Option<DType>) -> Result<OwnedWeights<B>> {
+    pub fn load_weights<B: Backend>(
+        &self,
+        device: &B,
+        dtype: Option<DType>,
+        held: Range<usize>,
+    ) -> Result<OwnedWeights<B>> {
         match self.packing {
-            Some(packing) => packed::load(device, self, packing),
-            None => Ok(self.load(device, dtype)?.into()),
+            Some(packing) => packed::load(device, self, packing, held),
+            None => Ok(self.load(device, dtype, held)?.into()),
         }
     }
 
-    /// A stack of floats, in `dtype` or else in its own.
-    pub fn load<B: Backend>(&self, device: &B, dtype: Option<DType>) -> Result<Tensor<B>> {
-        let (dtype, [_, _, columns], rows) =
-            (dtype.or(self.dtype()).unwrap_or(DType::F32), self.shape, self.rows);
+    /// The matrices `held` of a stack of floats, in `dtype` or else in its own. No other is touched.
+    pub fn load<B: Backend>(
+        &self,
+        device: &B,
+        dtype: Option<DType>,
+        held: Range<usize>,
+    ) -> Result<Tensor<B>> {
+        let (dtype, rows) = (dtype.or(self.dtype()).unwrap_or(DType::F32), self.rows);
+        let shape @ [.., columns] = [held.len(), self.shape[1], self.shape[2]];
         let Arrangement { is_transposed, is_interleaved, .. } = self.arrangement;
         if let ([piece], false) = (self.pieces.as_slice(), is_transposed || is_interleaved) {
-            let whole = piece.values.load(device, [0, 1], &self.shape)?;
+            let whole = piece.values.load(device, (held, piece.matrices), &shape)?;
             return if whole.dtype() == dtype { Ok(whole) } else { convert(device, &whole, dtype) };
         }
         // Each matrix is unmapped once it is copied, so memory holds the weights only once.
-        let (mut stack, turns) =
-            (Tensor::empty(device, dtype, &self.shape)?, 1 + usize::from(is_interleaved));
-        for (piece, index) in self.matrices() {
+        let (mut stack, turns) = (Tensor::empty(device, dtype, &shape)?, 1 + usize::from(is_interleaved));
+        for (piece, index, place) in self.matrices(held) {
             let shape = if is_transposed { [columns, rows] } else { [rows, columns] };
-            let matrix = piece.values.load(device, [index, piece.matrices], &shape)?;
+            let matrix = piece.values.load(device, (index..index + 1, piece.matrices), &shape)?;
             let view = matrix.view().transpose(0, usize::from(is_transposed))?;
             for turn in 0..turns {
                 let own = view.reshape(&[rows / turns, turns, columns])?.transpose(0, 1)?.select(turn)?;
-                let out = stack.view_mut().select(piece.first_matrix + index)?;
+                let out = stack.view_mut().select(place)?;
                 convert_into(
                     device,
                     out.narrow(0, piece.first_row + turn * rows / turns, rows / turns)?,
@@ -172,8 +183,11 @@ impl Stack {
         Ok(stack)
     }
 
-    /// Each matrix of each piece.
-    pub fn matrices(&self) -> impl Iterator<Item = (&Piece, usize)> {
-        self.pieces.iter().flat_map(|piece| (0..piece.matrices).map(move |index| (piece, index)))
+    /// Each piece's matrices among `held`, with their places in the piece and in `held`.
+    pub fn matrices(&self, held: Range<usize>) -> impl Iterator<Item = (&Piece, usize, usize)> {
+        self.pieces.iter().flat_map(move |piece| {
+            let own = piece.first_matrix.max(held.start)..(piece.first_matrix + piece.matrices).min(held.end);
+            own.map(move |matrix| (piece, matrix - piece.first_matrix, matrix - held.start))
+        })
     }
 }

@@ -99,21 +99,28 @@ impl Stored {
 
     /// The `index`-th of `count` equal parts of its bytes. They are read only as they are touched.
     pub fn map(&self, index: usize, count: usize) -> Result<MmapMut> {
+        self.map_parts(index..index + 1, count)
+    }
+
+    fn map_parts(&self, parts: Range<usize>, count: usize) -> Result<MmapMut> {
         let (length, mut options) = (self.bytes.len() / count, MmapOptions::new());
-        options.offset((self.bytes.start + index * length) as u64).len(length).no_reserve_swap();
+        options
+            .offset((self.bytes.start + parts.start * length) as u64)
+            .len(parts.len() * length)
+            .no_reserve_swap();
         // SAFETY: as in `OpenFile::new`. The mapping is private, so writing to it does not reach the file.
         unsafe { options.map_copy(&self.file.file) }.map_err(|error| file_error(&self.file.path, error))
     }
 
-    /// That part as floats of this shape.
+    /// Some of those parts as floats of this shape.
     pub fn load<B: Backend>(
         &self,
         device: &B,
-        [index, count]: [usize; 2],
+        (parts, count): (Range<usize>, usize),
         shape: &[usize],
     ) -> Result<Tensor<B>> {
         let dtype = self.float_dtype().ok_or_else(|| self.wrong_type("a float type"))?;
-        let bytes = self.map(index, count)?;
+        let bytes = self.map_parts(parts, count)?;
         if self.encoding == Encoding::F64 {
             let values: Vec<f32> =
                 bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as f32).collect();

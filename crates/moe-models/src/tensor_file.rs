@@ -43,7 +43,7 @@ impl TensorFile {
     /// The float tensor `name` on `device`, converted to `dtype`.
     pub fn load<B: Backend>(&self, device: &B, name: &str, dtype: DType) -> Result<Tensor<B>> {
         let stored = self.stored(name)?;
-        let own = stored.load(device, [0, 1], &stored.shape)?;
+        let own = stored.load(device, (0..1, 1), &stored.shape)?;
         if own.dtype() == dtype { Ok(own) } else { convert(device, &own, dtype) }
     }
 

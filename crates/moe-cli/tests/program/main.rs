@@ -2,6 +2,8 @@
 
 mod hub;
 mod inspect;
+#[cfg(feature = "mpi")]
+mod parallel;
 mod run;
 
 use std::path::{Path, PathBuf};
@@ -101,6 +103,12 @@ fn wgpu_in_software_runs_only_when_it_is_asked_for() {
     assert!(report.contains("device   cpu") && report.contains("runs in software"), "{report}");
     let report = in_software("run --tokens 1 --backend wgpu");
     assert!(report.contains("device   wgpu: llvmpipe") && report.contains("check    passed"), "{report}");
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn without_mpi_expert_parallelism_says_how_to_get_it() {
+    fails(moekit("run --expert-parallel").arg(fixture("checkpoints/mixtral")), 1, "--features mpi");
 }
 
 #[test]

@@ -54,12 +54,16 @@ impl<B: Backend> Layer<B> {
     ) -> Result<LayerGradients<B>> {
         let x = x.into();
         let mut scratch = self.training_scratch(self.token_rows("x", x)?.shape()[0], x.dtype())?;
+        let mut all = self.empty_gradients(x)?;
+        self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
+        Ok(all)
+    }
+
+    pub(super) fn empty_gradients(&self, x: View<'_, B>) -> Result<LayerGradients<B>> {
         let like = |view: View<'_, B>| Tensor::empty(self.device(), view.dtype(), view.shape());
         let parameters =
             self.parameters().map(|(parameter, view)| Ok((parameter, like(view)?))).collect::<Result<_>>()?;
-        let mut all = LayerGradients { input: like(x)?, parameters };
-        self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
-        Ok(all)
+        Ok(LayerGradients { input: like(x)?, parameters })
     }
 
     /// [`backward`](Self::backward) into the `gradients` that are wanted.
@@ -75,6 +79,7 @@ impl<B: Backend> Layer<B> {
         tape: &Tape<B>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
+        self.refuse_shard()?;
         let inputs @ [_, x] =
             self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
         for branch in self.branches() {
@@ -95,7 +100,7 @@ impl<B: Backend> Layer<B> {
     }
 
     /// One branch. The tokens' gradient goes to `of_x`, whose old values stay in the sum if `add` is set.
-    fn run_backward(
+    pub(super) fn run_backward(
         &self,
         mut gradients: Gradients<'_, B>,
         (mut of_x, add): (Option<ViewMut<'_, B>>, bool),
@@ -108,7 +113,7 @@ impl<B: Backend> Layer<B> {
         let inputs = ExpertsPass::new(device, x, &experts, tape.expert_weights(), tape.routing())?.inputs;
         let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
         let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
-        let (parts, mut of_logits, mut of_weights) = (own(), own(), own());
+        let (parts, of_logits, mut of_weights) = (own(), own(), own());
 
         let request = ExpertsBackwardRequest {
             gradients: gradients.of_experts(
@@ -125,13 +130,34 @@ impl<B: Backend> Layer<B> {
         if !self.has_router {
             return Ok(());
         }
+        self.router_backward(
+            gradients,
+            of_x,
+            [of_weights.view(), x],
+            logits_gradient,
+            tape,
+            [of_logits, parts],
+        )
+    }
+
+    /// From the gradient of the routing weights to those of the router. Its share of the tokens' is added to `of_x`.
+    pub(super) fn router_backward(
+        &self,
+        mut gradients: Gradients<'_, B>,
+        of_x: Option<ViewMut<'_, B>>,
+        [of_weights, x]: [View<'_, B>; 2],
+        logits_gradient: Option<View<'_, B>>,
+        tape: &Tape<B>,
+        [mut of_logits, parts]: [ViewMut<'_, B>; 2],
+    ) -> Result<()> {
+        let device = self.device();
         if let Some(out) = gradients.routing_weights.take() {
-            convert_into(device, out, of_weights.view())?;
+            convert_into(device, out, of_weights)?;
         }
         device.top_k_backward(TopKBackwardRequest {
             out: of_logits.view_mut(),
             base: logits_gradient,
-            gradient: of_weights.view(),
+            gradient: of_weights,
             logits: tape.logits(),
             experts: tape.expert_ids(),
             rule: self.gate.0,
@@ -186,21 +212,26 @@ impl<B: Backend> Layer<B> {
 
     /// The experts' scratch, and then the gradients of the weights and of the logits, and the router's parts.
     fn backward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let (rows, hidden) = (self.rows(tokens, dtype)?, self.router.shape()[1]);
-        let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
-        CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
-        let mut layouts = self.experts().backward_scratch(self.device(), rows, dtype)?;
-        layouts.extend([
-            Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?,
-            // It meets both the tokens and the router in a matmul, which is fast when all agree.
-            Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
-            Layout::contiguous(DType::F32, &[experts, parts, (hidden + 1).next_multiple_of(4)])?,
-        ]);
+        let mut layouts = self.experts().backward_scratch(self.device(), self.rows(tokens, dtype)?, dtype)?;
+        layouts.push(Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?);
+        layouts.extend(self.router_scratch(tokens, dtype)?);
         Ok(layouts)
     }
 
+    /// That of [`router_backward`](Self::router_backward).
+    pub(super) fn router_scratch(&self, tokens: usize, dtype: DType) -> Result<[Layout; 2]> {
+        let hidden = self.router.shape()[1];
+        let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
+        CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
+        Ok([
+            // It meets both the tokens and the router in a matmul, which is fast when all agree.
+            Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
+            Layout::contiguous(DType::F32, &[experts, parts, (hidden + 1).next_multiple_of(4)])?,
+        ])
+    }
+
     /// Returns `gradient` and `x` as `[T, H]`.
-    fn check_backward<'a>(
+    pub(super) fn check_backward<'a>(
         &self,
         gradients: &Gradients<'_, B>,
         gradient: View<'a, B>,

@@ -2,7 +2,7 @@
 
 use super::{Layer, Tape, Workspace};
 use crate::contract::{MatmulRequest, SequencesRequest, TopKRequest};
-use crate::{Backend, ExpertsPass, Result, Scratch, Tensor, View, ViewMut};
+use crate::{Backend, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, ViewMut};
 
 impl<B: Backend> Layer<B> {
     /// The block's output for `x`, `[..., H]`, in the same shape and dtype.
@@ -56,6 +56,7 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
         keeps: bool,
     ) -> Result<()> {
+        self.refuse_shard()?;
         let rows = self.token_rows("x", x)?;
         let tokens = self.rows_like("out", out.view(), x)?.shape()[0];
         self.check_tape(if keeps { "tape" } else { "workspace" }, tape, rows)?;
@@ -64,23 +65,36 @@ impl<B: Backend> Layer<B> {
             scratch.views(self.device(), "layer", layouts)?;
         }
 
-        let sequence = x.shape().iter().rev().nth(1).copied().unwrap_or(1);
         let (mut out, mut next) = (out.flatten_rows()?, Some(tape));
         for (index, branch) in self.branches().enumerate() {
             let tape = next.expect("the tape was checked to have each branch");
-            branch.route(rows, sequence, tape)?;
-            let Tape { top, routing, pre_activation, shared, .. } = tape;
-            let (experts, weights) = (branch.experts(), top.weights.view().narrow(0, 0, tokens)?);
-            let kept = keeps.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
-            let pass = ExpertsPass::new(self.device(), rows, &experts, weights, routing)?;
-            pass.forward(out.view_mut(), index > 0, kept, scratch)?;
-            next = shared.as_deref_mut();
+            branch.run_branch((out.view_mut(), index > 0), x, tape, scratch, keeps)?;
+            next = tape.shared.as_deref_mut();
         }
         Ok(())
     }
 
-    /// Fills the logits, the choices and the routing of `tape`, for `x` in sequences of this length.
-    fn route(&self, x: View<'_, B>, sequence: usize, tape: &mut Tape<B>) -> Result<()> {
+    /// One branch. The old values of `out`, `[T, H]`, stay in the sum if `add` is set.
+    pub(super) fn run_branch(
+        &self,
+        (out, add): (ViewMut<'_, B>, bool),
+        x: View<'_, B>,
+        tape: &mut Tape<B>,
+        scratch: &mut Scratch<B>,
+        keeps: bool,
+    ) -> Result<()> {
+        let tokens = out.shape()[0];
+        self.route(x, self.spec(tokens)?, tape)?;
+        let Tape { top, routing, pre_activation, .. } = tape;
+        let (experts, weights) = (self.experts(), top.weights.view().narrow(0, 0, tokens)?);
+        let kept = keeps.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
+        ExpertsPass::new(self.device(), x.flatten_rows()?, &experts, weights, routing)?
+            .forward(out, add, kept, scratch)
+    }
+
+    /// Fills the logits, the choices and the routing of `tape`, for `x` of `[..., S, H]`.
+    pub(super) fn route(&self, x: View<'_, B>, spec: RoutingSpec, tape: &mut Tape<B>) -> Result<()> {
+        let (sequence, x) = (x.shape().iter().rev().nth(1).copied().unwrap_or(1), x.flatten_rows()?);
         let (device, tokens, experts) = (self.device(), x.shape()[0], self.router.shape()[0]);
         let Tape { logits, top, kept_ids, routing, .. } = tape;
         let mut logits = logits.view_mut().narrow(0, 0, tokens)?;
@@ -100,12 +114,12 @@ impl<B: Backend> Layer<B> {
         };
         let pairs = sequence.saturating_mul(self.gate.top_k());
         let Some(capacity) = self.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0) else {
-            return routing.route(top_k, self.spec(tokens)?);
+            return routing.route(top_k, spec);
         };
         device.top_k(top_k)?;
         let (mut kept, shape) = (kept_ids.view_mut().narrow(0, 0, tokens)?, [tokens / sequence, pairs]);
         let (out, ids) = (kept.view_mut().reshape(&shape)?, ids.view().reshape(&shape)?);
         device.limit_sequences(SequencesRequest { out, ids, experts, capacity })?;
-        routing.replan_as(kept.view(), self.spec(tokens)?)
+        routing.replan_as(kept.view(), spec)
     }
 }

@@ -2,9 +2,13 @@
 
 mod backward;
 mod forward;
+mod steps;
 mod tape;
 
+use std::ops::Range;
+
 pub use backward::LayerGradients;
+pub use steps::{Destinations, LayerSteps};
 pub use tape::{Tape, Workspace};
 
 use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
@@ -27,6 +31,8 @@ pub struct Layer<B: Device> {
     gate: Gate,
     capacity_factor: Option<f64>,
     sequence_capacity: Option<usize>,
+    /// The router's number for the first of the experts below. A shard has only some.
+    first_expert: usize,
     gate_up: OwnedWeights<B>,
     down: OwnedWeights<B>,
     /// Of the two projections.
@@ -46,11 +52,41 @@ impl<B: Backend> Layer<B> {
         down: impl Into<OwnedWeights<B>>,
         activation: Activation,
     ) -> Result<Self> {
-        let (gate_up, down) = (gate_up.into(), down.into());
+        Self::build(router, gate, [gate_up.into(), down.into()], activation, None)
+    }
+
+    /// [`new`](Self::new) for one rank of expert parallelism: the router is whole, but `gate_up` and `down` hold only
+    /// the experts from number `first_expert` on, and may hold none.
+    ///
+    /// A shard runs inside `moe_dist::ParallelLayer`, and refuses to run by itself.
+    pub fn shard(
+        router: Tensor<B>,
+        gate: Gate,
+        gate_up: impl Into<OwnedWeights<B>>,
+        down: impl Into<OwnedWeights<B>>,
+        activation: Activation,
+        first_expert: usize,
+    ) -> Result<Self> {
+        Self::build(router, gate, [gate_up.into(), down.into()], activation, Some(first_expert))
+    }
+
+    fn build(
+        router: Tensor<B>,
+        gate: Gate,
+        [gate_up, down]: [OwnedWeights<B>; 2],
+        activation: Activation,
+        first_expert: Option<usize>,
+    ) -> Result<Self> {
         let experts = Experts::new(&gate_up, &down, activation)?;
-        let shape = [is("experts", experts.count()), is("hidden", experts.hidden())];
-        CHECK.tensor("router", router.view().layout(), WIDE_FLOATS, shape)?;
-        gate.validate(CHECK, experts.count())?;
+        let held = experts.count();
+        let rows = if first_expert.is_some() { any("experts") } else { is("experts", held) };
+        let shape = [rows, is("hidden", experts.hidden())];
+        let [all, _] = CHECK.tensor("router", router.view().layout(), WIDE_FLOATS, shape)?;
+        let first_expert = first_expert.unwrap_or(0);
+        CHECK.that(first_expert.saturating_add(held) <= all, || {
+            format!("`first_expert` is {first_expert} and `down` has {held} experts, but `router` has {all}")
+        })?;
+        gate.validate(CHECK, all)?;
         experts.check_memory(router.device(), CHECK.0)?;
         Ok(Self {
             router,
@@ -60,6 +96,7 @@ impl<B: Backend> Layer<B> {
             gate,
             capacity_factor: None,
             sequence_capacity: None,
+            first_expert,
             gate_up,
             down,
             biases: None,
@@ -164,6 +201,16 @@ impl<B: Backend> Layer<B> {
         if self.weighs_inputs { experts.weighing_inputs() } else { experts }
     }
 
+    /// The router's numbers for [`experts`](Self::experts): all of them, unless this is a [`shard`](Self::shard).
+    pub fn held_experts(&self) -> Range<usize> {
+        self.first_expert..self.first_expert + self.experts().count()
+    }
+
+    /// The limit of [`with_sequence_capacity`](Self::with_sequence_capacity), if there is one.
+    pub fn sequence_capacity(&self) -> Option<usize> {
+        self.sequence_capacity
+    }
+
     /// The shared expert, if there is one.
     pub fn shared_expert(&self) -> Option<Experts<'_, B>> {
         self.shared.as_ref().map(|shared| shared.experts())
@@ -230,6 +277,13 @@ impl<B: Backend> Layer<B> {
     /// This layer, and then its shared expert.
     fn branches(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.shared.as_deref())
+    }
+
+    fn refuse_shard(&self) -> Result<()> {
+        let (held, all) = (self.held_experts(), self.router.shape()[0]);
+        CHECK.that(held.len() == all, || {
+            format!("this shard holds the experts {held:?} of {all}, so it runs only in a `ParallelLayer`")
+        })
     }
 
     fn check_router_part<const N: usize>(

@@ -3,7 +3,7 @@
 use super::{CHECK, Layer};
 use crate::check::WIDE_FLOATS;
 use crate::contract::Device;
-use crate::{Backend, DType, Layout, Result, Routing, Scratch, Tensor, TopK, View};
+use crate::{Backend, DType, Layout, Result, Routing, RoutingSpec, Scratch, Tensor, TopK, View};
 
 /// What a forward pass keeps for the backward one: the router's results and the experts' pre-activation.
 #[derive(Debug)]
@@ -68,12 +68,26 @@ impl<B: Backend> Layer<B> {
     }
 
     fn tape_for(&self, tokens: usize, dtype: DType, keeps: bool) -> Result<Tape<B>> {
-        let (device, sizes, rows) = (self.device(), self.sizes(), self.rows(tokens, dtype)?);
+        let rows = self.rows(tokens, dtype)?;
+        self.tape_with(tokens, dtype, self.spec(tokens)?, if keeps { rows } else { 0 }, keeps)
+    }
+
+    /// With `rows` rows of the routed experts' pre-activation.
+    pub(super) fn tape_with(
+        &self,
+        tokens: usize,
+        dtype: DType,
+        spec: RoutingSpec,
+        rows: usize,
+        keeps_shared: bool,
+    ) -> Result<Tape<B>> {
+        let (device, sizes) = (self.device(), self.sizes());
         let logits = if self.has_router { Tensor::empty } else { Tensor::zeros };
-        let shared = self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, keeps).map(Box::new));
+        let shared =
+            self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, keeps_shared).map(Box::new));
         Ok(Tape {
             made_for: sizes,
-            routing: Routing::with_room(device, [tokens, sizes.top_k], self.spec(tokens)?)?,
+            routing: Routing::with_room(device, [tokens, sizes.top_k], spec)?,
             logits: logits(device, DType::F32, &[tokens, sizes.experts])?,
             top: TopK::empty(device, tokens, sizes.top_k)?,
             kept_ids: Tensor::empty(
@@ -81,7 +95,7 @@ impl<B: Backend> Layer<B> {
                 DType::I32,
                 &[if sizes.limits_sequences { tokens } else { 0 }, sizes.top_k],
             )?,
-            pre_activation: Tensor::empty(device, dtype, &[if keeps { rows } else { 0 }, sizes.projected])?,
+            pre_activation: Tensor::empty(device, dtype, &[rows, sizes.projected])?,
             shared: shared.transpose()?,
         })
     }
@@ -92,7 +106,7 @@ impl<B: Backend> Layer<B> {
             hidden: experts.hidden(),
             width: experts.width(),
             projected: experts.projected(),
-            experts: experts.count(),
+            experts: self.router.shape()[0],
             top_k: self.gate.top_k(),
             capacity_factor: self.capacity_factor,
             limits_sequences: self.sequence_capacity.is_some(),

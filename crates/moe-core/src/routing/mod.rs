@@ -155,7 +155,7 @@ impl<B: Device> Routing<B> {
     }
 
     /// The bytes held on the device.
-    pub(crate) fn byte_count(&self) -> usize {
+    pub fn byte_count(&self) -> usize {
         let Self { row_of_pair, pair_of_row, counts, groups, scratch, .. } = self;
         let tensors = [row_of_pair, pair_of_row, counts, &groups.starts, &groups.lengths, scratch];
         tensors.iter().map(|tensor| tensor.view().layout().byte_end()).sum()

@@ -10,6 +10,7 @@ use libloading::Library;
 use moe_core::{Error, ErrorKind, Result};
 
 use crate::context::unavailable;
+pub use search::installed_libraries;
 
 const OLDEST_VERSION: c_int = 12;
 

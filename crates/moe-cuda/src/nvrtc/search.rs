@@ -20,14 +20,14 @@ pub(super) fn candidates() -> Box<dyn Iterator<Item = PathBuf>> {
     if let Some(chosen) = chosen_by_user() {
         return Box::new(if chosen.is_dir() { matches(&chosen, LIBRARY) } else { vec![chosen] }.into_iter());
     }
-    // The folders are searched only if the loader knows of no NVRTC.
-    let installed = std::iter::once_with(|| toolkit_folders().chain(wheel_folders())).flatten();
-    Box::new(
-        SYSTEM_NAMES
-            .map(PathBuf::from)
-            .into_iter()
-            .chain(installed.flat_map(|folder| matches(&folder, LIBRARY))),
-    )
+    Box::new(SYSTEM_NAMES.map(PathBuf::from).into_iter().chain(installed_libraries(LIBRARY)))
+}
+
+/// The files of this `pattern` in CUDA toolkits and in Python's packages, which are searched only once one is asked
+/// for. `moe-dist` finds NCCL with it.
+pub fn installed_libraries(pattern: &'static str) -> impl Iterator<Item = PathBuf> {
+    let folders = std::iter::once_with(|| toolkit_folders().chain(wheel_folders())).flatten();
+    folders.flat_map(move |folder| matches(&folder, pattern))
 }
 
 pub(super) fn chosen_by_user() -> Option<PathBuf> {

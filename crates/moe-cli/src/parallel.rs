@@ -1,0 +1,226 @@
+//! `moekit run --expert-parallel`: one rank of a layer that is spread over several.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use moekit::dist::{self, Collectives, Mpi, Nccl, ParallelLayer, ParallelTape, Ranks};
+use moekit::models::TensorFile;
+use moekit::{Backend, Cpu, DType, Error, ErrorKind, Gradients, Layer, Tensor, View, Weights, convert};
+
+use crate::device::AnyDevice;
+use crate::options::RunOptions;
+use crate::output::OutputFile;
+use crate::run::{DEFAULT_TOKENS, Input, LONG_RUN, load_layer, open_input, report_speed};
+use crate::{Result, report};
+
+/// Every rank must make as many passes, so the number cannot follow its own clock.
+const TIMED_RUNS: usize = 9;
+
+/// What a rank has before it has a layer.
+struct Job<'a> {
+    options: &'a RunOptions,
+    input: Option<TensorFile>,
+    /// On rank 0 alone.
+    output: Option<OutputFile>,
+    heading: String,
+}
+
+pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
+    let mpi = Mpi::new()?;
+    let open = || {
+        let output = options.output.as_deref().filter(|_| mpi.rank() == 0);
+        let output = output.map(|path| OutputFile::new(path, options.model.as_deref())).transpose()?;
+        let input = options.input.as_deref().map(open_input).transpose()?;
+        let (device, passed_over) = AnyDevice::open_for(options.backend, mpi.local_rank())?;
+        Ok((Job { options, input, output, heading: device.heading(&passed_over) }, device))
+    };
+    let (job, device) = agree(&mpi, open())?;
+    dist::agree_on(&mpi, "the back end", device.backend())?;
+    match &device {
+        AnyDevice::Cpu(cpu) => job.run(cpu, &mpi, "MPI", out),
+        AnyDevice::Cuda(cuda) => job.run(cuda, &Nccl::new(cuda, mpi)?, "NCCL", out),
+        AnyDevice::Wgpu(wgpu) => job.run(wgpu, &mpi, "MPI", out),
+    }
+}
+
+/// Whatever may fail on some ranks goes through this, so that all of them say why they stop.
+fn agree<T>(ranks: &dyn Ranks, result: Result<T>) -> Result<T> {
+    let as_ours = |error: Box<dyn std::error::Error>| match error.downcast::<Error>() {
+        Ok(error) => *error,
+        Err(other) => Error::new(ErrorKind::InvalidArgument, "run", other.to_string()),
+    };
+    Ok(dist::agree(ranks, result.map_err(as_ours))?)
+}
+
+impl Job<'_> {
+    fn run<B: Backend>(
+        self,
+        device: &B,
+        ranks: &dyn Collectives<B>,
+        transport: &str,
+        out: &mut impl Write,
+    ) -> Result {
+        let (shard, name) = agree(ranks, load_layer(device, self.options, |experts| ranks.share(experts)))?;
+        let layer = ParallelLayer::new(shard, ranks)?;
+        let dtype = self.options.dtype.map_or(layer.shard().dtype(), DType::from);
+        let whole = agree(ranks, self.whole_input(layer.shard(), dtype))?;
+        dist::agree_on(ranks, "the input", describe(&whole))?;
+        let (shape, tokens) = (whole.x.shape().to_vec(), whole.tokens());
+        let Input { x, dy } = agree(ranks, own_input(whole, layer.shard(), ranks))?;
+
+        let (y, tape) = layer.forward_taped(&x)?;
+        let line = rank_line(&layer, &tape, ranks.rank());
+        let time = time_of(device, ranks, || layer.forward(&x).map(drop))?;
+        let backward = dy.map(|dy| input_gradient(&layer, ranks, &x, &dy)).transpose()?;
+
+        // Only rank 0 needs to have been given `--output`.
+        if ranks.all_gather(&[self.output.is_some().into()])?[0] == [1] {
+            let mut own = vec![tape.expert_ids(), tape.expert_weights(), y.view()];
+            own.extend(backward.iter().map(|(dx, _)| dx.view()));
+            let all = gather(device, ranks, &own)?;
+            agree(ranks, self.output.map_or(Ok(()), |output| write(&output, &all, &shape)))?;
+        }
+        let lines = ranks.all_gather(line.as_bytes())?;
+        if ranks.rank() > 0 {
+            return Ok(());
+        }
+        write!(out, "model    {name}\n{}", self.heading)?;
+        report_speed(out, layer.shard(), tokens, dtype, time, backward.map(|(_, time)| time))?;
+        writeln!(
+            out,
+            "ranks    {}, over {transport}; what each sends in a forward pass, and keeps for training",
+            ranks.size()
+        )?;
+        writeln!(
+            out,
+            "{}",
+            columns("rank", ["experts", "tokens", "received", "sent", "weights", "tape"].map(String::from))
+        )?;
+        lines.iter().try_for_each(|line| writeln!(out, "{}", String::from_utf8_lossy(line)))?;
+        Ok(report::load_chart(out, tape.load())?)
+    }
+
+    /// The tokens of all ranks, on the host.
+    fn whole_input<B: Backend>(&self, layer: &Layer<B>, dtype: DType) -> Result<Input<Cpu>> {
+        let (hidden, tokens) = (layer.experts().hidden(), self.options.tokens.unwrap_or(DEFAULT_TOKENS));
+        let input = Input::load(&Cpu::new(), self.input.as_ref(), hidden, dtype)?;
+        input.map_or_else(|| Input::random(&Cpu::new(), tokens, hidden, dtype), Ok)
+    }
+}
+
+fn describe(Input { x, dy }: &Input<Cpu>) -> String {
+    let mut hasher = DefaultHasher::new();
+    [x].into_iter().chain(dy).for_each(|tensor| hasher.write(tensor.view().memory()));
+    let with_dy = if dy.is_some() { " and `dy`" } else { "" };
+    format!("`x`{with_dy} of {} {:?} with the checksum {:016x}", x.dtype(), x.shape(), hasher.finish())
+}
+
+/// This rank's share, on its device. A capacity for each sequence needs whole sequences.
+fn own_input<B: Backend>(whole: Input<Cpu>, layer: &Layer<B>, ranks: &dyn Ranks) -> Result<Input<B>> {
+    let sequence = match whole.x.shape() {
+        [.., sequence, _] if layer.sequence_capacity().is_some() => *sequence,
+        _ => 1,
+    };
+    let (own, hidden) = (ranks.share(whole.tokens() / sequence.max(1)), layer.experts().hidden());
+    let upload = |tensor: &Tensor<Cpu>| {
+        let length = sequence * hidden * tensor.dtype().size();
+        let bytes = &tensor.view().memory()[own.start * length..own.end * length];
+        Tensor::from_bytes(layer.device(), tensor.dtype(), bytes, &[own.len(), sequence, hidden])
+    };
+    Ok(Input { x: upload(&whole.x)?, dy: whole.dy.as_ref().map(upload).transpose()? })
+}
+
+/// The gradient of `x`, and the time of both passes.
+fn input_gradient<B: Backend>(
+    layer: &ParallelLayer<'_, B>,
+    ranks: &dyn Ranks,
+    x: &Tensor<B>,
+    dy: &Tensor<B>,
+) -> Result<(Tensor<B>, Duration)> {
+    let mut dx = dist::agree(ranks, Tensor::empty(x.device(), x.dtype(), x.shape()))?;
+    let time = time_of(x.device(), ranks, || {
+        layer.backward_into(Gradients::new().input(&mut dx), dy, None, x, &layer.forward_taped(x)?.1)
+    })?;
+    Ok((dx, time))
+}
+
+/// By the host's clock, on the slowest rank.
+fn time_of<B: Backend>(
+    device: &B,
+    ranks: &dyn Ranks,
+    mut work: impl FnMut() -> moekit::Result<()>,
+) -> Result<Duration> {
+    let mut once = || -> Result<Duration> {
+        let start = Instant::now();
+        work()?;
+        let ended = device.synchronize().map(|()| start.elapsed().as_nanos() as usize);
+        let all = all_counts(ranks, dist::agree(ranks, ended)?)?;
+        Ok(Duration::from_nanos(all.into_iter().max().unwrap_or(0) as u64))
+    };
+    // The first call compiles kernels and pages the weights in.
+    once()?;
+    let mut times = vec![once()?];
+    while times[0] < LONG_RUN && times.len() < TIMED_RUNS {
+        times.push(once()?);
+    }
+    times.sort();
+    Ok(times[times.len() / 2])
+}
+
+fn all_counts(ranks: &dyn Ranks, own: usize) -> Result<Vec<usize>> {
+    let all = ranks.all_gather(&own.to_le_bytes())?;
+    all.into_iter().map(|bytes| Ok(usize::from_le_bytes(bytes[..].try_into()?))).collect()
+}
+
+/// On rank 0, every rank's rows of each of `own`, which have one for each token. Other ranks get none.
+fn gather<B: Backend>(device: &B, ranks: &dyn Collectives<B>, own: &[View<'_, B>]) -> Result<Vec<Tensor<B>>> {
+    let tokens = own[0].shape()[0];
+    let (mut sent, mut received) = (vec![0; ranks.size()], all_counts(ranks, tokens)?);
+    sent[0] = tokens;
+    if ranks.rank() > 0 {
+        received.fill(0);
+    }
+    let prepare = |view: &View<'_, B>| {
+        let (dtype, columns) = (view.dtype(), view.shape()[view.shape().len() - 1]);
+        let out = Tensor::empty(device, dtype, &[received.iter().sum(), columns])?;
+        Ok((out, convert(device, view, dtype)?.reshape(&[tokens, columns])?))
+    };
+    let (mut outputs, inputs): (Vec<_>, Vec<_>) = dist::agree(ranks, own.iter().map(prepare).collect())?;
+    ranks.all_to_all(&mut outputs, &received, &inputs, &sent).inspect_err(|error| ranks.abort(error))?;
+    Ok(outputs)
+}
+
+/// `y` and `dx` get the `shape` of the input.
+fn write<B: Backend>(output: &OutputFile, all: &[Tensor<B>], shape: &[usize]) -> Result {
+    let mut tensors = vec![("expert_ids", all[0].view()), ("expert_weights", all[1].view())];
+    for (name, rows) in ["y", "dx"].into_iter().zip(&all[2..]) {
+        tensors.push((name, rows.view().reshape(shape)?));
+    }
+    output.write(all[0].device(), &tensors)
+}
+
+/// For a layer that has made the one forward pass of `tape`.
+fn rank_line<B: Backend>(layer: &ParallelLayer<'_, B>, tape: &ParallelTape<B>, rank: usize) -> String {
+    let shard = layer.shard();
+    let counts = [shard.held_experts().len(), tape.logits().shape()[0], tape.received().iter().sum()];
+    let [experts, tokens, received] = counts.map(|count| count.to_string());
+    let bytes = [layer.bytes_sent() as f64, weight_bytes(shard) as f64, tape.byte_count() as f64];
+    let [sent, weights, kept] = bytes.map(report::bytes);
+    columns(&rank.to_string(), [experts, tokens, received, sent, weights, kept])
+}
+
+fn columns(first: &str, others: [String; 6]) -> String {
+    format!("{first:>7}{}", others.map(|text| format!("{text:>11}")).concat())
+}
+
+fn weight_bytes<B: Backend>(layer: &Layer<B>) -> usize {
+    let all = [layer.experts()].into_iter().chain(layer.shared_expert());
+    let packed =
+        all.flat_map(|experts| [experts.gate_up(), experts.down()]).flat_map(|weights| match weights {
+            Weights::Packed(packed) => vec![packed.codes(), packed.scales()],
+            _ => Vec::new(),
+        });
+    let views = layer.parameters().map(|(_, view)| view).chain(packed);
+    views.map(|view| view.layout().element_count() * view.dtype().size()).sum()
+}

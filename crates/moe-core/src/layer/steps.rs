@@ -1,0 +1,142 @@
+//! A layer's passes without its routed experts, which `moe-dist` runs on other ranks. This is no public API.
+
+use super::{CHECK, Layer, LayerGradients, Tape};
+use crate::{Backend, Gradients, Parameter, Result, RoutingSpec, Scratch, Tensor, View, ViewMut, Weights};
+
+/// The steps that every rank takes on its own tokens.
+pub struct LayerSteps<'a, B: Backend>(pub &'a Layer<B>);
+
+/// What a [`Gradients`] holds.
+pub struct Destinations<'a, B: Backend> {
+    /// `[T, H]`.
+    pub input: Option<ViewMut<'a, B>>,
+    /// `[T, K]`.
+    pub routing_weights: Option<ViewMut<'a, B>>,
+    /// Those of the routed experts, as a request of their own.
+    pub of_experts: Gradients<'a, B>,
+    /// Those of the router and the shared expert.
+    pub replicated: Vec<(Parameter, ViewMut<'a, B>)>,
+    /// Whether the parameters' are added to.
+    pub accumulate: bool,
+}
+
+impl<'a, B: Backend> LayerSteps<'a, B> {
+    /// All that decides a result, but for the weights' values, in words.
+    pub fn settings(&self) -> Vec<(&'static str, String)> {
+        let (layer, experts) = (self.0, self.0.experts());
+        let format = |weights| match weights {
+            Weights::Dense(view) => view.dtype().to_string(),
+            Weights::Packed(packed) => packed.packing().to_string(),
+        };
+        let optional = |value: Option<String>| value.unwrap_or("none".into());
+        let biases = layer.biases.as_ref().map(|biases| biases.each_ref().map(Tensor::dtype));
+        vec![
+            ("the hidden size", experts.hidden().to_string()),
+            ("the number of experts", layer.router.shape()[0].to_string()),
+            ("the experts' width", experts.width().to_string()),
+            ("the experts' format", [experts.gate_up(), experts.down()].map(format).join(" and ")),
+            ("the experts' biases", optional(biases.map(|[first, second]| format!("{first} and {second}")))),
+            (
+                "the shared expert's width",
+                optional(layer.shared_expert().map(|shared| shared.width().to_string())),
+            ),
+            ("the gate", format!("{:?}", layer.gate.0)),
+            ("the activation", format!("{:?}", layer.activation)),
+            ("what the routing weights scale", if layer.weighs_inputs { "inputs" } else { "outputs" }.into()),
+            ("the capacity factor", optional(layer.capacity_factor.map(|factor| factor.to_string()))),
+            ("the sequence capacity", optional(layer.sequence_capacity.map(|pairs| pairs.to_string()))),
+        ]
+    }
+
+    /// The tensors of the router, and those of the shared expert. Each is contiguous from the start of its memory.
+    pub fn replicated(&self) -> [Vec<View<'a, B>>; 2] {
+        let Layer { router, router_bias, selection_bias, shared, .. } = self.0;
+        let of_router = [router].into_iter().chain(router_bias).chain(selection_bias).map(Tensor::view);
+        let parts = |weights| match Weights::from(weights) {
+            Weights::Dense(view) => vec![view],
+            Weights::Packed(packed) => vec![packed.codes(), packed.scales()],
+        };
+        let of_shared = |shared: &'a Layer<B>| {
+            [vec![shared.router()], parts(&shared.gate_up), parts(&shared.down)].concat()
+        };
+        [of_router.collect(), shared.as_deref().map(of_shared).unwrap_or_default()]
+    }
+
+    /// The pairs that an expert keeps of a call with this many tokens on all ranks together, if there is a limit.
+    pub fn capacity(&self, tokens: usize) -> Result<Option<usize>> {
+        Ok(self.0.spec(tokens)?.0.capacity)
+    }
+
+    /// Checks and routes `x`, and returns it as `[T, H]`. The routing is packed, and ignores any capacity factor.
+    pub fn route<'x>(&self, x: View<'x, B>, keeps: bool) -> Result<(View<'x, B>, Tape<B>)> {
+        let (layer, spec) = (self.0, RoutingSpec::new(self.0.router.shape()[0]));
+        let rows = layer.token_rows("x", x)?;
+        let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, keeps)?;
+        layer.route(x, spec, &mut tape)?;
+        Ok((rows, tape))
+    }
+
+    /// Adds the shared expert's output, if there is one, to `out`. Both are `[T, H]`, and the rest is `route`'s.
+    pub fn add_shared_expert(
+        &self,
+        out: ViewMut<'_, B>,
+        x: View<'_, B>,
+        tape: &mut Tape<B>,
+        keeps: bool,
+    ) -> Result<()> {
+        let (Some(shared), Some(tape)) = (&self.0.shared, &mut tape.shared) else { return Ok(()) };
+        let mut scratch =
+            Scratch::allocate(shared.device(), &shared.forward_scratch(x.shape()[0], x.dtype())?)?;
+        shared.run_branch((out, true), x, tape, &mut scratch, keeps)
+    }
+
+    /// Room for every gradient.
+    pub fn empty_gradients(&self, x: View<'_, B>) -> Result<LayerGradients<B>> {
+        self.0.token_rows("x", x)?;
+        self.0.empty_gradients(x)
+    }
+
+    /// Checks the arguments of a backward pass, and returns `gradient` and `x` as `[T, H]`.
+    pub fn check_backward<'g, 'x>(
+        &self,
+        mut gradients: Gradients<'g, B>,
+        [gradient, x]: [View<'x, B>; 2],
+        logits_gradient: Option<View<'_, B>>,
+        tape: &Tape<B>,
+    ) -> Result<(Destinations<'g, B>, [View<'x, B>; 2])> {
+        use Parameter::{Router, RouterBias, SharedDown, SharedGate, SharedGateUp};
+        let rows = self.0.check_backward(&gradients, gradient, logits_gradient, x, tape)?;
+        let replicated = [Router, RouterBias, SharedGate, SharedGateUp, SharedDown];
+        let destinations = Destinations {
+            input: gradients.input.take().map(ViewMut::flatten_rows).transpose()?,
+            routing_weights: gradients.routing_weights.take(),
+            replicated: replicated.into_iter().filter_map(|own| Some((own, gradients.take(own)?))).collect(),
+            accumulate: gradients.accumulate,
+            of_experts: gradients,
+        };
+        Ok((destinations, rows))
+    }
+
+    /// The backward pass of the router and the shared expert, from `of_weights`, the gradient of the routing weights.
+    /// Their share of the input's gradient is added to its destination.
+    pub fn replicated_backward(
+        &self,
+        mut gradients: Gradients<'_, B>,
+        of_weights: View<'_, B>,
+        inputs @ [_, x]: [View<'_, B>; 2],
+        logits_gradient: Option<View<'_, B>>,
+        tape: &Tape<B>,
+    ) -> Result<()> {
+        let (layer, tokens, dtype) = (self.0, x.shape()[0], x.dtype());
+        let (of_shared, mut of_x) = (gradients.of_shared(), gradients.input.take());
+        let layouts = layer.router_scratch(tokens, dtype)?.to_vec();
+        let mut scratch = Scratch::allocate(layer.device(), std::slice::from_ref(&layouts))?;
+        let views = scratch.views(layer.device(), CHECK.0, layouts)?;
+        let views = views.try_into().unwrap_or_else(|_| unreachable!("there are two layouts"));
+        let own = of_x.as_mut().map(ViewMut::view_mut);
+        layer.router_backward(gradients, own, [of_weights, x], logits_gradient, tape, views)?;
+        let (Some(shared), Some(tape)) = (&layer.shared, &tape.shared) else { return Ok(()) };
+        let mut scratch = shared.training_scratch(tokens, dtype)?;
+        shared.run_backward(of_shared, (of_x, true), inputs, None, tape, &mut scratch)
+    }
+}

@@ -1,0 +1,72 @@
+//! Expert parallelism: each rank holds some of a layer's experts, and tokens travel to those that they choose.
+//!
+//! | Feature | Gives |
+//! |---|---|
+//! | none | [`ParallelLayer`], the contract, and [`SingleRank`] |
+//! | `mpi` | `Mpi`, for any back end, through host memory |
+//! | `nccl` | `Nccl`, from one GPU's memory to another's; the library is loaded at run time |
+//!
+//! ```no_run
+//! use moe_core::{DType, Tensor};
+//! use moe_dist::ParallelLayer;
+//!
+//! let (device, world) = (moe_cpu::Cpu::new(), moe_dist::world()?);
+//! let shard = moe_models::Checkpoint::open("path/to/checkpoint").and_then(|checkpoint| {
+//!     checkpoint.load_shard(&device, 12, None, world.share(checkpoint.summary().experts))
+//! });
+//! let layer = ParallelLayer::new(moe_dist::agree(&*world, shard)?, &*world)?;
+//! let y = layer.forward(&Tensor::zeros(&device, DType::BF16, &[64, 1024])?)?; // this rank's own tokens
+//! # Ok::<(), moe_core::Error>(())
+//! ```
+
+mod agreement;
+mod contract;
+mod layer;
+mod losses;
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod single;
+mod transfer;
+
+use moe_core::{Backend, Error, ErrorKind, Result};
+
+#[cfg(feature = "mpi")]
+pub use self::mpi::Mpi;
+pub use agreement::{agree, agree_on};
+pub use contract::{Collectives, Ranks};
+pub use layer::{ParallelLayer, ParallelTape};
+pub use losses::pool_losses;
+#[cfg(feature = "nccl")]
+pub use nccl::Nccl;
+pub use single::SingleRank;
+
+/// The ranks that `mpirun` started or, without the feature `mpi`, a [`SingleRank`].
+///
+/// Without that feature it refuses to be one of several processes, which would each think themselves alone.
+pub fn world<B: Backend>() -> Result<Box<dyn Collectives<B>>> {
+    #[cfg(feature = "mpi")]
+    return Ok(Box::new(Mpi::new()?));
+    #[cfg(not(feature = "mpi"))]
+    {
+        // Open MPI sets the first, and MPICH and its kin the second.
+        let size = |name| std::env::var(name).ok()?.parse::<usize>().ok();
+        match size("OMPI_COMM_WORLD_SIZE").or(size("PMI_SIZE")) {
+            Some(size @ 2..) => Err(Error::new(
+                ErrorKind::Unavailable,
+                OP,
+                format!(
+                    "this is one of {size} processes, but it has no MPI; build it with the feature `mpi`"
+                ),
+            )),
+            _ => Ok(Box::new(SingleRank::new())),
+        }
+    }
+}
+
+const OP: &str = "parallel";
+
+fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, OP, message)
+}

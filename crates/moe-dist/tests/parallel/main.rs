@@ -1,0 +1,51 @@
+//! The parallel layer against a single process, on each transport.
+
+mod compare;
+mod layers;
+#[cfg(feature = "mpi")]
+mod over_mpi;
+#[cfg(all(feature = "nccl", unix))]
+mod over_nccl;
+mod refusals;
+mod results;
+#[cfg(unix)]
+mod sockets;
+
+use moe_core::Backend;
+use moe_cpu::Cpu;
+use moe_dist::{Collectives, SingleRank};
+
+/// What one rank of any transport must pass.
+fn every_check<B: Backend>(device: &B, ranks: &dyn Collectives<B>, fixtures: &[String]) {
+    results::transfers(device, ranks);
+    results::random_layers(device, ranks, &results::CASES);
+    results::checkpoints(device, ranks, fixtures);
+    if ranks.size() > 1 {
+        refusals::ranks_that_disagree(device, ranks);
+        refusals::a_rank_that_fails(device, ranks);
+    }
+}
+
+/// The arguments with which this program runs the current test again, as a rank.
+#[cfg(any(feature = "mpi", feature = "nccl"))]
+fn this_test() -> [String; 4] {
+    ["--exact", std::thread::current().name().unwrap(), "--include-ignored", "--nocapture"].map(String::from)
+}
+
+#[test]
+fn one_rank() {
+    every_check(&Cpu::new(), &SingleRank::new(), &layers::all_fixtures());
+}
+
+#[test]
+#[cfg(unix)]
+fn three_ranks_as_threads() {
+    std::thread::scope(|scope| {
+        let (ours, theirs): (Vec<_>, Vec<_>) = (0..3).map(|_| sockets::pair()).unzip();
+        for (rank, stream) in theirs.into_iter().enumerate() {
+            let ranks = sockets::Sockets { stream, rank, size: 3 };
+            scope.spawn(move || every_check(&Cpu::new(), &ranks, &layers::all_fixtures()));
+        }
+        sockets::relay(ours);
+    });
+}
