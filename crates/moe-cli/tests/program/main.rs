@@ -3,7 +3,7 @@
 mod hub;
 mod inspect;
 #[cfg(feature = "mpi")]
-mod parallel;
+mod over_mpi;
 mod run;
 
 use std::path::{Path, PathBuf};
