@@ -56,7 +56,7 @@ impl<B: Backend> ParallelLayer<'_, B> {
             Ok((parts.into_iter().collect::<Result<_>>()?, ()))
         };
         let (arrived, ()) = self.exchange(STEP, [&totals.received, &dispatch.sent], pack())?;
-        let results = self.run_experts(arrived, &totals, keeps);
+        let results = self.run_experts(arrived, &totals, keeps).map(|(sums, guests)| (vec![sums], guests));
         let (returned, guests) = self.exchange(STEP, [&dispatch.sent, &totals.received], results)?;
 
         let combine = || {
@@ -91,12 +91,12 @@ impl<B: Backend> ParallelLayer<'_, B> {
         arrived: Vec<Tensor<B>>,
         totals: &Totals,
         keeps: bool,
-    ) -> Result<(Vec<Tensor<B>>, Option<Guests<B>>)> {
+    ) -> Result<(Tensor<B>, Option<Guests<B>>)> {
         let [x, ids, weights] = arrived.try_into().unwrap_or_else(|_| unreachable!("three were sent"));
         let (device, experts, dtype) = (self.shard.device(), self.shard.experts(), x.dtype());
         let mut out = Tensor::empty(device, dtype, x.shape())?;
         if experts.count() == 0 {
-            return Ok((vec![out], None));
+            return Ok((out, None));
         }
         let routing = self.tables.local_routing(&ids, self.local_spec(totals)?)?;
         let (rows, projected) = (routing.rows(), experts.activation().operands() * experts.width());
@@ -108,7 +108,7 @@ impl<B: Backend> ParallelLayer<'_, B> {
         } else {
             experts_into(device, &mut out, &x, &experts, &weights, &routing, &mut scratch)?;
         }
-        Ok((vec![out], keeps.then_some(Guests { x, weights, routing, pre_activation })))
+        Ok((out, keeps.then_some(Guests { x, weights, routing, pre_activation })))
     }
 
     /// Tokens arrive in the order of their ranks, so a capacity drops the same pairs as in one process.

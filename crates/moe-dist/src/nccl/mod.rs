@@ -189,11 +189,8 @@ struct Current;
 impl Current {
     fn new(device: &Cuda) -> Result<Self> {
         // SAFETY: `device` keeps its context alive, and outlives each guard.
-        check_driver(
-            unsafe { driver::cuCtxPushCurrent_v2(device.raw_context().cast()) },
-            "selecting the GPU",
-        )?;
-        Ok(Self)
+        let status = unsafe { driver::cuCtxPushCurrent_v2(device.raw_context().cast()) };
+        check_driver(status, "selecting the GPU").map(|()| Self)
     }
 }
 

@@ -16,10 +16,10 @@ use moe_cpu::Cpu;
 use moe_dist::{Collectives, SingleRank};
 
 /// What one rank of any transport must pass.
-fn every_check<B: Backend>(device: &B, ranks: &dyn Collectives<B>, fixtures: &[String]) {
+fn every_check<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
     results::transfers(device, ranks);
     results::random_layers(device, ranks, &results::CASES);
-    results::checkpoints(device, ranks, fixtures);
+    results::checkpoints(device, ranks, &layers::all_fixtures());
     if ranks.size() > 1 {
         refusals::ranks_that_disagree(device, ranks);
         refusals::a_rank_that_fails(device, ranks);
@@ -34,7 +34,7 @@ fn this_test() -> [String; 4] {
 
 #[test]
 fn one_rank() {
-    every_check(&Cpu::new(), &SingleRank::new(), &layers::all_fixtures());
+    every_check(&Cpu::new(), &SingleRank::new());
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn three_ranks_as_threads() {
         let (ours, theirs): (Vec<_>, Vec<_>) = (0..3).map(|_| sockets::pair()).unzip();
         for (rank, stream) in theirs.into_iter().enumerate() {
             let ranks = sockets::Sockets { stream, rank, size: 3 };
-            scope.spawn(move || every_check(&Cpu::new(), &ranks, &layers::all_fixtures()));
+            scope.spawn(move || every_check(&Cpu::new(), &ranks));
         }
         sockets::relay(ours);
     });

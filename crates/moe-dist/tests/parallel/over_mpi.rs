@@ -7,7 +7,7 @@ use moe_core::{Error, ErrorKind, Result, Tensor};
 use moe_cpu::Cpu;
 use moe_dist::{Collectives, Mpi, ParallelLayer, Ranks};
 
-use crate::layers::{Case, all_fixtures};
+use crate::layers::Case;
 use crate::{every_check, this_test};
 
 /// The status of an `mpirun` that has waited in vain.
@@ -33,7 +33,7 @@ fn matches_one_process(size: usize) {
     let work = |mpi: Mpi| {
         assert_eq!((mpi.size(), mpi.local_rank()), (size, mpi.rank()));
         assert_eq!(Mpi::new().unwrap_err().kind(), ErrorKind::Unavailable);
-        every_check(&Cpu::new(), &mpi, &all_fixtures());
+        every_check(&Cpu::new(), &mpi);
     };
     if let Some((succeeded, text)) = job(size, work) {
         assert!(succeeded && text.contains(&format!("passed on {size} ranks: quantized/mxfp4")), "{text}");

@@ -1,49 +1,27 @@
 //! Two processes on one GPU. They meet through sockets, so the machine needs no MPI.
+//!
+//! Most of the time goes to compiling kernels and to taking turns on the card, so the checks are tests of their own.
 
+use std::env;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
-use std::{env, thread};
 
+use moe_core::DType;
 use moe_cuda::Cuda;
-use moe_dist::{Nccl, SingleRank};
+use moe_dist::Nccl;
 
-use crate::{every_check, results, sockets, this_test};
+use crate::{refusals, results, sockets, this_test};
 
 const RANK: &str = "MOEKIT_TEST_RANK";
-/// One with each thing that a family can add.
-const FIXTURES: [&str; 6] = [
-    "checkpoints/deepseek_v3",
-    "checkpoints/gpt_oss",
-    "checkpoints/llama4_text",
-    "checkpoints/qwen2_moe",
-    "checkpoints/switch_transformers",
-    "quantized/mxfp4",
-];
 
-/// Its threads also fill the kernel cache, much sooner than the next test would.
-#[test]
-#[ignore = "needs a GPU"]
-fn one_rank_on_a_gpu() {
-    let device = || Cuda::new(0).unwrap();
-    thread::scope(|scope| {
-        for case in results::CASES {
-            scope.spawn(move || results::random_layers(&device(), &SingleRank::new(), &[case]));
-        }
-        for name in FIXTURES {
-            scope.spawn(move || results::checkpoints(&device(), &SingleRank::new(), &[name.into()]));
-        }
-    });
-}
-
-#[test]
-#[ignore = "needs a GPU and NCCL"]
-fn two_ranks_share_a_gpu() {
+/// Runs the current test again as each rank, and there `work`.
+fn job(work: impl FnOnce(&Cuda, &Nccl)) {
     if let Ok(rank) = env::var(RANK) {
         let stream = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
         let device = Cuda::new(0).unwrap();
         let ranks =
             Nccl::new(&device, sockets::Sockets { stream, rank: rank.parse().unwrap(), size: 2 }).unwrap();
-        return every_check(&device, &ranks, &FIXTURES.map(String::from));
+        return work(&device, &ranks);
     }
     let start = |rank: usize| {
         let (ours, theirs) = sockets::pair();
@@ -60,4 +38,39 @@ fn two_ranks_share_a_gpu() {
     sockets::relay(streams);
     let statuses: Vec<_> = children.into_iter().map(|mut child| child.wait().unwrap()).collect();
     assert!(statuses.iter().all(|status| status.success()), "{statuses:?}");
+}
+
+fn random_layers(dtype: DType) {
+    let cases: Vec<_> = results::CASES.into_iter().filter(|case| case.dtype == dtype).collect();
+    job(|device, ranks| results::random_layers(device, ranks, &cases));
+}
+
+fn checkpoint(name: &str) {
+    job(|device, ranks| results::checkpoints(device, ranks, &[name.into()]));
+}
+
+macro_rules! tests {
+    ($($name:ident: $body:expr,)*) => {$(
+        #[test]
+        #[ignore = "needs a GPU and NCCL"]
+        fn $name() {
+            $body
+        }
+    )*};
+}
+
+tests! {
+    transfers_and_failures: job(|device, ranks| {
+        results::transfers(device, ranks);
+        refusals::ranks_that_disagree(device, ranks);
+        refusals::a_rank_that_fails(device, ranks);
+    }),
+    layers_in_f32: random_layers(DType::F32),
+    layers_in_bf16: random_layers(DType::BF16),
+    groups_and_a_selection_bias: checkpoint("checkpoints/deepseek_v3"),
+    biases: checkpoint("checkpoints/gpt_oss"),
+    weighted_inputs: checkpoint("checkpoints/llama4_text"),
+    a_gated_shared_expert: checkpoint("checkpoints/qwen2_moe"),
+    a_sequence_capacity: checkpoint("checkpoints/switch_transformers"),
+    packed_experts: checkpoint("quantized/mxfp4"),
 }
