@@ -27,7 +27,6 @@ fn every_check<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
 }
 
 /// The arguments with which this program runs the current test again, as a rank.
-#[cfg(any(feature = "mpi", feature = "nccl"))]
 fn this_test() -> [String; 4] {
     ["--exact", std::thread::current().name().unwrap(), "--include-ignored", "--nocapture"].map(String::from)
 }
@@ -35,6 +34,19 @@ fn this_test() -> [String; 4] {
 #[test]
 fn one_rank() {
     every_check(&Cpu::new(), &SingleRank::new());
+}
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn without_mpi_the_world_is_one_rank_or_an_error() {
+    const SIZE: &str = "OMPI_COMM_WORLD_SIZE";
+    let world = moe_dist::world::<Cpu>().map(|world| world.size());
+    if std::env::var_os(SIZE).is_some() {
+        return assert!(world.unwrap_err().to_string().contains("build it with the feature `mpi`"));
+    }
+    assert_eq!(world.unwrap(), 1);
+    let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+    assert!(again.args(this_test()).env(SIZE, "2").output().unwrap().status.success());
 }
 
 #[test]
