@@ -31,6 +31,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::F8E4M3 | Self::F8E5M2 | Self::U8 => 1,

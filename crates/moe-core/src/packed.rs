@@ -36,6 +36,7 @@ pub enum Packing {
 
 impl Packing {
     /// The inputs in a block.
+    #[inline]
     pub const fn block(self) -> usize {
         match self {
             Self::Fp8 => SCALE_BLOCK,
@@ -45,6 +46,7 @@ impl Packing {
     }
 
     /// The dtype of the codes and how many a block has, and the same for the scales.
+    #[inline]
     pub const fn parts(self) -> [(DType, usize); 2] {
         match self {
             Self::Fp8 => [(DType::F8E4M3, SCALE_BLOCK), (DType::F32, 1)],
