@@ -9,7 +9,8 @@ use moe_core::{DType, Element, Groups, Layout, View, ViewMut, f16};
 use crate::Cpu;
 use crate::floats::{E4M3, E5M2, decode_bf16, encode_bf16};
 use crate::memory::CACHE_LINE;
-use crate::simd::{Simd, prefetch};
+use crate::run::{Run, copy_streaming};
+use crate::simd::{Simd, apart};
 
 /// An output this large will not be found in a cache anyway.
 const STREAMED_BYTES: usize = 32 << 20;
@@ -89,11 +90,19 @@ impl<'a> Matrix<'a> {
         self.data.wrapping_add((row * self.row_stride + column * self.column_stride) * self.dtype.size())
     }
 
-    /// Asks for the start of a row. The hardware cannot guess which is next, but follows it from there.
+    /// The bytes from one row to the next.
     #[inline(always)]
-    pub fn prefetch_row(&self, row: usize) {
-        let (start, bytes) = (self.run(row, 0, 0), self.columns * self.dtype.size());
-        (0..bytes.min(2048)).step_by(CACHE_LINE).for_each(|offset| prefetch(start.wrapping_add(offset)));
+    pub fn pitch(&self) -> usize {
+        self.row_stride * self.dtype.size()
+    }
+
+    /// `length` elements from `(row, column)` on, if they can be loaded as whole vectors.
+    #[inline(always)]
+    pub fn vectors<S: Simd>(&self, row: usize, column: usize, length: usize) -> Option<Run<'a>> {
+        let is_wide = matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16);
+        // SAFETY: `run` checks the range, which is contiguous and borrowed.
+        (is_wide && self.has_contiguous_rows() && length.is_multiple_of(S::LANES))
+            .then(|| unsafe { Run::new(self.run(row, column, length), self.dtype, length) })
     }
 
     /// `values[i] = merge(values[i], element (row, column + i))`, for elements stored as `T`.
@@ -132,15 +141,13 @@ impl<'a> Matrix<'a> {
     ) {
         match self.dtype {
             DType::F32 => self.merge_raw(row, column, values, merge),
-            DType::F8E4M3 => self.merge_raw(row, column, values, |old, bits| merge(old, E4M3.decode(bits))),
-            DType::F8E5M2 => self.merge_raw(row, column, values, |old, bits| merge(old, E5M2.decode(bits))),
             DType::BF16 => self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits))),
             _ => {
                 // Widening first leaves a plain loop, which the compiler vectorises.
                 let mut buffer = [0.0; 128];
                 for (index, chunk) in values.chunks_mut(buffer.len()).enumerate() {
                     let (start, wide) = (column + index * buffer.len(), &mut buffer[..chunk.len()]);
-                    self.read_16_bits::<S, false>(simd, row, start, wide);
+                    self.read_any(simd, row, start, wide);
                     chunk.iter_mut().zip(wide).for_each(|(value, wide)| *value = merge(*value, *wide));
                 }
             }
@@ -150,36 +157,32 @@ impl<'a> Matrix<'a> {
     /// Fills `values` from `(row, column)` on, for a float dtype.
     #[inline(always)]
     pub fn read<S: Simd>(&self, simd: S, row: usize, column: usize, values: &mut [f32]) {
-        match self.dtype {
-            DType::BF16 => self.read_16_bits::<S, true>(simd, row, column, values),
-            DType::F16 => self.read_16_bits::<S, false>(simd, row, column, values),
-            _ => self.merge(simd, row, column, values, |_, value| value),
+        match self.vectors::<S>(row, column, values.len()) {
+            Some(run) => run.read(simd, values),
+            None => self.read_any(simd, row, column, values),
         }
     }
 
-    /// By itself the compiler vectorises only long runs of bf16, and none of f16.
-    #[inline(always)]
-    fn read_16_bits<S: Simd, const BF16: bool>(
-        &self,
-        simd: S,
-        row: usize,
-        column: usize,
-        values: &mut [f32],
-    ) {
-        assert_eq!(self.dtype, if BF16 { DType::BF16 } else { DType::F16 });
-        let whole = if self.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
-        let from = self.run(row, column, whole).cast::<u16>();
-        for start in (0..whole).step_by(S::LANES) {
-            // SAFETY: `run` checked the range, and `values` is at least as long.
-            unsafe {
-                let vector =
-                    if BF16 { simd.load_bf16(from.add(start)) } else { simd.load_f16(from.add(start)) };
-                simd.store(values.as_mut_ptr().add(start), vector);
+    #[inline(never)]
+    fn read_any<S: Simd>(&self, simd: S, row: usize, column: usize, values: &mut [f32]) {
+        apart!(simd, {
+            let whole = self.vectors::<S>(row, column, values.len() / S::LANES * S::LANES);
+            let (head, rest) = values.split_at_mut(whole.map_or(0, |run| run.length()));
+            if let Some(run) = whole {
+                run.read(simd, head);
             }
-        }
-        if whole < values.len() {
-            let decode = |_, bits| if BF16 { decode_bf16(bits) } else { f16::from_bits(bits).to_f32() };
-            self.merge_raw(row, column + whole, &mut values[whole..], decode);
+            self.read_elements(row, column + head.len(), rest);
+        });
+    }
+
+    #[inline(always)]
+    fn read_elements(&self, row: usize, column: usize, values: &mut [f32]) {
+        match self.dtype {
+            DType::F32 => self.merge_raw(row, column, values, |_, value| value),
+            DType::F8E4M3 => self.merge_raw(row, column, values, |_, bits| E4M3.decode(bits)),
+            DType::F8E5M2 => self.merge_raw(row, column, values, |_, bits| E5M2.decode(bits)),
+            DType::BF16 => self.merge_raw(row, column, values, |_, bits| decode_bf16(bits)),
+            _ => self.merge_raw(row, column, values, |_, bits| f16::from_bits(bits).to_f32()),
         }
     }
 
@@ -187,7 +190,7 @@ impl<'a> Matrix<'a> {
     #[inline]
     pub fn float(&self, row: usize, column: usize) -> f32 {
         let mut value = [0.0];
-        self.read(crate::simd::Portable, row, column, &mut value);
+        self.read_elements(row, column, &mut value);
         value[0]
     }
 
@@ -278,45 +281,56 @@ impl<'a> MatrixMut<'a> {
     /// Rounds `values` to a float dtype, and stores them from `(row, column)` on.
     #[inline(always)]
     pub unsafe fn write<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
-        // SAFETY: the caller excludes races.
+        // SAFETY: the pointer came from a unique borrow, and the caller excludes races.
         unsafe {
-            match self.0.dtype {
-                DType::F32 => self.write_raw(row, column, values, |value| value),
-                DType::F8E4M3 => self.write_raw(row, column, values, |value| E4M3.encode(value)),
-                DType::F8E5M2 => self.write_raw(row, column, values, |value| E5M2.encode(value)),
-                DType::BF16 => self.write_16_bits::<S, true>(simd, row, column, values),
-                _ => self.write_16_bits::<S, false>(simd, row, column, values),
+            match self.0.vectors::<S>(row, column, values.len()) {
+                Some(run) => run.write(simd, values),
+                None => self.write_any(simd, row, column, values),
             }
         }
     }
 
-    /// See [`Matrix::read_16_bits`].
-    #[inline(always)]
-    unsafe fn write_16_bits<S: Simd, const BF16: bool>(
-        &self,
-        simd: S,
-        row: usize,
-        column: usize,
-        values: &[f32],
-    ) {
-        assert_eq!(self.0.dtype.size(), 2);
-        let whole = if self.0.has_contiguous_rows() { values.len() / S::LANES * S::LANES } else { 0 };
-        let to = self.0.run(row, column, whole).cast::<u16>().cast_mut();
-        // SAFETY: the caller excludes races, and `run` checked the range of the vector stores.
-        unsafe {
-            for start in (0..whole).step_by(S::LANES) {
-                let vector = simd.load(values.as_ptr().add(start));
-                if BF16 {
-                    simd.store_bf16(to.add(start), vector)
-                } else {
-                    simd.store_f16(to.add(start), vector)
-                }
+    #[inline(never)]
+    unsafe fn write_any<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
+        // SAFETY: as in `write`.
+        apart!(simd, unsafe {
+            let whole = self.0.vectors::<S>(row, column, values.len() / S::LANES * S::LANES);
+            let (head, rest) = values.split_at(whole.map_or(0, |run| run.length()));
+            if let Some(run) = whole {
+                run.write(simd, head);
             }
-            if whole < values.len() {
-                let encode = |value| if BF16 { encode_bf16(value) } else { f16::from_f32(value).to_bits() };
-                self.write_raw(row, column + whole, &values[whole..], |value| encode(value) as i16);
+            let column = column + head.len();
+            match self.0.dtype {
+                DType::F32 => self.write_raw(row, column, rest, |value| value),
+                DType::F8E4M3 => self.write_raw(row, column, rest, |value| E4M3.encode(value)),
+                DType::F8E5M2 => self.write_raw(row, column, rest, |value| E5M2.encode(value)),
+                DType::BF16 => self.write_raw(row, column, rest, |value| encode_bf16(value) as i16),
+                _ => self.write_raw(row, column, rest, f16::from_f32),
+            }
+        });
+    }
+
+    /// [`write`](Self::write), past the caches if the matrix outgrows them. Call `finish_streaming` afterwards.
+    #[inline(always)]
+    pub unsafe fn stream<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
+        // SAFETY: as in `write`.
+        unsafe {
+            match self.0.vectors::<S>(row, column, values.len()).filter(|_| self.outgrows_caches()) {
+                Some(run) => run.stream(simd, values),
+                None => self.write_any(simd, row, column, values),
             }
         }
+    }
+
+    #[inline(always)]
+    fn outgrows_caches(&self) -> bool {
+        let bytes = self.0.columns * self.0.dtype.size();
+        self.0.rows * bytes >= STREAMED_BYTES && bytes >= 4 * CACHE_LINE
+    }
+
+    /// The same elements. Whoever reads them must exclude races too.
+    pub fn as_matrix(&self) -> &Matrix<'a> {
+        &self.0
     }
 
     /// Stores the low bits of `values` from `(row, column)` on.
@@ -356,8 +370,7 @@ impl<'a> MatrixMut<'a> {
         unsafe {
             if self.0.has_contiguous_rows() && source.has_contiguous_rows() {
                 let bytes = columns * size;
-                let outgrows_caches = self.0.rows * bytes >= STREAMED_BYTES && bytes >= 4 * CACHE_LINE;
-                return if outgrows_caches {
+                return if self.outgrows_caches() {
                     copy_streaming(simd, to, from, bytes)
                 } else {
                     copy_nonoverlapping(from, to, bytes)
@@ -378,22 +391,6 @@ impl<'a> MatrixMut<'a> {
     pub unsafe fn clear_row(&self, row: usize) {
         // SAFETY: the caller excludes races.
         unsafe { self.fill(row, 0..self.0.columns, 0) }
-    }
-}
-
-/// # Safety
-/// Both must be valid for `bytes` bytes, which must be at least a cache line, and must not overlap.
-#[inline(always)]
-unsafe fn copy_streaming<S: Simd>(simd: S, to: *mut u8, from: *const u8, bytes: usize) {
-    let head = to.addr().wrapping_neg() % CACHE_LINE;
-    let end = bytes - (bytes - head) % CACHE_LINE;
-    // SAFETY: the three parts cover the bytes once, and the middle one is whole, aligned cache lines of `to`.
-    unsafe {
-        copy_nonoverlapping(from, to, head);
-        for offset in (head..end).step_by(4 * S::LANES) {
-            simd.stream(to.add(offset).cast(), simd.load(from.add(offset).cast()));
-        }
-        copy_nonoverlapping(from.add(end), to.add(end), bytes - end);
     }
 }
 

@@ -94,7 +94,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     unsafe fn store_bf16(self, to: *mut u16, vector: __m512) {
         // SAFETY: as in `load`.
         unsafe {
-            // The BF16 extension's own conversion flushes subnormals.
+            // The BF16 extension's own conversion flushes subnormals, and keeps a NaN's payload.
+            const NAN_OR_SUBNORMAL: i32 = 0xa1;
+            if BF16 && _mm512_fpclass_ps_mask::<NAN_OR_SUBNORMAL>(vector) == 0 {
+                return to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(vector));
+            }
             let bits = _mm512_castps_si512(vector);
             let odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
             let rounded = _mm512_srli_epi32::<16>(_mm512_add_epi32(
@@ -146,6 +150,24 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     fn sum(self, vector: __m512) -> f32 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_reduce_add_ps(vector) }
+    }
+
+    #[inline(always)]
+    fn sum_each(self, square: &mut [__m512; MAX_LANES]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            // Each round adds neighbouring lanes, so that two vectors fit in one.
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let (odd, mut sums) = (_mm512_add_epi32(even, _mm512_set1_epi32(1)), *square);
+            for count in [8, 4, 2, 1] {
+                for index in 0..count {
+                    let (a, b) = (sums[2 * index], sums[2 * index + 1]);
+                    sums[index] =
+                        _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b));
+                }
+            }
+            sums[0]
+        }
     }
 
     #[inline(always)]

@@ -18,7 +18,7 @@ pub(crate) use {avx2::Avx2, avx512::Avx512};
 /// The most lanes of any set.
 pub(crate) const MAX_LANES: usize = 16;
 
-const E2M1: [f32; 16] =
+pub(crate) const E2M1: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 /// A family of CPU kernels.
@@ -74,7 +74,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// 32-bit lanes: f32 values, or pairs of bf16.
     type Vector: Copy;
     const LANES: usize;
-    /// The weight rows of a micro-kernel: with three vectors of tokens, as many as the registers hold.
+    /// The lines of a micro-kernel: with three vectors each, as many as the registers hold. It divides `LANES`.
     const STRIP: usize;
     /// Whether [`dot_pairs`](Self::dot_pairs) exists.
     const HAS_PAIRS: bool = false;
@@ -128,6 +128,23 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The sum of the lanes.
     fn sum(self, vector: Self::Vector) -> f32;
 
+    /// Lane `i` gets the sum of the lanes of `square[i]`. It spoils them.
+    #[inline(always)]
+    fn sum_each(self, square: &mut [Self::Vector; MAX_LANES]) -> Self::Vector {
+        self.transpose(square);
+        for half in (0..Self::LANES.ilog2()).rev().map(|level| 1 << level) {
+            for lane in 0..half {
+                square[lane] = self.add(square[lane], square[lane + half]);
+            }
+        }
+        square[0]
+    }
+
+    #[inline(always)]
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.multiply_add(a, self.splat(1.0), b)
+    }
+
     #[inline(always)]
     fn multiply(self, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         self.multiply_add(a, b, self.splat(-0.0))
@@ -178,6 +195,19 @@ macro_rules! with_simd {
     }};
 }
 pub(crate) use with_simd;
+
+/// Evaluates `$body` in a function of its own, with the features of `$simd`. It has all the registers to itself, and
+/// is compiled once however many kernels call it.
+macro_rules! apart {
+    ($simd:expr, $body:expr) => {
+        $crate::simd::Simd::run(
+            $simd,
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use apart;
 
 /// Orders this thread's [`Simd::stream`]s before whatever it does next.
 pub(crate) fn finish_streaming() {
