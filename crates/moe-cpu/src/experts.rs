@@ -1,11 +1,11 @@
-//! The expert MLP in three passes: gather + matmul + activation, matmul, combine.
+//! The expert MLP in two passes: gather + matmul + activation + matmul, and combine.
 
 use moe_core::contract::{ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, Runs};
 use moe_core::{Layout, Result};
 
 use crate::activation::Function;
 use crate::matmul::{Fusion, Product, Rows, compute};
-use crate::matrix::MatrixMut;
+use crate::matrix::{Matrix, MatrixMut};
 use crate::permute::combine;
 use crate::{Cpu, unsupported};
 
@@ -26,27 +26,21 @@ impl ExpertsOps for Cpu {
         };
 
         let rows = Rows::new(Runs::Gathered(routing), 0..experts.count());
-        let mut first = Product::for_groups(
-            MatrixMut::new(activated.view_mut()),
-            x,
-            experts.gate_up(),
-            experts.gate_up_bias(),
-            &rows,
-        )?;
+        let activated = MatrixMut::new(activated.view_mut());
+        let mut first =
+            Product::for_groups(activated, Matrix::new(x), experts.gate_up(), experts.gate_up_bias(), &rows)?;
         first.iter_mut().for_each(|product| product.fusion = Some(fusion));
-        // SAFETY: groups do not overlap.
-        unsafe { compute(self, &first) };
 
         let rows = Rows { tokens: None, ..rows };
         let second = Product::for_groups(
             MatrixMut::new(results.view_mut()),
-            activated.view(),
+            *activated.as_matrix(),
             experts.down(),
             experts.down_bias(),
             &rows,
         )?;
-        // SAFETY: as above.
-        unsafe { compute(self, &second) };
+        // SAFETY: groups do not overlap, and each of the second products reads only its own group's rows.
+        unsafe { compute(self, [&first, &second]) };
         combine(self, out.into(), results.view().into(), Some(weights), routing, add);
         Ok(())
     }

@@ -7,7 +7,7 @@ use moe_core::contract::Measure;
 use moe_core::{DType, Result};
 
 use crate::Cpu;
-use crate::matmul::kernel::{MAX_STRIP, MAX_VECTORS, Operands, multiply};
+use crate::matmul::kernel::{Lookahead, MAX_STRIP, MAX_VECTORS, Operands, multiply};
 use crate::simd::{MAX_LANES, Simd, with_simd};
 
 const WORDS: usize = 128;
@@ -23,23 +23,23 @@ fn spin<S: Simd>(simd: S, dtype: DType) -> usize {
     let tokens = Aligned([f32::from_bits(0x3c13_3c57); MAX_VECTORS * WORDS * MAX_LANES]);
     let mut sums = Aligned([0.0; MAX_VECTORS * MAX_STRIP * MAX_LANES]);
     let operands = Operands {
-        weights: std::array::from_fn(|row| tokens.0[row * WORDS..].as_ptr()),
-        lookahead: 0,
+        lines: std::array::from_fn(|line| tokens.0[line * WORDS..].as_ptr()),
+        step: 1,
         words: WORDS,
-        tokens: tokens.0.as_ptr(),
-        tokens_stride: WORDS * S::LANES,
+        panel: tokens.0.as_ptr(),
+        panel_stride: WORDS * S::LANES,
         sums: sums.0.as_mut_ptr(),
-        sums_stride: S::STRIP * S::LANES,
+        sums_strides: [S::LANES, S::STRIP * S::LANES],
         accumulate: false,
     };
-    let pairs = S::HAS_PAIRS && dtype == DType::BF16;
+    let (pairs, mut lookahead) = (S::HAS_PAIRS && dtype == DType::BF16, Lookahead::NONE);
     for _ in 0..ROUNDS {
         // SAFETY: both arrays are sized for the widest set, and pairs are used only where they exist.
         unsafe {
-            if pairs {
-                multiply::<S, true>(simd, black_box(operands), MAX_VECTORS);
+            if S::HAS_PAIRS && pairs {
+                multiply::<S, true>(simd, black_box(operands), MAX_VECTORS, &mut lookahead);
             } else {
-                multiply::<S, false>(simd, black_box(operands), MAX_VECTORS);
+                multiply::<S, false>(simd, black_box(operands), MAX_VECTORS, &mut lookahead);
             }
         }
     }

@@ -56,3 +56,29 @@ pub(crate) fn try_for_each_range(
     for_each_range(rows, row_bytes, |range| drop(task(range).map_err(|error| failure.set(error))));
     failure.into_inner().map_or(Ok(()), Err)
 }
+
+/// Lets a task of [`for_each_task`] wait for some with lower indices. Those have all begun, so the wait is short.
+pub(crate) struct Countdown(AtomicUsize);
+
+impl Countdown {
+    pub fn new(tasks: usize) -> Self {
+        Self(AtomicUsize::new(tasks))
+    }
+
+    /// Counts a task as done once the result is dropped, so that not even a panic leaves others waiting.
+    pub fn on_drop(&self) -> impl Drop {
+        struct Done<'a>(&'a AtomicUsize);
+        impl Drop for Done<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Ordering::Release);
+            }
+        }
+        Done(&self.0)
+    }
+
+    pub fn wait(&self) {
+        while self.0.load(Ordering::Acquire) > 0 {
+            std::thread::yield_now();
+        }
+    }
+}

@@ -1,11 +1,13 @@
-//! The micro-kernel: a strip of weight rows times up to three vectors of tokens, summed in registers.
+//! The micro-kernel: a strip of lines times up to three vectors of a panel, summed in registers.
 //!
-//! Tokens lie along the lanes, and each weight is broadcast. Weights are therefore read where they are, once,
-//! in the checkpoint's layout; only the much smaller tokens are packed.
+//! A *panel* is packed, with its own lines along the lanes. Each word of the other operand is broadcast, so that one
+//! is read where it lies.
 //!
 //! Both operands are runs of 32-bit *words*: one f32, or with `PAIRS` two adjacent bf16.
 
-use crate::simd::{Simd, prefetch};
+use crate::matrix::Matrix;
+use crate::memory::CACHE_LINE;
+use crate::simd::{Simd, apart, prefetch};
 
 pub(crate) const MAX_STRIP: usize = 8;
 pub(crate) const MAX_VECTORS: usize = 3;
@@ -13,22 +15,59 @@ const WORDS_PER_LINE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operands {
-    /// `STRIP` rows of `words` words, at any alignment.
-    pub weights: [*const f32; MAX_STRIP],
-    /// Bytes from these rows to those of the next strip, which is fetched meanwhile.
-    pub lookahead: isize,
+    /// `STRIP` lines of `words` words, at any alignment, and the distance from one word to the next.
+    pub lines: [*const f32; MAX_STRIP],
+    pub step: usize,
     pub words: usize,
-    /// For each vector of tokens, `[words][LANES]`, and the distance to the next.
-    pub tokens: *const f32,
-    pub tokens_stride: usize,
-    /// For each vector of tokens, `[STRIP][LANES]`, and the distance to the next.
+    /// For each vector, `[words][LANES]`, and the distance to the next.
+    pub panel: *const f32,
+    pub panel_stride: usize,
+    /// A vector for each line and each vector of the panel, and the distances to the next of those.
     pub sums: *mut f32,
-    pub sums_stride: usize,
+    pub sums_strides: [usize; 2],
     /// Whether to add to `sums` rather than replace them.
     pub accumulate: bool,
 }
 
-/// Multiplies `vectors` vectors of tokens.
+/// A rectangle of memory that will be needed next, and is asked for bit by bit during the arithmetic.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookahead {
+    row: *const u8,
+    pitch: usize,
+    rows: usize,
+    bytes: usize,
+    offset: usize,
+}
+
+impl Lookahead {
+    pub const NONE: Self = Self { row: std::ptr::null(), pitch: 0, rows: 0, bytes: 0, offset: 0 };
+
+    /// As many of `rows` rows from `row` on as `matrix` has, and `columns` columns from `column` on.
+    #[inline(always)]
+    pub fn new(matrix: &Matrix<'_>, [row, rows]: [usize; 2], [column, columns]: [usize; 2]) -> Self {
+        if row >= matrix.rows || !matrix.has_contiguous_rows() {
+            return Self::NONE;
+        }
+        let (start, rows) = (matrix.run(row, column, columns), rows.min(matrix.rows - row));
+        let offset = start.addr() % CACHE_LINE;
+        let bytes = offset + columns * matrix.dtype.size();
+        Self { row: start.wrapping_sub(offset), pitch: matrix.pitch(), rows, bytes, offset: 0 }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, lines: usize) {
+        for _ in 0..if self.rows > 0 { lines } else { 0 } {
+            prefetch(self.row.wrapping_add(self.offset));
+            self.offset += CACHE_LINE;
+            if self.offset >= self.bytes {
+                (self.row, self.offset) = (self.row.wrapping_add(self.pitch), 0);
+                self.rows = self.rows.saturating_sub(1);
+            }
+        }
+    }
+}
+
+/// Multiplies `vectors` vectors of the panel.
 ///
 /// # Safety
 /// The operands must be valid as their fields describe, and `PAIRS` needs `S::HAS_PAIRS`.
@@ -37,6 +76,7 @@ pub(crate) unsafe fn multiply<S: Simd, const PAIRS: bool>(
     simd: S,
     mut operands: Operands,
     mut vectors: usize,
+    lookahead: &mut Lookahead,
 ) {
     while vectors > 0 {
         // One vector alone cannot hide the instruction's latency, so four go as two and two.
@@ -44,63 +84,62 @@ pub(crate) unsafe fn multiply<S: Simd, const PAIRS: bool>(
         // SAFETY: the caller's promise covers these `taken` vectors.
         unsafe {
             match taken {
-                1 => multiply_block::<S, PAIRS, 1>(simd, &operands),
-                2 => multiply_block::<S, PAIRS, 2>(simd, &operands),
-                _ => multiply_block::<S, PAIRS, 3>(simd, &operands),
+                1 => multiply_block::<S, PAIRS, 1>(simd, &operands, lookahead),
+                2 => multiply_block::<S, PAIRS, 2>(simd, &operands, lookahead),
+                _ => multiply_block::<S, PAIRS, 3>(simd, &operands, lookahead),
             }
         }
-        operands.tokens = operands.tokens.wrapping_add(taken * operands.tokens_stride);
-        operands.sums = operands.sums.wrapping_add(taken * operands.sums_stride);
+        operands.panel = operands.panel.wrapping_add(taken * operands.panel_stride);
+        operands.sums = operands.sums.wrapping_add(taken * operands.sums_strides[1]);
         vectors -= taken;
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn multiply_block<S: Simd, const PAIRS: bool, const VECTORS: usize>(simd: S, operands: &Operands) {
-    // A function of its own has all the registers to itself.
-    simd.run(
-        #[inline(always)]
-        || {
-            let Operands { weights, lookahead, words, tokens, tokens_stride, sums, sums_stride, accumulate } =
-                *operands;
-            let slot = |row: usize, vector: usize| sums.wrapping_add(vector * sums_stride + row * S::LANES);
-            let mut totals = [[simd.splat(0.0); VECTORS]; MAX_STRIP];
-            // SAFETY: every access is to a row below `STRIP`, a vector below `VECTORS` and a word below `words`.
-            unsafe {
-                for row in 0..if accumulate { S::STRIP } else { 0 } {
-                    for vector in 0..VECTORS {
-                        totals[row][vector] = simd.load(slot(row, vector));
-                    }
+unsafe fn multiply_block<S: Simd, const PAIRS: bool, const VECTORS: usize>(
+    simd: S,
+    operands: &Operands,
+    lookahead: &mut Lookahead,
+) {
+    apart!(simd, {
+        let Operands { lines, step, words, panel, panel_stride, sums, sums_strides, accumulate } = *operands;
+        let slot =
+            |line: usize, vector: usize| sums.wrapping_add(line * sums_strides[0] + vector * sums_strides[1]);
+        let (mut totals, mut upcoming) = ([[simd.splat(0.0); VECTORS]; MAX_STRIP], *lookahead);
+        // SAFETY: every access is to a line below `STRIP`, a vector below `VECTORS` and a word below `words`.
+        unsafe {
+            for line in 0..if accumulate { S::STRIP } else { 0 } {
+                for vector in 0..VECTORS {
+                    totals[line][vector] = simd.load(slot(line, vector));
                 }
-                for line in (0..words).step_by(WORDS_PER_LINE) {
-                    for row in 0..S::STRIP {
-                        prefetch(weights[row].wrapping_add(line).wrapping_byte_offset(lookahead).cast());
+            }
+            for first in (0..words).step_by(WORDS_PER_LINE) {
+                upcoming.advance(S::STRIP);
+                for word in first..words.min(first + WORDS_PER_LINE) {
+                    let mut inputs = [simd.splat(0.0); VECTORS];
+                    for vector in 0..VECTORS {
+                        inputs[vector] = simd.load(panel.add(vector * panel_stride + word * S::LANES));
                     }
-                    for word in line..words.min(line + WORDS_PER_LINE) {
-                        let mut inputs = [simd.splat(0.0); VECTORS];
+                    for line in 0..S::STRIP {
+                        let factor = simd.splat(lines[line].add(word * step).read_unaligned());
                         for vector in 0..VECTORS {
-                            inputs[vector] = simd.load(tokens.add(vector * tokens_stride + word * S::LANES));
+                            let (input, total) = (inputs[vector], totals[line][vector]);
+                            totals[line][vector] = if PAIRS {
+                                simd.dot_pairs(input, factor, total)
+                            } else {
+                                simd.multiply_add(input, factor, total)
+                            };
                         }
-                        for row in 0..S::STRIP {
-                            let weight = simd.splat(weights[row].add(word).read_unaligned());
-                            for vector in 0..VECTORS {
-                                let (input, total) = (inputs[vector], totals[row][vector]);
-                                totals[row][vector] = if PAIRS {
-                                    simd.dot_pairs(input, weight, total)
-                                } else {
-                                    simd.multiply_add(input, weight, total)
-                                };
-                            }
-                        }
-                    }
-                }
-                for row in 0..S::STRIP {
-                    for vector in 0..VECTORS {
-                        simd.store(slot(row, vector), totals[row][vector]);
                     }
                 }
             }
-        },
-    );
+            for line in 0..S::STRIP {
+                for vector in 0..VECTORS {
+                    simd.store(slot(line, vector), totals[line][vector]);
+                }
+            }
+        }
+        *lookahead = upcoming;
+    });
 }

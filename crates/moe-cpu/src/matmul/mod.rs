@@ -1,10 +1,14 @@
-//! Grouped matmul, cut into tiles so that one expert with every token still fills every thread.
+//! Grouped matmul and its gradients, as one product for each group.
 
 mod bias_gradient;
+mod column_major;
 pub(crate) mod kernel;
 mod narrow;
+pub(crate) mod operand;
 mod packed;
+mod row_major;
 mod rows;
+mod schedule;
 mod tile;
 pub(crate) mod words;
 
@@ -15,17 +19,13 @@ use moe_core::{OutputMode, Result, View, Weights};
 
 use crate::activation::Function;
 use crate::matrix::{Matrix, MatrixMut};
-use crate::parallel::{for_each_range, for_each_task};
-use crate::simd::{MAX_LANES, with_simd};
+use crate::parallel::for_each_range;
 use crate::{Cpu, unsupported};
+use operand::Operand;
 use packed::PackedMatrix;
 pub(crate) use rows::Rows;
 use rows::Tokens;
-use tile::{CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
-use words::Operand;
-
-/// With fewer tiles than this for each thread, threads idle at the end.
-const TILES_PER_THREAD: usize = 8;
+pub(crate) use schedule::compute;
 
 /// One group's product: `out[r] = weights * x[r]` for each of `rows`.
 #[derive(Clone)]
@@ -57,12 +57,12 @@ impl<'a> Product<'a> {
     /// One for each matrix of `weights` whose group of `rows` has any.
     pub fn for_groups(
         out: MatrixMut<'a>,
-        x: View<'a, Cpu>,
+        x: Matrix<'a>,
         weights: Weights<'a, Cpu>,
         bias: Option<View<'a, Cpu>>,
         rows: &Rows<'a>,
     ) -> Result<Vec<Self>> {
-        let x = Operand::rows(Matrix::new(x), rows.tokens);
+        let x = Operand::rows(x, rows.tokens);
         let product = |(group, range): (usize, &Range<usize>)| {
             let weights = match weights {
                 Weights::Dense(weights) => Operand::rows(Matrix::new(weights.select(group)?), None),
@@ -79,44 +79,6 @@ impl<'a> Product<'a> {
     fn halves(&self) -> usize {
         self.fusion.map_or(1, |fusion| fusion.function.operands())
     }
-}
-
-/// Computes `products`, which have as many outputs each.
-///
-/// # Safety
-/// No two of them may write the same element.
-pub(crate) unsafe fn compute(cpu: &Cpu, products: &[Product<'_>]) {
-    let Some(first) = products.first() else { return };
-    let (outputs, wanted) = (first.out.columns(), TILES_PER_THREAD * rayon::current_num_threads());
-
-    // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
-    let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS / first.halves());
-    let row_blocks =
-        |height: usize| products.iter().map(|product| product.rows.len().div_ceil(height)).sum::<usize>();
-    while row_blocks(height) * outputs.div_ceil(width) < wanted && height > 3 * MAX_LANES {
-        if width > CHUNK { width /= 2 } else { height /= 2 }
-    }
-    let mut blocks = Vec::new();
-    for product in products.iter().filter(|product| !product.rows.is_empty() && outputs > 0) {
-        let rows = &product.rows;
-        let step = rows.len().div_ceil(rows.len().div_ceil(height)).next_multiple_of(MAX_LANES);
-        blocks.extend(rows.clone().step_by(step).map(|start| (product, start..rows.end.min(start + step))));
-    }
-
-    let across = outputs.div_ceil(width);
-    for_each_task(blocks.len() * across, |index| {
-        let ((product, rows), first) = (blocks[index / across].clone(), index % across * width);
-        let tile = Tile { rows, outputs: first..outputs.min(first + width) };
-        tile::with_buffer(|buffer| {
-            if product.is_narrow() {
-                // SAFETY: products do not overlap, so neither do tiles, and each has one thread.
-                with_simd!(cpu, |simd| unsafe { narrow::compute(simd, product, &tile, buffer) });
-            } else {
-                // SAFETY: as above.
-                with_simd!(cpu, |simd| unsafe { tile::compute(simd, product, &tile, buffer) });
-            }
-        });
-    });
 }
 
 /// Zeroes the rows outside `ranges`, which are in order.
@@ -138,10 +100,10 @@ impl MatmulOps for Cpu {
             return Err(unsupported("grouped_matmul", "this output mode"));
         }
         let (out, rows) = (MatrixMut::new(out), Rows::new(runs, local));
-        let mut products = Product::for_groups(out, x, weights, bias, &rows)?;
+        let mut products = Product::for_groups(out, Matrix::new(x), weights, bias, &rows)?;
         products.iter_mut().for_each(|product| product.add = mode == OutputMode::Add);
         // SAFETY: groups do not overlap.
-        unsafe { compute(self, &products) };
+        unsafe { compute(self, [&products]) };
         if mode == OutputMode::Replace {
             clear_gaps(out, &rows.ranges);
         }
@@ -171,7 +133,7 @@ impl MatmulOps for Cpu {
             products.push(Product { add, ..Product::new(out, left, right, 0..out.rows()) });
         }
         // SAFETY: the matrices of a writable view do not overlap.
-        unsafe { compute(self, &products) };
+        unsafe { compute(self, [&products]) };
         Ok(())
     }
 

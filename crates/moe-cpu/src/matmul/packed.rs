@@ -25,7 +25,7 @@ static SIGNED: [f32; 256] = {
 /// One expert's matrix, as it is stored.
 #[derive(Clone, Copy)]
 pub(crate) struct PackedMatrix<'a> {
-    packing: Packing,
+    pub packing: Packing,
     pub codes: Matrix<'a>,
     scales: Matrix<'a>,
     rows_per_scale_log2: u32,
@@ -35,9 +35,9 @@ pub(crate) struct PackedMatrix<'a> {
 
 /// The bytes of one block.
 #[derive(Clone, Copy)]
-struct Block {
-    codes: *const u8,
-    scales: *const u8,
+pub(super) struct Block {
+    pub codes: *const u8,
+    pub scales: *const u8,
 }
 
 /// Evaluates `$body` with `$constant` as a constant of this value, so that each format gets its own loop.
@@ -73,7 +73,7 @@ impl<'a> PackedMatrix<'a> {
     }
 
     #[inline(always)]
-    fn first_block(&self, row: usize) -> Block {
+    pub(super) fn first_block(&self, row: usize) -> Block {
         Block {
             codes: self.codes.run(row, 0, 0),
             scales: self.scales.run(row >> self.rows_per_scale_log2, 0, 0),
@@ -186,7 +186,7 @@ unsafe fn store<S: Simd, const PAIRS: bool>(simd: S, to: *mut f32, index: usize,
 
 impl Block {
     #[inline(always)]
-    fn skip(self, packing: Packing, blocks: usize) -> Self {
+    pub fn skip(self, packing: Packing, blocks: usize) -> Self {
         let [(_, codes), (dtype, scales)] = packing.parts();
         Self {
             codes: self.codes.wrapping_add(blocks * codes),

@@ -1,251 +1,192 @@
-//! Bringing operands to the micro-kernel's form: runs of words, and for tokens words by lanes.
+//! Bringing operands to the micro-kernel's form: lines of words, and panels of words by lanes.
 
 use std::ops::Range;
 
 use moe_core::DType;
 
-use super::packed::PackedMatrix;
-use super::rows::Tokens;
-use crate::matrix::Matrix;
+use super::kernel::MAX_STRIP;
+use super::operand::{Operand, Source};
 use crate::memory::CACHE_LINE;
-use crate::simd::{MAX_LANES, Simd, prefetch};
+use crate::simd::{MAX_LANES, Simd, apart, prefetch};
 
-/// The inputs taken at a time, in words.
+/// The most inputs taken at a time, in words.
 pub(crate) const BLOCK_WORDS: usize = 512;
+/// The floats that [`lines_of`] and [`pack`] may use.
+pub(crate) const STAGING: usize = MAX_LANES * BLOCK_WORDS;
+/// How many rows ahead a column-major operand is asked for. The hardware cannot follow such short runs.
+const ROWS_AHEAD: usize = 8;
 
-/// One side of a product: lines of inputs.
-#[derive(Clone, Copy)]
-pub(crate) struct Operand<'a> {
-    /// `[lines, inputs]`, but for the axis that is gathered.
-    pub matrix: Matrix<'a>,
-    /// Set for quantised weights. `matrix` is then their codes.
-    pub packed: Option<PackedMatrix<'a>>,
-    line_tokens: Option<Tokens<'a>>,
-    input_tokens: Option<Tokens<'a>>,
+/// `LANES` lines for the micro-kernel to broadcast.
+pub(crate) struct Lines {
+    starts: [*const f32; MAX_LANES],
+    pub step: usize,
 }
 
-impl<'a> Operand<'a> {
-    /// Each row of `matrix` is a line; or with `tokens`, each of their rows.
-    pub fn rows(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix, packed: None, line_tokens: tokens, input_tokens: None }
-    }
-
-    /// Each row of `matrix` is an input; or with `tokens`, each of their rows.
-    pub fn columns(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix: matrix.transposed(), packed: None, line_tokens: None, input_tokens: tokens }
-    }
-
-    pub fn packed(packed: PackedMatrix<'a>) -> Self {
-        Self { packed: Some(packed), ..Self::rows(packed.codes, None) }
-    }
-
-    /// Whether each line is a contiguous row.
-    pub fn has_stored_lines(&self) -> bool {
-        self.input_tokens.is_none()
-            && self.matrix.has_contiguous_rows()
-            && self.packed.is_none_or(|packed| !packed.is_transposed)
-    }
-
-    pub fn inputs(&self) -> usize {
-        self.input_tokens.map_or(self.matrix.columns, |tokens| tokens.pair_of_row.len())
-    }
-
-    pub fn source(&self, pairs: bool) -> Source {
-        if let Some(packed) = &self.packed {
-            return if packed.is_transposed { Source::Columns } else { Source::Decoded };
-        }
-        let matrix = &self.matrix;
-        let holds_words = if pairs { matrix.columns.is_multiple_of(2) } else { matrix.dtype == DType::F32 };
-        let is_column_major = !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows();
-        if self.input_tokens.is_some() || (is_column_major && self.line_tokens.is_none()) {
-            Source::Columns
-        } else if matrix.has_contiguous_rows() && holds_words {
-            Source::InPlace
-        } else {
-            Source::Converted
-        }
-    }
-
-    /// Whether it can be taken as pairs of bf16.
-    pub fn gives_pairs(&self) -> bool {
-        match &self.packed {
-            Some(packed) => !packed.is_transposed && packed.columns.is_multiple_of(2),
-            None => self.matrix.dtype == DType::BF16 && self.source(true) != Source::Converted,
-        }
+impl Lines {
+    /// Those of the first vector of `panel`.
+    #[inline(always)]
+    pub fn in_panel<S: Simd>(panel: &[f32]) -> Self {
+        Self { starts: std::array::from_fn(|lane| panel.as_ptr().wrapping_add(lane)), step: S::LANES }
     }
 
     #[inline(always)]
-    pub fn stored_line(&self, line: usize) -> usize {
-        self.line_tokens.map_or(line, |tokens| tokens.of(line))
-    }
-
-    #[inline(always)]
-    fn stored_input(&self, input: usize) -> usize {
-        self.input_tokens.map_or(input, |tokens| tokens.of(input))
+    pub fn strip(&self, first: usize) -> [*const f32; MAX_STRIP] {
+        std::array::from_fn(|line| self.starts[first + line])
     }
 }
 
-/// Where the lines of an operand come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Source {
-    /// The matrix holds them as words.
-    InPlace,
-    /// It is column-major, so adjacent lines are read together and transposed.
-    Columns,
-    /// Each is converted to f32. This cannot give pairs.
-    Converted,
-    /// Each is decoded from a packed row.
-    Decoded,
-}
-
-/// The words `span` of `LANES` lines: each of `lines`, and then the last again. Unless they are in place, they are
-/// in `staging`.
-#[inline(always)]
-pub(crate) fn words_of<S: Simd, const PAIRS: bool>(
+/// The words `span` of up to `LANES` `lines`. Spare ones hold some numbers. Unless they are in place, they are in
+/// `staging`.
+#[inline(never)]
+pub(crate) fn lines_of<S: Simd, const PAIRS: bool>(
     simd: S,
-    (operand, source): (&Operand<'_>, Source),
+    operand: &Operand<'_>,
     lines: Range<usize>,
     span: Range<usize>,
     staging: &mut [f32],
-) -> [*const f32; MAX_LANES] {
-    let matrix = &operand.matrix;
+) -> Lines {
+    let (matrix, source) = (&operand.matrix, operand.source(PAIRS));
     if source == Source::Columns {
-        transpose_columns::<S, PAIRS>(simd, operand, lines.start, lines.len(), span.clone(), staging);
+        pack_columns::<S, PAIRS>(simd, operand, lines, span, staging, STAGING);
+        return Lines::in_panel::<S>(staging);
     }
-    let mut words = [std::ptr::null(); MAX_LANES];
+    let inputs = span.start << u8::from(PAIRS)..span.end << u8::from(PAIRS);
+    let mut starts = [std::ptr::null(); MAX_LANES];
     for (lane, staging) in staging.chunks_exact_mut(BLOCK_WORDS).take(S::LANES).enumerate() {
-        words[lane] = match source {
-            _ if lane >= lines.len() => words[lane - 1],
-            Source::InPlace => matrix
-                .run(
-                    operand.stored_line(lines.start + lane),
-                    span.start << u8::from(PAIRS),
-                    span.len() << u8::from(PAIRS),
-                )
-                .cast(),
-            Source::Columns => staging.as_ptr(),
-            Source::Decoded => {
-                let (packed, columns) = (
-                    operand.packed.as_ref().expect("it is the source"),
-                    span.start << u8::from(PAIRS)..span.end << u8::from(PAIRS),
-                );
-                simd.run(
-                    #[inline(always)]
-                    || packed.read::<S, PAIRS>(simd, lines.start + lane, columns, staging),
-                );
-                staging.as_ptr()
-            }
-            Source::Converted => {
-                matrix.read(
-                    simd,
-                    operand.stored_line(lines.start + lane),
-                    span.start,
-                    &mut staging[..span.len()],
-                );
-                staging.as_ptr()
-            }
+        starts[lane] = if lane >= lines.len() {
+            starts[lane - 1]
+        } else if source == Source::InPlace {
+            matrix.run(operand.stored_line(lines.start + lane), inputs.start, inputs.len()).cast()
+        } else {
+            let line = operand.stored_line(lines.start + lane);
+            apart!(
+                simd,
+                match &operand.packed {
+                    Some(packed) => packed.read::<S, PAIRS>(simd, line, inputs.clone(), staging),
+                    None => matrix.read(simd, line, span.start, &mut staging[..span.len()]),
+                }
+            );
+            staging.as_ptr()
         };
     }
-    words
+    Lines { starts, step: 1 }
 }
 
-/// Row `lane` of `staging` gets the words `span` of line `first + lane`, for `count` lanes.
-#[inline(always)]
-fn transpose_columns<S: Simd, const PAIRS: bool>(
+/// `panel[vector * stride + word * LANES + lane]` gets that word of `span` of that line of `lines`. Spare lanes hold
+/// some numbers.
+#[inline(never)]
+pub(crate) fn pack<S: Simd, const PAIRS: bool>(
     simd: S,
     operand: &Operand<'_>,
-    first: usize,
-    count: usize,
+    lines: Range<usize>,
     span: Range<usize>,
+    (panel, stride): (&mut [f32], usize),
     staging: &mut [f32],
 ) {
-    let staging = &mut staging[..S::LANES * BLOCK_WORDS];
-    for start in (0..span.len().min(BLOCK_WORDS)).step_by(S::LANES) {
-        let mut square = [simd.splat(0.0); MAX_LANES];
-        for (vector, word) in square[..S::LANES].iter_mut().zip(span.start + start..span.end) {
-            *vector = read_word::<S, PAIRS>(simd, operand, word, first, count);
-        }
-        simd.transpose(&mut square);
-        for (lane, &vector) in square[..S::LANES].iter().enumerate() {
-            // SAFETY: `start` is a multiple of `LANES` below `BLOCK_WORDS`, so the vector lies inside its row.
-            unsafe { simd.store(staging.as_mut_ptr().add(lane * BLOCK_WORDS + start), vector) };
-        }
+    if operand.source(PAIRS) == Source::Columns {
+        return pack_columns::<S, PAIRS>(simd, operand, lines, span, panel, stride);
+    }
+    for (vector, first) in lines.clone().step_by(S::LANES).enumerate() {
+        let own = first..lines.end.min(first + S::LANES);
+        let Lines { starts, .. } = lines_of::<S, PAIRS>(simd, operand, own, span.clone(), staging);
+        let (packed, whole) = (&mut panel[vector * stride..][..span.len() * S::LANES], span.len() / S::LANES);
+        // SAFETY: each line has the span's words, and all writes are inside `packed` as it was just cut.
+        apart!(simd, unsafe {
+            for word in (0..whole).map(|square| square * S::LANES) {
+                let mut square = [simd.splat(0.0); MAX_LANES];
+                for lane in 0..S::LANES {
+                    square[lane] = simd.load(starts[lane].add(word));
+                }
+                simd.transpose(&mut square);
+                for (offset, &vector) in square[..S::LANES].iter().enumerate() {
+                    simd.store(packed.as_mut_ptr().add((word + offset) * S::LANES), vector);
+                }
+            }
+            for (index, slot) in packed.iter_mut().enumerate().skip(whole * S::LANES * S::LANES) {
+                *slot = starts[index % S::LANES].add(index / S::LANES).read_unaligned();
+            }
+        });
     }
 }
 
-/// One word for each of `count` lines from `first` on. An odd last input is paired with zero.
+/// [`pack`] for a column-major operand, which needs no transposes.
+#[inline(never)]
+fn pack_columns<S: Simd, const PAIRS: bool>(
+    simd: S,
+    operand: &Operand<'_>,
+    lines: Range<usize>,
+    span: Range<usize>,
+    panel: &mut [f32],
+    stride: usize,
+) {
+    let (stored, inputs, vectors) =
+        (operand.matrix.transposed(), operand.inputs(), lines.len().div_ceil(S::LANES));
+    assert!(vectors == 0 || (vectors - 1) * stride + span.len() * S::LANES <= panel.len());
+    let is_plain = operand.packed.is_none() && stored.has_contiguous_rows();
+    let row_of =
+        |input: usize| stored.run(operand.stored_input(input.min(inputs - 1)), lines.start, lines.len());
+    apart!(
+        simd,
+        for word in span.clone() {
+            let (input, to) = (word << u8::from(PAIRS), panel[(word - span.start) * S::LANES..].as_mut_ptr());
+            let whole =
+                if is_plain && input + usize::from(PAIRS) < inputs { lines.len() / S::LANES } else { 0 };
+            macro_rules! each {
+            ($element:ty, |$low:ident, $high:pat_param| $vector:expr) => {{
+                let rows = [input, input + usize::from(PAIRS)];
+                let (own, upcoming) = (rows.map(row_of), rows.map(|row| row_of(row + ROWS_AHEAD)));
+                for vector in 0..whole {
+                    let offset = vector * S::LANES * size_of::<$element>();
+                    if offset.is_multiple_of(CACHE_LINE) {
+                        upcoming[..=usize::from(PAIRS)].iter().for_each(|row| prefetch(row.wrapping_add(offset)));
+                    }
+                    let [$low, $high] = own.map(|row| row.wrapping_add(offset).cast::<$element>());
+                    // SAFETY: `run` checked that both rows have the lines, and the panel's size was asserted.
+                    unsafe { simd.store(to.add(vector * stride), $vector) };
+                }
+            }};
+        }
+            match stored.dtype {
+                _ if whole == 0 => {}
+                _ if PAIRS => each!(u16, |low, high| simd.load_pairs(low, high)),
+                DType::BF16 => each!(u16, |row, _| simd.load_bf16(row)),
+                DType::F16 => each!(u16, |row, _| simd.load_f16(row)),
+                _ => each!(f32, |row, _| simd.load(row)),
+            }
+            for vector in whole..vectors {
+                let first = lines.start + vector * S::LANES;
+                let words =
+                    read_word::<S, PAIRS>(simd, operand, input, first..lines.end.min(first + S::LANES));
+                // SAFETY: the panel's size was asserted.
+                unsafe { simd.store(to.add(vector * stride), words) };
+            }
+        }
+    );
+}
+
+/// The word that starts at `input`, for up to `LANES` `lines`. An odd last input is paired with zero.
 #[inline(always)]
 fn read_word<S: Simd, const PAIRS: bool>(
     simd: S,
     operand: &Operand<'_>,
-    word: usize,
-    first: usize,
-    count: usize,
+    input: usize,
+    lines: Range<usize>,
 ) -> S::Vector {
     if let Some(packed) = operand.packed.as_ref().filter(|_| !PAIRS) {
-        return packed.vector(simd, word, first);
+        return packed.vector(simd, input, lines.start);
     }
-    let (stored, input) = (operand.matrix.transposed(), word << u8::from(PAIRS));
-    let has_pair = PAIRS && input + 1 < operand.inputs();
-    let run = |input| {
-        let start = stored.run(operand.stored_input(input), first, count);
-        // The hardware follows too few streams to guess that this row's next lines are wanted.
-        prefetch(start.wrapping_add(CACHE_LINE));
-        start
-    };
-    if count == S::LANES && stored.has_contiguous_rows() && has_pair == PAIRS {
-        // SAFETY: `run` checked that each row has a vector of elements, and the dtype says of which size.
-        unsafe {
-            match stored.dtype {
-                DType::BF16 if PAIRS => return simd.load_pairs(run(input).cast(), run(input + 1).cast()),
-                DType::BF16 => return simd.load_bf16(run(input).cast()),
-                DType::F16 => return simd.load_f16(run(input).cast()),
-                DType::F32 => return simd.load(run(input).cast()),
-                _ => {}
-            }
-        }
-    }
-    let mut all = [0.0f32; MAX_LANES];
-    let lanes = &mut all[..count];
+    let (stored, row, mut all) =
+        (operand.matrix.transposed(), operand.stored_input(input), [0.0f32; MAX_LANES]);
+    let lanes = &mut all[..lines.len()];
     if PAIRS {
-        stored.merge_raw(operand.stored_input(input), first, lanes, |_, low: u16| f32::from_bits(low.into()));
+        stored.merge_raw(row, lines.start, lanes, |_, low: u16| f32::from_bits(low.into()));
     } else {
-        stored.read(simd, operand.stored_input(input), first, lanes);
+        stored.read(simd, row, lines.start, lanes);
     }
-    if has_pair {
+    if PAIRS && input + 1 < operand.inputs() {
         let join = |low: f32, high: u16| f32::from_bits(low.to_bits() | u32::from(high) << 16);
-        stored.merge_raw(operand.stored_input(input + 1), first, lanes, join);
+        stored.merge_raw(operand.stored_input(input + 1), lines.start, lanes, join);
     }
     // SAFETY: `all` holds a vector.
     unsafe { simd.load(all.as_ptr()) }
-}
-
-/// `packed[word][lane] = sources[lane][word]`.
-///
-/// # Safety
-/// The first `LANES` sources must have `words` words each.
-#[inline(always)]
-pub(crate) unsafe fn pack<S: Simd>(
-    simd: S,
-    sources: &[*const f32; MAX_LANES],
-    words: usize,
-    packed: &mut [f32],
-) {
-    let (packed, whole) = (&mut packed[..words * S::LANES], words / S::LANES * S::LANES);
-    // SAFETY: all reads are below `words`, and all writes inside `packed` as it was just cut.
-    unsafe {
-        for first in (0..whole).step_by(S::LANES) {
-            let mut square = [simd.splat(0.0); MAX_LANES];
-            for lane in 0..S::LANES {
-                square[lane] = simd.load(sources[lane].add(first));
-            }
-            simd.transpose(&mut square);
-            for (word, &vector) in square[..S::LANES].iter().enumerate() {
-                simd.store(packed.as_mut_ptr().add((first + word) * S::LANES), vector);
-            }
-        }
-        for (index, slot) in packed.iter_mut().enumerate().skip(whole * S::LANES) {
-            *slot = sources[index % S::LANES].add(index / S::LANES).read_unaligned();
-        }
-    }
 }

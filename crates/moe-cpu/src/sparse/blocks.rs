@@ -12,27 +12,29 @@ use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
 use super::operands::{Lines, Stack};
 use super::panels::Panels;
 use crate::Cpu;
-use crate::matmul::kernel::{Operands, multiply};
-use crate::matmul::words::{BLOCK_WORDS, Operand, pack, words_of};
+use crate::matmul::kernel::{Lookahead, Operands, multiply};
+use crate::matmul::operand::Operand;
+use crate::matmul::words::{BLOCK_WORDS, STAGING, lines_of, pack};
 use crate::matrix::{Matrix, MatrixMut, indices};
 use crate::memory::CacheLine;
 use crate::parallel::for_each_task;
-use crate::simd::{MAX_LANES, Simd, with_simd};
+use crate::simd::{Simd, apart, with_simd};
 
 /// The most rows, and columns, of a tile of results. It is the largest block.
 const TILE: usize = 128;
-const STAGING: usize = MAX_LANES * BLOCK_WORDS;
+/// From one row of sums to the next. The extra cache line keeps them out of each other's cache sets.
+const PITCH: usize = TILE + 16;
 
 thread_local! {
     /// Converted rows, and a tile of sums.
-    static BUFFER: RefCell<Vec<CacheLine>> = RefCell::new(CacheLine::zeros(STAGING + TILE * TILE));
+    static BUFFER: RefCell<Vec<CacheLine>> = RefCell::new(CacheLine::zeros(STAGING + TILE * PITCH));
 }
 
 fn with_buffer(body: impl FnOnce(&mut [f32])) {
     BUFFER.with_borrow_mut(|lines| body(bytemuck::cast_slice_mut(lines)));
 }
 
-/// One thread's sums: `[vectors][block][LANES]`.
+/// One thread's sums: `[block][PITCH]`.
 struct Tile<'a, S> {
     simd: S,
     pairs: bool,
@@ -41,6 +43,7 @@ struct Tile<'a, S> {
     pitch: usize,
     staging: &'a mut [f32],
     sums: &'a mut [f32],
+    lookahead: Lookahead,
 }
 
 impl<S: Simd> Tile<'_, S> {
@@ -64,33 +67,27 @@ impl<S: Simd> Tile<'_, S> {
         add: bool,
     ) {
         let (words, left) = (left.columns.div_ceil(1 + usize::from(PAIRS)), Operand::rows(left, None));
-        let sums = &mut self.sums[..vectors * self.block * S::LANES];
-        assert!(packed.len() >= (vectors - 1) * self.pitch + words * S::LANES);
+        let sums = &mut self.sums[..self.block * PITCH];
+        assert!(vectors * S::LANES <= TILE && packed.len() >= (vectors - 1) * self.pitch + words * S::LANES);
         for start in (0..words.max(1)).step_by(BLOCK_WORDS) {
             let span = start..words.min(start + BLOCK_WORDS);
             for first in (0..self.block).step_by(S::LANES) {
                 let lines = row + first..row + first + S::LANES;
-                let rows = words_of::<S, PAIRS>(
-                    self.simd,
-                    (&left, left.source(PAIRS)),
-                    lines,
-                    span.clone(),
-                    self.staging,
-                );
+                let lines = lines_of::<S, PAIRS>(self.simd, &left, lines, span.clone(), self.staging);
                 for line in (0..S::LANES).step_by(S::STRIP) {
                     let operands = Operands {
-                        weights: std::array::from_fn(|offset| rows[line + offset]),
-                        lookahead: 0,
+                        lines: lines.strip(line),
+                        step: lines.step,
                         words: span.len(),
-                        tokens: packed[start * S::LANES..].as_ptr(),
-                        tokens_stride: self.pitch,
-                        sums: sums[(first + line) * S::LANES..].as_mut_ptr(),
-                        sums_stride: self.block * S::LANES,
+                        panel: packed[start * S::LANES..].as_ptr(),
+                        panel_stride: self.pitch,
+                        sums: sums[(first + line) * PITCH..].as_mut_ptr(),
+                        sums_strides: [PITCH, S::LANES],
                         accumulate: add || start > 0,
                     };
                     // SAFETY: `packed` and `sums` were checked to hold all the vectors, the rows have the span's
                     // words, and a strip divides the lanes, which divide the block.
-                    unsafe { multiply::<S, PAIRS>(self.simd, operands, vectors) };
+                    unsafe { multiply::<S, PAIRS>(self.simd, operands, vectors, &mut self.lookahead) };
                 }
             }
         }
@@ -100,15 +97,9 @@ impl<S: Simd> Tile<'_, S> {
     /// No other thread may use these `columns` of the `block` rows of `out` from `row` on.
     #[inline(always)]
     unsafe fn store(&self, out: MatrixMut<'_>, row: usize, columns: Range<usize>) {
-        let mut line = [0.0; TILE];
-        for offset in 0..self.block {
-            let vectors =
-                self.sums.chunks_exact(self.block * S::LANES).take(columns.len().div_ceil(S::LANES));
-            for (lanes, sums) in line.chunks_exact_mut(S::LANES).zip(vectors) {
-                lanes.copy_from_slice(&sums[offset * S::LANES..][..S::LANES]);
-            }
+        for (offset, sums) in self.sums.chunks_exact(PITCH).take(self.block).enumerate() {
             // SAFETY: the caller's promise.
-            unsafe { out.write(self.simd, row + offset, columns.start, &line[..columns.len()]) };
+            unsafe { out.write(self.simd, row + offset, columns.start, &sums[..columns.len()]) };
         }
     }
 }
@@ -144,15 +135,9 @@ fn run_on<S: Simd>(
     let pitch = (first.columns.div_ceil(1 + usize::from(pairs)) + 1) * S::LANES;
     let panels = Panels { matrices: right.count(), parts: first.rows.div_ceil(S::LANES), part_length: pitch };
     let pack = |matrix, vector, floats: &mut [f32]| {
-        with_buffer(|staging| match pairs {
-            true => simd.run(
-                #[inline(always)]
-                || pack_vector::<S, true>(simd, right.nth(matrix), vector, floats, staging),
-            ),
-            false => simd.run(
-                #[inline(always)]
-                || pack_vector::<S, false>(simd, right.nth(matrix), vector, floats, staging),
-            ),
+        with_buffer(|staging| match S::HAS_PAIRS && pairs {
+            true => pack_vector::<S, true>(simd, right.nth(matrix), vector, floats, staging),
+            false => pack_vector::<S, false>(simd, right.nth(matrix), vector, floats, staging),
         });
     };
     panels.for_each_round(pack, |matrices, floats| {
@@ -163,19 +148,23 @@ fn run_on<S: Simd>(
             let place = [matrix / lines.heads, matrix % lines.heads * lines.rows + row, part];
             with_buffer(|buffer| {
                 let (staging, sums) = buffer.split_at_mut(STAGING);
-                let mut tile = Tile { simd, pairs, block: lines.block, pitch, staging, sums };
+                let mut tile = Tile {
+                    simd,
+                    pairs,
+                    block: lines.block,
+                    pitch,
+                    staging,
+                    sums,
+                    lookahead: Lookahead::NONE,
+                };
                 // SAFETY: each index has one thread, and a place of its own.
-                simd.run(
-                    #[inline(always)]
-                    || unsafe { product.compute(&mut tile, place, packed) },
-                );
+                apart!(simd, unsafe { product.compute(&mut tile, place, packed) });
             });
         });
     })
 }
 
 /// `floats[word][lane]` gets the words of the rows of `matrix` from `vector * LANES` on.
-#[inline(always)]
 fn pack_vector<S: Simd, const PAIRS: bool>(
     simd: S,
     matrix: Matrix<'_>,
@@ -187,15 +176,7 @@ fn pack_vector<S: Simd, const PAIRS: bool>(
     let rows = vector * S::LANES..matrix.rows.min((vector + 1) * S::LANES);
     for start in (0..words).step_by(BLOCK_WORDS) {
         let span = start..words.min(start + BLOCK_WORDS);
-        let sources = words_of::<S, PAIRS>(
-            simd,
-            (&operand, operand.source(PAIRS)),
-            rows.clone(),
-            span.clone(),
-            staging,
-        );
-        // SAFETY: each source has the span's words.
-        unsafe { pack(simd, &sources, span.len(), &mut floats[start * S::LANES..]) };
+        pack::<S, PAIRS>(simd, &operand, rows.clone(), span, (&mut floats[start * S::LANES..], 0), staging);
     }
 }
 
@@ -224,11 +205,17 @@ impl Product for SparseTimesDense<'_> {
     ) {
         let (out, entries) = (self.out.at(batch, line / self.lines.rows), self.lines.entries(line));
         let columns = part * TILE..out.columns().min((part + 1) * TILE);
+        let block_of = |entry: usize| {
+            self.values.at(batch, self.sources.map_or(entry, |sources| sources[entry] as usize))
+        };
         if entries.is_empty() {
-            tile.sums[..tile.block * TILE].fill(0.0);
+            tile.sums[..tile.block * PITCH].fill(0.0);
         }
         for entry in entries.clone() {
-            let block = self.values.at(batch, self.sources.map_or(entry, |sources| sources[entry] as usize));
+            let block = block_of(entry);
+            if entry + 1 < self.lines.columns.len() {
+                tile.lookahead = Lookahead::new(&block_of(entry + 1), [0, tile.block], [0, tile.block]);
+            }
             let word = (self.lines.columns[entry] as usize * tile.block) >> u8::from(tile.pairs);
             let packed = &packed[columns.start / S::LANES * tile.pitch + word * S::LANES..];
             tile.multiply(block, 0, packed, columns.len(), entry > entries.start);
@@ -272,9 +259,11 @@ impl Product for Sampled<'_> {
         let (left, block) = (self.left.at(batch, line / self.lines.rows), tile.block);
         for entry in self.lines.entries(line).skip(part).step_by(self.parts) {
             let packed = &packed[self.lines.columns[entry] as usize * block / S::LANES * tile.pitch..];
+            let out = self.out.at(batch, entry);
+            tile.lookahead = Lookahead::new(out.as_matrix(), [0, block], [0, block]);
             tile.multiply(left, line % self.lines.rows * block, packed, block, false);
             // SAFETY: each entry belongs to one part of one line.
-            unsafe { tile.store(self.out.at(batch, entry), 0, 0..block) };
+            unsafe { tile.store(out, 0, 0..block) };
         }
     }
 }

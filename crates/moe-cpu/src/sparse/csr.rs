@@ -257,14 +257,8 @@ fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f3
         }
         column += vectors * S::LANES;
     }
-    simd.transpose(&mut partial);
-    for half in (0..S::LANES.ilog2()).rev().map(|level| 1 << level) {
-        for lane in 0..half {
-            partial[lane] = simd.multiply_add(partial[lane + half], simd.splat(1.0), partial[lane]);
-        }
-    }
     // SAFETY: `dots` holds a vector.
-    unsafe { simd.store(dots.as_mut_ptr(), partial[0]) };
+    unsafe { simd.store(dots.as_mut_ptr(), simd.sum_each(&mut partial)) };
     dots
 }
 

@@ -1,0 +1,118 @@
+//! The tile for weights whose rows are outputs, as checkpoints have them.
+//!
+//! Tokens are packed along the lanes, and weights are broadcast from where they lie.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use super::Product;
+use super::kernel::{Lookahead, Operands, multiply};
+use super::operand::Source;
+use super::tile::{CHUNK, PANELS, Tile, finish};
+use super::words::{BLOCK_WORDS, STAGING, lines_of, pack};
+use crate::activation::Line;
+use crate::simd::{MAX_LANES, Simd, apart};
+
+/// # Safety
+/// No other thread may use the tile's part of the output, and `PAIRS` needs operands and a set that have them.
+pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
+    simd: S,
+    product: &Product<'_>,
+    tile: &Tile,
+    buffer: &mut [f32],
+) {
+    let Product { x, weights, .. } = product;
+    let words = x.inputs().div_ceil(1 + usize::from(PAIRS));
+    let blocks = words.div_ceil(BLOCK_WORDS).max(1);
+    let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), product.halves());
+    // The extra word keeps the vectors' streams out of each other's cache sets.
+    let (panel_stride, sums_stride) = ((BLOCK_WORDS + 1) * S::LANES, halves * CHUNK * S::LANES);
+    let (staging, buffer) = buffer.split_at_mut(STAGING);
+    let (panel, all_sums) = buffer.split_at_mut(PANELS);
+
+    for block in 0..blocks {
+        let span = block * BLOCK_WORDS..words.min((block + 1) * BLOCK_WORDS);
+        pack::<S, PAIRS>(simd, x, tile.rows.clone(), span.clone(), (panel, panel_stride), staging);
+        // The bytes of a packed row are not told apart: all are asked for with its first block.
+        let columns = match weights.source(PAIRS) {
+            Source::Decoded => [0, if block == 0 { weights.matrix.columns } else { 0 }],
+            _ => [span.start, span.len()].map(|words| words << u8::from(PAIRS)),
+        };
+
+        for (chunk, first) in tile.outputs.clone().step_by(CHUNK).enumerate() {
+            let outputs = first..tile.outputs.end.min(first + CHUNK);
+            // With one block, sums need not outlive their chunk, and stay in a nearer cache.
+            let sums = &mut all_sums[if blocks > 1 { chunk * vectors * sums_stride } else { 0 }..]
+                [..vectors * sums_stride];
+            for (start, half) in
+                outputs.clone().step_by(S::LANES).flat_map(|start| (0..halves).map(move |half| (start, half)))
+            {
+                let (row, count) = (half * product.out.columns() + start, S::LANES.min(outputs.end - start));
+                let lines = lines_of::<S, PAIRS>(simd, weights, row..row + count, span.clone(), staging);
+                let upcoming = S::LANES.min(tile.outputs.end - start - count);
+                let mut lookahead = Lookahead::new(&weights.matrix, [row + count, upcoming], columns);
+                for line in (0..count).step_by(S::STRIP) {
+                    let operands = Operands {
+                        lines: lines.strip(line),
+                        step: lines.step,
+                        words: span.len(),
+                        panel: panel.as_ptr(),
+                        panel_stride,
+                        sums: sums[(half * CHUNK + start + line - first) * S::LANES..].as_mut_ptr(),
+                        sums_strides: [S::LANES, sums_stride],
+                        accumulate: block > 0,
+                    };
+                    // SAFETY: the lines and the panel have the span's words, and a strip divides the lanes.
+                    unsafe { multiply::<S, PAIRS>(simd, operands, vectors, &mut lookahead) };
+                }
+            }
+            if block + 1 == blocks {
+                for (sums, row) in sums.chunks_exact(sums_stride).zip(tile.rows.clone().step_by(S::LANES)) {
+                    // SAFETY: the caller's promise.
+                    unsafe {
+                        store(simd, product, sums, row..tile.rows.end.min(row + S::LANES), outputs.clone())
+                    };
+                }
+            }
+        }
+    }
+}
+
+/// Turns one vector's `sums`, `[halves][CHUNK][LANES]`, back into rows, and finishes and stores those.
+///
+/// # Safety
+/// No other thread may use that part of the output.
+unsafe fn store<S: Simd>(
+    simd: S,
+    product: &Product<'_>,
+    sums: &[f32],
+    rows: Range<usize>,
+    outputs: Range<usize>,
+) {
+    // Clearing these would cost a short product more than its transposes.
+    let mut lines = [[MaybeUninit::<Line>::uninit(); 2]; MAX_LANES];
+    apart!(
+        simd,
+        for (half, sums) in sums.chunks_exact(CHUNK * S::LANES).enumerate() {
+            for first in (0..CHUNK).step_by(S::LANES) {
+                let mut square = [simd.splat(0.0); MAX_LANES];
+                // SAFETY: `LANES` divides `CHUNK`, so whole squares lie inside `sums` and each line.
+                unsafe {
+                    for (output, vector) in square[..S::LANES].iter_mut().enumerate() {
+                        *vector = simd.load(sums.as_ptr().add((first + output) * S::LANES));
+                    }
+                    simd.transpose(&mut square);
+                    for (line, &vector) in lines.iter_mut().zip(&square[..S::LANES]) {
+                        simd.store(line[half].as_mut_ptr().cast::<f32>().add(first), vector);
+                    }
+                }
+            }
+        }
+    );
+    for (operands, row) in lines[..S::LANES].iter_mut().zip(rows) {
+        // SAFETY: the squares above filled a line of each half for each lane, and the caller excludes races.
+        unsafe {
+            finish(simd, product, operands[..product.halves()].assume_init_mut(), row, outputs.clone())
+        };
+    }
+}
