@@ -25,6 +25,9 @@ pub trait Host: SparseBackend {
     /// # Safety
     /// The tensor must be on this device, and outlive the result.
     unsafe fn borrow(&self, tensor: &Foreign) -> Result<Self::Borrowed>;
+
+    /// Told of memory that is about to be written for the first time.
+    fn expect_writes(_: &Self::Memory) {}
 }
 
 pub struct HostMemory(*mut [u8]);
@@ -54,6 +57,20 @@ impl Host for Cpu {
             std::ptr::with_exposed_provenance_mut(start),
             tensor.bytes,
         )))
+    }
+
+    /// torch maps each large tensor afresh. To fault in a weight gradient by small pages takes longer than to compute it.
+    #[cfg(target_os = "linux")]
+    fn expect_writes(memory: &[u8]) {
+        const HUGE_PAGE: usize = 2 << 20;
+        let head = memory.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
+        let pages = memory.get(head..).unwrap_or_default().as_chunks::<HUGE_PAGE>().0;
+        if !pages.is_empty() {
+            // SAFETY: the range lies inside the tensor, and this advice changes no contents.
+            unsafe {
+                libc::madvise(pages.as_ptr().cast_mut().cast(), size_of_val(pages), libc::MADV_HUGEPAGE)
+            };
+        }
     }
 }
 
@@ -99,6 +116,7 @@ impl<B: Host> Lent<B> {
     }
 
     pub fn output(&mut self) -> Result<ViewMut<'_, B>> {
+        B::expect_writes(&self.0);
         ViewMut::new(&mut *self.0, self.1)
     }
 }
