@@ -77,17 +77,20 @@ impl Fp8 {
     }
 }
 
+/// Below this, `exp` stops falling, and the true value is too small for a normal f32.
+pub(crate) const LOWEST_EXPONENT: f32 = -87.0;
+/// The first has so few bits that its small multiples are exact.
+pub(crate) const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+
 /// `e^x` to about one ulp. It is infinite above 88.4, and never less than `e^-87`.
 #[inline(always)]
 pub(crate) fn exp(simd: impl Simd, x: f32) -> f32 {
     // e^x = 2^n * e^r. Adding 1.5 * 2^23 rounds n to an integer and leaves it in the low bits.
     const SHIFTER: f32 = 12_582_912.0;
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let x = x.clamp(-87.0, 88.5);
+    let x = x.clamp(LOWEST_EXPONENT, 88.5);
     let shifted = simd.multiply_add_one(x, std::f32::consts::LOG2_E, SHIFTER);
     let n = shifted - SHIFTER;
-    let r = simd.multiply_add_one(n, -LN_2_LOW, simd.multiply_add_one(n, -LN_2_HIGH, x));
+    let r = simd.multiply_add_one(n, -LN_2_PARTS[1], simd.multiply_add_one(n, -LN_2_PARTS[0], x));
     let mut series = 1.0 / 5040.0;
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         series = simd.multiply_add_one(series, r, 1.0 / factorial);

@@ -54,8 +54,9 @@ impl Lookahead {
         Self { row: start.wrapping_sub(offset), pitch: matrix.pitch(), rows, bytes, offset: 0 }
     }
 
+    /// Asks for the next `lines` cache lines.
     #[inline(always)]
-    fn advance(&mut self, lines: usize) {
+    pub fn advance(&mut self, lines: usize) {
         for _ in 0..if self.rows > 0 { lines } else { 0 } {
             prefetch(self.row.wrapping_add(self.offset));
             self.offset += CACHE_LINE;
@@ -128,7 +129,7 @@ unsafe fn multiply_block<S: Simd, const PAIRS: bool, const VECTORS: usize>(
                             totals[line][vector] = if PAIRS {
                                 simd.dot_pairs(input, factor, total)
                             } else {
-                                simd.multiply_add(input, factor, total)
+                                simd.multiply_add_in_order(input, factor, total)
                             };
                         }
                     }

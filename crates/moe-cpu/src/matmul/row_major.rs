@@ -11,6 +11,7 @@ use super::operand::Source;
 use super::tile::{CHUNK, PANELS, Tile, finish};
 use super::words::{BLOCK_WORDS, STAGING, lines_of, pack};
 use crate::activation::Line;
+use crate::memory::CACHE_LINE;
 use crate::simd::{MAX_LANES, Simd, apart};
 
 /// # Safety
@@ -27,6 +28,8 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
     let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), product.halves());
     // The extra word keeps the vectors' streams out of each other's cache sets.
     let (panel_stride, sums_stride) = ((BLOCK_WORDS + 1) * S::LANES, halves * CHUNK * S::LANES);
+    let lines_per_strip =
+        (tile.rows.len() * S::STRIP * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
     let (staging, buffer) = buffer.split_at_mut(STAGING);
     let (panel, all_sums) = buffer.split_at_mut(PANELS);
 
@@ -44,6 +47,11 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
             // With one block, sums need not outlive their chunk, and stay in a nearer cache.
             let sums = &mut all_sums[if blocks > 1 { chunk * vectors * sums_stride } else { 0 }..]
                 [..vectors * sums_stride];
+            let mut stores = if block + 1 == blocks {
+                destinations(product, &tile.rows, &outputs)
+            } else {
+                [Lookahead::NONE; 3]
+            };
             for (start, half) in
                 outputs.clone().step_by(S::LANES).flat_map(|start| (0..halves).map(move |half| (start, half)))
             {
@@ -62,6 +70,7 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
                         sums_strides: [S::LANES, sums_stride],
                         accumulate: block > 0,
                     };
+                    stores.iter_mut().for_each(|stores| stores.advance(lines_per_strip));
                     // SAFETY: the lines and the panel have the span's words, and a strip divides the lanes.
                     unsafe { multiply::<S, PAIRS>(simd, operands, vectors, &mut lookahead) };
                 }
@@ -76,6 +85,19 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
             }
         }
     }
+}
+
+/// Where a chunk will be stored. Its rows are too short for the hardware to follow, and stores that miss hold up all others.
+fn destinations(product: &Product<'_>, rows: &Range<usize>, outputs: &Range<usize>) -> [Lookahead; 3] {
+    let kept = product.fusion.and_then(|fusion| fusion.kept);
+    [(Some(product.out), 0), (kept, 0), (kept.filter(|_| product.halves() > 1), product.out.columns())].map(
+        |(out, top)| {
+            let columns = [top + outputs.start, outputs.len()];
+            out.map_or(Lookahead::NONE, |out| {
+                Lookahead::new(out.as_matrix(), [rows.start, rows.len()], columns)
+            })
+        },
+    )
 }
 
 /// Turns one vector's `sums`, `[halves][CHUNK][LANES]`, back into rows, and finishes and stores those.

@@ -1,8 +1,9 @@
 //! AVX2: 16 registers of 8 lanes.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{E2M1, MAX_LANES, Simd};
+use super::{Bits, E2M1, MAX_LANES, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -140,9 +141,35 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn maximum(self, new: __m256, old: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_max_ps(new, old) }
+    }
+
+    #[inline(always)]
     fn multiply_add(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_fmadd_ps(a, b, sum) }
+    }
+
+    /// Left alone, the compiler loads a factor early and spills a sum for it, which more than halves a matmul's rate.
+    #[inline(always)]
+    fn multiply_add_in_order(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
+        #[inline]
+        #[target_feature(enable = "avx2,fma")]
+        fn enabled(a: __m256, b: __m256, mut sum: __m256) -> __m256 {
+            // SAFETY: the feature is enabled, and the instruction touches only these registers.
+            unsafe {
+                asm!(
+                    "vfmadd231ps {sum}, {a}, {b}",
+                    sum = inout(ymm_reg) sum, a = in(ymm_reg) a, b = in(ymm_reg) b,
+                    options(nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { enabled(a, b, sum) }
     }
 
     #[inline(always)]
@@ -165,5 +192,42 @@ impl Simd for Avx2 {
                 square[line + 4] = _mm256_permute2f128_ps::<0x31>(inner[line], inner[line + 4]);
             }
         }
+    }
+}
+
+impl Bits for Avx2 {
+    #[inline(always)]
+    fn field(self, bits: __m256, left: i32, mask: u32) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let (bits, places) = (_mm256_castps_si256(bits), _mm256_set1_epi32(left.abs()));
+            let moved =
+                if left < 0 { _mm256_srlv_epi32(bits, places) } else { _mm256_sllv_epi32(bits, places) };
+            _mm256_castsi256_ps(_mm256_and_si256(moved, _mm256_set1_epi32(mask as i32)))
+        }
+    }
+
+    #[inline(always)]
+    fn xor(self, a: __m256, b: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_xor_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn look_up(self, bytes: __m256, table: [i8; 16]) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { bytemuck::cast(_mm256_shuffle_epi8(bytemuck::cast([table; 2]), bytemuck::cast(bytes))) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, integers: __m256) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_cvtepi32_ps(_mm256_castps_si256(integers)) }
+    }
+
+    #[inline(always)]
+    fn splat_halves(self, low: f32, high: f32) -> __m256 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm256_blend_ps::<0xf0>(self.splat(low), self.splat(high)) }
     }
 }

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{E2M1, MAX_LANES, Simd};
+use crate::floats::{LN_2_PARTS, LOWEST_EXPONENT};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool>(());
@@ -168,6 +169,50 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             }
             sums[0]
         }
+    }
+
+    #[inline(always)]
+    fn maximum(self, new: __m512, old: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_max_ps(new, old) }
+    }
+
+    #[inline(always)]
+    fn largest(self, vector: __m512) -> f32 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_reduce_max_ps(vector) }
+    }
+
+    /// `e^x = 2^n * e^r`, with `n` in sixteenths. Their powers are looked up, and leave `r` so small that a cubic will do.
+    #[inline(always)]
+    fn decay(self, x: __m512) -> __m512 {
+        // Adding 1.5 * 2^19 rounds to sixteenths, and leaves those in the low bits.
+        const SHIFTER: f32 = 786_432.0;
+        const POWERS: [f32; 16] = {
+            let (mut powers, mut power, mut index) = ([0.0; 16], 1.0, 0);
+            while index < 16 {
+                (powers[index], power, index) = (power as f32, power * 1.044_273_782_427_413_8f64, index + 1);
+            }
+            powers
+        };
+        let shifted = self.multiply_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(SHIFTER));
+        // SAFETY: `self` proves the features, and the table is a vector.
+        unsafe {
+            let n = _mm512_sub_ps(shifted, self.splat(SHIFTER));
+            let r = _mm512_fnmadd_ps(n, self.splat(LN_2_PARTS[0]), x);
+            let r = _mm512_fnmadd_ps(n, self.splat(LN_2_PARTS[1]), r);
+            let power = _mm512_permutexvar_ps(_mm512_castps_si512(shifted), self.load(POWERS.as_ptr()));
+            let series = self.multiply_add(r, self.splat(1.0 / 6.0), self.splat(0.5));
+            let series = self.multiply_add(r, series, self.splat(1.0));
+            let is_normal = _mm512_cmp_ps_mask::<_CMP_NLT_UQ>(x, self.splat(LOWEST_EXPONENT));
+            _mm512_maskz_scalef_ps(is_normal, self.multiply_add(_mm512_mul_ps(power, r), series, power), n)
+        }
+    }
+
+    #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the features.
+        unsafe { _mm512_add_ps(a, b) }
     }
 
     #[inline(always)]

@@ -7,10 +7,15 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::fmt;
 
+use crate::floats::{LOWEST_EXPONENT, exp};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -33,11 +38,15 @@ pub enum InstructionSet {
     Avx512,
     /// AVX-512 with the BF16 dot product, which doubles the rate of bf16 matmuls.
     Avx512Bf16,
+    /// NEON, on 64-bit Arm.
+    Neon,
+    /// NEON with the BF16 dot product.
+    NeonBf16,
 }
 
 impl InstructionSet {
     pub(crate) fn best() -> Self {
-        [Self::Avx512Bf16, Self::Avx512, Self::Avx2]
+        [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::NeonBf16, Self::Neon]
             .into_iter()
             .find(|set| set.is_available())
             .unwrap_or(Self::Portable)
@@ -52,7 +61,10 @@ impl InstructionSet {
             Self::Avx512 => avx512::is_available(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => avx512::is_available() && is_x86_feature_detected!("avx512bf16"),
-            #[cfg(not(target_arch = "x86_64"))]
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => neon::is_available(),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonBf16 => neon::is_available() && std::arch::is_aarch64_feature_detected!("bf16"),
             _ => false,
         }
     }
@@ -65,6 +77,8 @@ impl fmt::Display for InstructionSet {
             Self::Avx2 => "AVX2",
             Self::Avx512 => "AVX-512",
             Self::Avx512Bf16 => "AVX-512 BF16",
+            Self::Neon => "NEON",
+            Self::NeonBf16 => "NEON BF16",
         })
     }
 }
@@ -150,8 +164,44 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.multiply_add(a, b, self.splat(-0.0))
     }
 
+    /// The larger in each lane, or `old` if `new` is NaN.
+    fn maximum(self, new: Self::Vector, old: Self::Vector) -> Self::Vector;
+
+    /// The largest lane. None may be NaN.
+    #[inline(always)]
+    fn largest(self, vector: Self::Vector) -> f32 {
+        self.lanes(vector)[..Self::LANES].iter().fold(f32::NEG_INFINITY, |largest, &lane| largest.max(lane))
+    }
+
+    /// `e^x` for `x` up to zero. A result too small for a normal f32 is zero.
+    #[inline(always)]
+    fn decay(self, x: Self::Vector) -> Self::Vector {
+        let mut lanes = self.lanes(x);
+        for lane in &mut lanes[..Self::LANES] {
+            let power = exp(self, *lane);
+            *lane = if *lane < LOWEST_EXPONENT { 0.0 } else { power };
+        }
+        // SAFETY: `lanes` holds a vector.
+        unsafe { self.load(lanes.as_ptr()) }
+    }
+
+    /// The lanes, and then zeros.
+    #[inline(always)]
+    fn lanes(self, vector: Self::Vector) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: `lanes` holds a vector.
+        unsafe { self.store(lanes.as_mut_ptr(), vector) };
+        lanes
+    }
+
     /// `a * b + sum` in each lane.
     fn multiply_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    /// [`multiply_add`](Self::multiply_add) for a loop that needs every register, where the compiler must keep the order.
+    #[inline(always)]
+    fn multiply_add_in_order(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+        self.multiply_add(a, b, sum)
+    }
 
     /// The same for one value, fused if the hardware can.
     #[inline(always)]
@@ -173,6 +223,24 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 }
 
+/// A set of eight lanes that can also work on their bits, which it keeps in its own vectors.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) trait Bits: Simd {
+    /// Each lane moved `left` places, or to the right if that is negative, and then masked.
+    fn field(self, bits: Self::Vector, left: i32, mask: u32) -> Self::Vector;
+
+    fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn look_up(self, bytes: Self::Vector, table: [i8; 16]) -> Self::Vector;
+
+    /// Converts from i32.
+    fn to_floats(self, integers: Self::Vector) -> Self::Vector;
+
+    /// Four lanes of each value.
+    fn splat_halves(self, low: f32, high: f32) -> Self::Vector;
+}
+
 /// Evaluates `$body` with `$simd` bound to the instruction set of `$cpu`.
 macro_rules! with_simd {
     ($cpu:expr, |$simd:ident| $body:expr) => {
@@ -186,6 +254,12 @@ macro_rules! with_simd {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             $crate::InstructionSet::Avx2 => with_simd!(@run unsafe { $crate::simd::Avx2::assume() }, $simd, $body),
+            // SAFETY: as above.
+            #[cfg(target_arch = "aarch64")]
+            $crate::InstructionSet::NeonBf16 => with_simd!(@run unsafe { $crate::simd::Neon::<true>::assume() }, $simd, $body),
+            // SAFETY: as above.
+            #[cfg(target_arch = "aarch64")]
+            $crate::InstructionSet::Neon => with_simd!(@run unsafe { $crate::simd::Neon::<false>::assume() }, $simd, $body),
             _ => with_simd!(@run $crate::simd::Portable, $simd, $body),
         }
     };
@@ -226,6 +300,11 @@ pub(crate) fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

@@ -1,4 +1,4 @@
-//! Vectors as arrays, which the compiler maps to SSE2 or NEON.
+//! Vectors as arrays, which the compiler maps to whatever every processor of the target has.
 
 use std::array::from_fn;
 
@@ -88,6 +88,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn sum(self, [a, b, c, d]: [f32; 4]) -> f32 {
         (a + c) + (b + d)
+    }
+
+    #[inline(always)]
+    fn maximum(self, new: [f32; 4], old: [f32; 4]) -> [f32; 4] {
+        from_fn(|lane| if new[lane] > old[lane] { new[lane] } else { old[lane] })
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut, indices};
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::parallel::{for_each_range, for_each_task};
-use crate::simd::{MAX_LANES, Simd, prefetch, with_simd};
+use crate::simd::{MAX_LANES, Simd, with_simd};
 
 /// The rows of the pattern in a task.
 const TASK_ROWS: usize = 128;
@@ -134,6 +134,7 @@ unsafe fn multiply_run<S: Simd>(
 ) {
     let mut buffer = CacheLine::zeros(run.len() * x.pitch.min(VECTORS * S::LANES));
     let (first, all_sums) = (lines.entries(run.start).start, bytemuck::cast_slice_mut::<_, f32>(&mut buffer));
+    lines.prefetch_columns(&run);
     let mut column = 0;
     while column < out.columns() {
         let vectors = vectors_for::<S>(out.columns() - column);
@@ -225,7 +226,7 @@ unsafe fn sample_run<S: Simd>(
     // Results wait here, because the rows' turns would scatter their stores over more streams than memory can follow.
     let all = lines.entries_of(&run);
     let mut results = vec![0.0; all.len()];
-    lines.columns[all.clone()].chunks(CACHE_LINE / 4).for_each(|line| prefetch(line.as_ptr().cast()));
+    lines.prefetch_columns(&run);
     for end in band_ends(lines, &run, right, pitch) {
         for (row, entries) in run.clone().zip(&mut remaining).filter(|(_, entries)| !Range::is_empty(entries))
         {
@@ -234,7 +235,13 @@ unsafe fn sample_run<S: Simd>(
             while entries.start < entries.end && lines.columns[entries.start] < end {
                 let rows = &lines.columns[entries.start..entries.end.min(entries.start + S::LANES)];
                 let dots = dot_rows(simd, own, rows, right);
-                results[entries.start - all.start..][..rows.len()].copy_from_slice(&dots[..rows.len()]);
+                let results = &mut results[entries.start - all.start..];
+                // A copy of constant length is one store.
+                if rows.len() == S::LANES {
+                    results[..S::LANES].copy_from_slice(&dots[..S::LANES]);
+                } else {
+                    results[..rows.len()].copy_from_slice(&dots[..rows.len()]);
+                }
                 entries.start += rows.len();
             }
         }
@@ -246,7 +253,7 @@ unsafe fn sample_run<S: Simd>(
 /// The dot product of `own` with each of up to `LANES` `rows` of `right`.
 #[inline(always)]
 fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f32; MAX_LANES] {
-    let (mut partial, mut dots, mut column) = ([simd.splat(0.0); MAX_LANES], [0.0; MAX_LANES], 0);
+    let (mut partial, mut column) = ([simd.splat(0.0); MAX_LANES], 0);
     while column < own.len() {
         let vectors = vectors_for::<S>(own.len() - column);
         match vectors {
@@ -257,16 +264,14 @@ fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f3
         }
         column += vectors * S::LANES;
     }
-    // SAFETY: `dots` holds a vector.
-    unsafe { simd.store(dots.as_mut_ptr(), simd.sum_each(&mut partial)) };
-    dots
+    simd.lanes(simd.sum_each(&mut partial))
 }
 
 /// Adds to each row's `partial` sums its products with `own`, from `column` on. A row at a time reads fastest.
 #[inline(always)]
 fn add_products<S: Simd, const COUNT: usize>(
     simd: S,
-    partial: &mut [S::Vector],
+    partial: &mut [S::Vector; MAX_LANES],
     own: &[f32],
     rows: &[i32],
     right: Rows<'_>,
@@ -278,13 +283,21 @@ fn add_products<S: Simd, const COUNT: usize>(
         for (vector, factor) in factors.iter_mut().enumerate() {
             *factor = simd.load(own.as_ptr().add(vector * S::LANES));
         }
-        for (total, &row) in partial.iter_mut().zip(rows) {
-            let (source, mut sum) =
-                (&right.floats[row as usize * right.pitch + column..][..COUNT * S::LANES], *total);
-            for (vector, &factor) in factors.iter().enumerate() {
-                sum = simd.multiply_add(simd.load(source.as_ptr().add(vector * S::LANES)), factor, sum);
-            }
-            *total = sum;
+        // Written out, so that the sums stay in registers. Each has two chains, since one would outlast its loads.
+        macro_rules! lanes {
+            ($($lane:literal)*) => {$(
+                if $lane >= rows.len().min(S::LANES) {
+                    return;
+                }
+                let source = &right.floats[rows[$lane] as usize * right.pitch + column..][..COUNT * S::LANES];
+                let mut sums = [partial[$lane], simd.splat(-0.0)];
+                for (vector, &factor) in factors.iter().enumerate() {
+                    let values = simd.load(source.as_ptr().add(vector * S::LANES));
+                    sums[vector % 2] = simd.multiply_add(values, factor, sums[vector % 2]);
+                }
+                partial[$lane] = simd.add(sums[0], sums[1]);
+            )*};
         }
+        lanes!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
     }
 }

@@ -7,6 +7,8 @@ use moe_sparse::contract::Index;
 
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut, indices};
+use crate::memory::CACHE_LINE;
+use crate::simd::prefetch;
 
 /// The matrices of a view of four axes.
 #[derive(Clone, Copy)]
@@ -25,6 +27,11 @@ impl<M> Stack<M> {
     /// The number of matrices.
     pub fn count(&self) -> usize {
         self.counts[0] * self.counts[1]
+    }
+
+    /// The elements from one matrix to the next along the second axis.
+    pub fn inner_stride(&self) -> usize {
+        self.strides[1]
     }
 
     #[inline(always)]
@@ -98,6 +105,13 @@ impl<'a> Lines<'a> {
     /// Those of a run of lines.
     pub fn entries_of(&self, run: &Range<usize>) -> Range<usize> {
         self.offsets[run.start] as usize..self.offsets[run.end] as usize
+    }
+
+    /// Lines that take turns read their columns in more streams than the hardware can follow.
+    pub fn prefetch_columns(&self, run: &Range<usize>) {
+        self.columns[self.entries_of(run)]
+            .chunks(CACHE_LINE / 4)
+            .for_each(|line| prefetch(line.as_ptr().cast()));
     }
 
     /// Cuts the lines into runs of up to `most`, with few enough entries to keep all threads busy.

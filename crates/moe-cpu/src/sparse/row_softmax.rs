@@ -7,13 +7,14 @@ use moe_sparse::contract::{SoftmaxBackwardRequest, SoftmaxRequest};
 
 use super::operands::{Lines, Stack, along_rows, along_rows_mut};
 use crate::Cpu;
-use crate::floats::{exp, sum};
+use crate::floats::sum;
 use crate::matrix::{Matrix, MatrixMut};
+use crate::memory::{CACHE_LINE, CacheLine};
 use crate::parallel::for_each_range;
-use crate::simd::{MAX_LANES, Simd, with_simd};
+use crate::simd::{MAX_LANES, Simd, prefetch, with_simd};
 
-/// Below this, `exp` stops falling, and the true value is too small for a normal f32.
-const LOWEST_EXPONENT: f32 = -87.0;
+/// A row is padded to whole groups, which are whole vectors of any set.
+type Group = [f32; MAX_LANES];
 
 /// One row of elements of a batch's values.
 struct Row {
@@ -30,33 +31,57 @@ impl Row {
         self.entries.len() * self.block
     }
 
-    /// Fills `floats` with the row, and then with `padding` up to whole vectors.
+    /// The row in `buffer`, and then `padding` up to whole groups.
     #[inline(always)]
-    fn read(&self, simd: impl Simd, values: &Stack<Matrix<'_>>, floats: &mut Vec<f32>, padding: f32) {
-        floats.resize(self.length().next_multiple_of(MAX_LANES), 0.0);
-        let (own, rest) = floats.split_at_mut(self.length());
-        rest.fill(padding);
+    fn read<'b>(
+        &self,
+        simd: impl Simd,
+        values: &Stack<Matrix<'_>>,
+        buffer: &'b mut Vec<CacheLine>,
+        padding: f32,
+    ) -> &'b mut [Group] {
+        buffer.resize(self.length().next_multiple_of(MAX_LANES) / 16, CacheLine([0.0; 16]));
+        let floats = bytemuck::cast_slice_mut::<_, f32>(buffer);
+        if let Some(last) = floats.last_chunk_mut::<MAX_LANES>() {
+            last.fill(padding);
+        }
         if self.block == 1 {
-            return values.at(self.batch, 0).read(simd, 0, self.entries.start, own);
+            values.at(self.batch, 0).read(simd, 0, self.entries.start, &mut floats[..self.length()]);
+        } else {
+            for (entry, piece) in self.entries.clone().zip(floats.chunks_exact_mut(self.block)) {
+                let block = values.at(self.batch, entry);
+                self.prefetch_next_line(&block, values.inner_stride());
+                block.read(simd, self.offset, 0, piece);
+            }
         }
-        for (entry, piece) in self.entries.clone().zip(own.chunks_exact_mut(self.block)) {
-            values.at(self.batch, entry).read(simd, self.offset, 0, piece);
-        }
+        floats.as_chunks_mut().0
     }
 
     /// # Safety
     /// No other thread may use the row in `values`.
     #[inline(always)]
-    unsafe fn write(&self, simd: impl Simd, values: &Stack<MatrixMut<'_>>, floats: &[f32]) {
+    unsafe fn write(&self, simd: impl Simd, values: &Stack<MatrixMut<'_>>, groups: &[Group]) {
+        let floats = &groups.as_flattened()[..self.length()];
         // SAFETY: the caller's promise.
         unsafe {
             if self.block == 1 {
-                return values.at(self.batch, 0).write(simd, 0, self.entries.start, &floats[..self.length()]);
+                return values.at(self.batch, 0).write(simd, 0, self.entries.start, floats);
             }
             for (entry, piece) in self.entries.clone().zip(floats.chunks_exact(self.block)) {
-                values.at(self.batch, entry).write(simd, self.offset, 0, piece);
+                let block = values.at(self.batch, entry);
+                self.prefetch_next_line(block.as_matrix(), values.inner_stride());
+                block.write(simd, self.offset, 0, piece);
             }
         }
+    }
+
+    /// Asks for the piece that lies a line of blocks further on. A row's pieces are too short for the hardware to follow.
+    #[inline(always)]
+    fn prefetch_next_line(&self, block: &Matrix<'_>, stride: usize) {
+        let size = block.dtype.size();
+        let piece = block.run(self.offset, 0, 0).wrapping_add(self.entries.len().wrapping_mul(stride * size));
+        (0..(self.block * size).div_ceil(CACHE_LINE))
+            .for_each(|line| prefetch(piece.wrapping_add(line * CACHE_LINE)));
     }
 
     /// How many of its elements have a column that is not past the row.
@@ -96,40 +121,41 @@ pub(super) fn forward(cpu: &Cpu, request: SoftmaxRequest<'_, Cpu>) -> Result<()>
     let lines = Lines::new(index);
     let (out, x) = (output(&lines, out)?, input(&lines, x)?);
     for_each_share(&lines, x.counts[0], |rows| {
-        let mut floats = Vec::new();
+        let mut buffer = Vec::new();
         with_simd!(cpu, |simd| for row in rows {
-            row.read(simd, &x, &mut floats, f32::NEG_INFINITY);
+            let groups = row.read(simd, &x, &mut buffer, f32::NEG_INFINITY);
             if causal {
-                floats[row.visible(&lines)..].fill(f32::NEG_INFINITY);
+                groups.as_flattened_mut()[row.visible(&lines)..].fill(f32::NEG_INFINITY);
             }
-            normalize(simd, floats.as_chunks_mut().0, scale);
+            normalize(simd, groups.as_flattened_mut(), scale);
             // SAFETY: each row has one thread.
-            unsafe { row.write(simd, &out, &floats) };
+            unsafe { row.write(simd, &out, groups) };
         });
     });
     Ok(())
 }
 
 #[inline(always)]
-fn normalize(simd: impl Simd, row: &mut [[f32; MAX_LANES]], scale: f32) {
+fn normalize<S: Simd>(simd: S, row: &mut [f32], scale: f32) {
     // Starting from a finite value makes a row of -inf come out as zeros.
-    let (mut largest, mut sums) = ([f32::MIN; MAX_LANES], [0.0; MAX_LANES]);
-    let larger = |old: f32, value: f32| if value > old { value } else { old };
-    for values in row.iter() {
-        largest.iter_mut().zip(values).for_each(|(largest, &value)| *largest = larger(*largest, value));
-    }
-    let largest = largest.into_iter().fold(f32::MIN, larger);
-    for values in row.iter_mut() {
-        for (value, sum) in values.iter_mut().zip(&mut sums) {
-            let exponent = (*value - largest) * scale;
-            let power = exp(simd, exponent);
-            *value = if exponent < LOWEST_EXPONENT { 0.0 } else { power };
-            *sum += *value;
+    let (mut largest, mut sums) = (simd.splat(f32::MIN), simd.splat(0.0));
+    // SAFETY: each chunk is a vector.
+    unsafe {
+        for values in row.chunks_exact(S::LANES) {
+            largest = simd.maximum(simd.load(values.as_ptr()), largest);
+        }
+        let (offset, scale) = (simd.splat(-simd.largest(largest)), simd.splat(scale));
+        for values in row.chunks_exact_mut(S::LANES) {
+            let powers = simd.decay(simd.multiply(simd.add(simd.load(values.as_ptr()), offset), scale));
+            simd.store(values.as_mut_ptr(), powers);
+            sums = simd.add(sums, powers);
+        }
+        let total = simd.sum(sums);
+        let factor = simd.splat(if total == 0.0 { 0.0 } else { total.recip() });
+        for values in row.chunks_exact_mut(S::LANES) {
+            simd.store(values.as_mut_ptr(), simd.multiply(simd.load(values.as_ptr()), factor));
         }
     }
-    let total = sum(&mut sums);
-    let factor = if total == 0.0 { 0.0 } else { total.recip() };
-    row.as_flattened_mut().iter_mut().for_each(|value| *value *= factor);
 }
 
 pub(super) fn backward(cpu: &Cpu, request: SoftmaxBackwardRequest<'_, Cpu>) -> Result<()> {
@@ -141,19 +167,17 @@ pub(super) fn backward(cpu: &Cpu, request: SoftmaxBackwardRequest<'_, Cpu>) -> R
     for_each_share(&lines, gradient.counts[0], |rows| {
         let (mut values, mut shares) = (Vec::new(), Vec::new());
         with_simd!(cpu, |simd| for row in rows {
-            row.read(simd, &gradient, &mut values, 0.0);
-            row.read(simd, &probabilities, &mut shares, 0.0);
-            let mut sums = [0.0; MAX_LANES];
-            for (values, shares) in values.chunks_exact(MAX_LANES).zip(shares.chunks_exact(MAX_LANES)) {
-                (0..MAX_LANES).for_each(|lane| sums[lane] += weigh(shares[lane], values[lane]));
+            let values = row.read(simd, &gradient, &mut values, 0.0);
+            let (shares, mut sums) = (row.read(simd, &probabilities, &mut shares, 0.0), [0.0; MAX_LANES]);
+            for (values, shares) in values.iter().zip(&*shares) {
+                (0..MAX_LANES).for_each(|index| sums[index] += weigh(shares[index], values[index]));
             }
             let mean = sum(&mut sums);
-            values
-                .iter_mut()
-                .zip(&shares)
-                .for_each(|(value, &share)| *value = scale * weigh(share, *value - mean));
+            for (value, &share) in values.as_flattened_mut().iter_mut().zip(shares.as_flattened()) {
+                *value = scale * weigh(share, *value - mean);
+            }
             // SAFETY: each row has one thread.
-            unsafe { row.write(simd, &out, &values) };
+            unsafe { row.write(simd, &out, values) };
         });
     });
     Ok(())

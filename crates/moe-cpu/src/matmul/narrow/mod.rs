@@ -2,6 +2,8 @@
 //!
 //! Inputs lie along the lanes, so none is idle. Packed weights go from their bytes straight into the sums.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod in_place;
 #[cfg(target_arch = "x86_64")]
 mod looked_up;
 mod plain;
@@ -34,7 +36,7 @@ impl Product<'_> {
 /// One way to multiply a product's rows of weights by its tokens.
 trait Method<S: Simd>: Copy {
     /// Puts this `row` of the tokens into `staging`, in the form that `multiply` reads. There is room for it as f32, in
-    /// whole blocks of any packing.
+    /// whole blocks of any packing, and for a cache line more in each 256 inputs.
     fn stage(self, simd: S, row: usize, staging: &mut [f32]);
 
     /// For each token, lanes that add up to its dot product with this `row` of weights.
@@ -59,6 +61,11 @@ pub(super) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buff
     if unsafe { looked_up::try_compute(cpu, product, tile, buffer) } {
         return;
     }
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: as above.
+    if unsafe { in_place::try_compute(cpu, product, tile, buffer) } {
+        return;
+    }
     // SAFETY: as above.
     with_simd!(cpu, |simd| unsafe {
         compute_by(simd, plain::Plain::new(simd, product), product, tile, buffer)
@@ -75,7 +82,7 @@ unsafe fn compute_by<S: Simd>(
     buffer: &mut [f32],
 ) {
     // The extra line keeps the tokens out of each other's cache sets.
-    let (count, pitch) = (tile.rows.len(), product.x.inputs().next_multiple_of(256) + 16);
+    let (count, pitch) = (tile.rows.len(), product.x.inputs().div_ceil(256) * (256 + 16) + 16);
     for (row, staging) in tile.rows.clone().zip(buffer[..count * pitch].chunks_exact_mut(pitch)) {
         method.stage(simd, row, staging);
     }
