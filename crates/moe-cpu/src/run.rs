@@ -46,15 +46,23 @@ impl<'a> Run<'a> {
         mut visit: impl FnMut(usize, S::Vector),
     ) {
         macro_rules! each {
-            ($element:ty, $load:ident) => {
-                for index in (0..self.length / S::LANES).map(|vector| vector * S::LANES) {
-                    if let Some(upcoming) = upcoming {
-                        prefetch(upcoming.wrapping_add(index * size_of::<$element>()));
+            ($element:ty, $load:ident) => {{
+                const LINE: usize = CACHE_LINE / size_of::<$element>();
+                let (start, lines) =
+                    (self.start.cast::<$element>(), upcoming.map_or(0, |_| self.length / LINE));
+                for line in 0..lines {
+                    prefetch(upcoming.unwrap_or_default().wrapping_add(line * CACHE_LINE));
+                    for index in (0..LINE / S::LANES).map(|vector| line * LINE + vector * S::LANES) {
+                        // SAFETY: the vector lies inside the run.
+                        visit(index, unsafe { simd.$load(start.add(index)) });
                     }
-                    // SAFETY: the vector lies inside the run.
-                    visit(index, unsafe { simd.$load(self.start.cast::<$element>().add(index)) });
                 }
-            };
+                for index in (lines * LINE / S::LANES..self.length / S::LANES).map(|vector| vector * S::LANES)
+                {
+                    // SAFETY: as above.
+                    visit(index, unsafe { simd.$load(start.add(index)) });
+                }
+            }};
         }
         match self.dtype {
             DType::BF16 => each!(u16, load_bf16),

@@ -41,6 +41,12 @@ impl<'a> Input<'a> {
         self.values.columns * self.values.dtype.size()
     }
 
+    /// These columns of `row`, if they need no decoding and are whole vectors.
+    #[inline(always)]
+    pub fn plain<S: Simd>(&self, row: usize, first: usize, length: usize) -> Option<Run<'a>> {
+        self.values.vectors::<S>(row, first, length).filter(|_| self.scales.is_none())
+    }
+
     /// Calls `visit(index, vector)` for each vector of a chunk of `row`, with zeros past its end. The same chunk of the
     /// `upcoming` row is asked for meanwhile: the hardware cannot guess which row that is.
     #[inline(always)]
@@ -54,9 +60,9 @@ impl<'a> Input<'a> {
     ) {
         assert!(columns.len() <= CHUNK);
         let upcoming = self.values.run(upcoming, columns.start, 0);
-        match self.values.vectors::<S>(row, columns.start, columns.len()) {
-            Some(run) if self.scales.is_none() => run,
-            _ => self.decode(simd, row, columns, staging),
+        match self.plain::<S>(row, columns.start, columns.len()) {
+            Some(run) => run,
+            None => self.decode(simd, row, columns, staging),
         }
         .for_each_vector(simd, Some(upcoming), visit);
     }

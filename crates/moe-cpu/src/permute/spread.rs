@@ -44,7 +44,7 @@ pub(super) fn spread(
                 own.0[columns.len()..].fill(0.0);
                 for pair in &pairs {
                     if let Some(Dots { rows, .. }) = &dots {
-                        let mut sums = [simd.splat(0.0); 2];
+                        let mut sums = [simd.splat(0.0); 4];
                         rows.for_each_vector(
                             simd,
                             [pair.row, pair.upcoming],
@@ -54,10 +54,12 @@ pub(super) fn spread(
                             |index, vector| {
                                 // SAFETY: as above.
                                 let values = unsafe { simd.load(own.0.as_ptr().add(index)) };
-                                sums = [sums[1], simd.multiply_add(values, vector, sums[0])];
+                                sums =
+                                    [sums[1], sums[2], sums[3], simd.multiply_add(values, vector, sums[0])];
                             },
                         );
-                        totals[pair.choice] += simd.sum(simd.add(sums[0], sums[1]));
+                        totals[pair.choice] +=
+                            simd.sum(simd.add(simd.add(sums[0], sums[1]), simd.add(sums[2], sums[3])));
                     }
                     if let Some(out) = &out {
                         for (weighted, value) in staging.0.iter_mut().zip(&own.0[..columns.len()]) {

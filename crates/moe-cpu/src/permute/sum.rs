@@ -1,10 +1,13 @@
 //! Each token as the weighted sum of its rows.
 
 use super::operands::{Chunk, Input, Output, chunks};
-use super::pairs::Pairs;
+use super::pairs::{Pair, Pairs};
 use crate::Cpu;
 use crate::parallel::for_each_range;
 use crate::simd::{Simd, finish_streaming, with_simd};
+
+/// The vectors of sums that stay in registers.
+const VECTORS: usize = 8;
 
 /// With `add`, a sum starts from the output's old value.
 pub(super) fn sum_rows(cpu: &Cpu, out: Output<'_>, rows: Input<'_>, all: Pairs<'_>, add: bool) {
@@ -24,12 +27,13 @@ pub(super) fn sum_rows(cpu: &Cpu, out: Output<'_>, rows: Input<'_>, all: Pairs<'
                     // SAFETY: as above.
                     unsafe { out.values.add_to(simd, token, columns.start, &mut sums.0[..columns.len()]) };
                 }
-                for pair in &pairs {
-                    let (weight, sums) = (simd.splat(pair.weight), sums.0.as_mut_ptr());
+                let done = add_in_registers(simd, &mut sums.0[..columns.len()], &rows, &pairs, columns.start);
+                for pair in pairs.iter().filter(|_| done < columns.len()) {
+                    let (weight, sums) = (simd.splat(pair.weight), sums.0[done..].as_mut_ptr());
                     rows.for_each_vector(
                         simd,
                         [pair.row, pair.upcoming],
-                        columns.clone(),
+                        columns.start + done..columns.end,
                         &mut staging,
                         // SAFETY: the vectors lie inside a chunk.
                         #[inline(always)]
@@ -47,4 +51,42 @@ pub(super) fn sum_rows(cpu: &Cpu, out: Output<'_>, rows: Input<'_>, all: Pairs<'
         });
         finish_streaming();
     });
+}
+
+/// Adds the pairs' rows, from `column` on, to as many of `sums` as it can, and returns how many those were. All rows
+/// advance together, which also keeps more loads in flight.
+#[inline(always)]
+fn add_in_registers<S: Simd>(
+    simd: S,
+    sums: &mut [f32],
+    rows: &Input<'_>,
+    pairs: &[Pair],
+    column: usize,
+) -> usize {
+    let (length, mut done) = (VECTORS * S::LANES, 0);
+    for sums in sums.chunks_exact_mut(length) {
+        let mut totals = [simd.splat(0.0); VECTORS];
+        for (total, sums) in totals.iter_mut().zip(sums.chunks_exact(S::LANES)) {
+            // SAFETY: the chunk is a vector.
+            *total = unsafe { simd.load(sums.as_ptr()) };
+        }
+        for pair in pairs {
+            let Some(run) = rows.plain::<S>(pair.row, column + done, length) else { return done };
+            let weight = simd.splat(pair.weight);
+            run.for_each_vector(
+                simd,
+                Some(rows.values.run(pair.upcoming, column + done, 0)),
+                #[inline(always)]
+                |index, values| {
+                    totals[index / S::LANES] = simd.multiply_add(weight, values, totals[index / S::LANES]);
+                },
+            );
+        }
+        for (total, sums) in totals.into_iter().zip(sums.chunks_exact_mut(S::LANES)) {
+            // SAFETY: as above.
+            unsafe { simd.store(sums.as_mut_ptr(), total) };
+        }
+        done += length;
+    }
+    done
 }
