@@ -227,13 +227,7 @@ impl Block {
             let bytes = |offset: usize| &*codes.add(offset).cast::<[u8; RUN]>();
             match packing {
                 Packing::Fp8 => {
-                    // Moved under f16's sign and exponent, a code is 2^8 too small. The exponent's top bit is then a
-                    // copy of the sign, which only NaN's carry changes.
-                    let mut halves = [0; RUN];
-                    for (half, &code) in halves.iter_mut().zip(bytes(run * RUN)) {
-                        let moved = (code as i8 as u16) << 7;
-                        *half = moved ^ (moved.wrapping_add(0x80) & 0x4000);
-                    }
+                    let halves = simd.widen_e4m3(bytes(run * RUN));
                     each!(|column| times!(
                         simd.load_f16(halves.as_ptr().add(column)),
                         256.0 * scales.cast::<f32>().read()

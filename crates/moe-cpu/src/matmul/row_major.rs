@@ -24,17 +24,19 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
 ) {
     let Product { x, weights, .. } = product;
     let words = x.inputs().div_ceil(1 + usize::from(PAIRS));
-    let blocks = words.div_ceil(BLOCK_WORDS).max(1);
+    // Processors without AVX-512 tend to have half the L2.
+    let block_words = if S::LANES == MAX_LANES { BLOCK_WORDS } else { BLOCK_WORDS / 2 };
+    let blocks = words.div_ceil(block_words).max(1);
     let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), product.halves());
     // The extra word keeps the vectors' streams out of each other's cache sets.
-    let (panel_stride, sums_stride) = ((BLOCK_WORDS + 1) * S::LANES, halves * CHUNK * S::LANES);
+    let (panel_stride, sums_stride) = ((block_words + 1) * S::LANES, halves * CHUNK * S::LANES);
     let lines_per_strip =
         (tile.rows.len() * S::STRIP * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
     let (staging, buffer) = buffer.split_at_mut(STAGING);
     let (panel, all_sums) = buffer.split_at_mut(PANELS);
 
     for block in 0..blocks {
-        let span = block * BLOCK_WORDS..words.min((block + 1) * BLOCK_WORDS);
+        let span = block * block_words..words.min((block + 1) * block_words);
         pack::<S, PAIRS>(simd, x, tile.rows.clone(), span.clone(), (panel, panel_stride), staging);
         // The bytes of a packed row are not told apart: all are asked for with its first block.
         let columns = match weights.source(PAIRS) {

@@ -124,6 +124,27 @@ impl Simd for Avx2 {
         }
     }
 
+    /// The same steps. The compiler would take them in half-width registers, since the results are used in halves.
+    #[inline(always)]
+    fn widen_e4m3(self, codes: &[u8; 32]) -> [u16; 32] {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn widen(codes: __m128i) -> __m256i {
+            let moved = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(codes));
+            let top =
+                _mm256_and_si256(_mm256_add_epi16(moved, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+            let mut halves = _mm256_xor_si256(moved, top);
+            // SAFETY: it does nothing.
+            unsafe {
+                asm!("/* {} */", inout(ymm_reg) halves, options(pure, nomem, nostack, preserves_flags))
+            };
+            halves
+        }
+        let [low, high] = bytemuck::cast(*codes);
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe { [widen(low), widen(high)] })
+    }
+
     #[inline(always)]
     fn splat_f16(self, bits: u16) -> __m256 {
         // SAFETY: `self` proves the features.

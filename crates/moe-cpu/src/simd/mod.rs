@@ -137,6 +137,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Loads E2M1, two to a byte and the low nibble first. Safety as for [`load`](Self::load).
     unsafe fn load_e2m1(self, from: *const u8) -> Self::Vector;
 
+    /// The bits of f16 values that are 2^8 times smaller than these codes.
+    #[inline(always)]
+    fn widen_e4m3(self, codes: &[u8; 32]) -> [u16; 32] {
+        let mut halves = [0; 32];
+        for (half, &code) in halves.iter_mut().zip(codes) {
+            // Under f16's sign, the exponent's top bit is a copy of that, which only NaN's carry changes.
+            let moved = (code as i8 as u16) << 7;
+            *half = moved ^ (moved.wrapping_add(0x80) & 0x4000);
+        }
+        halves
+    }
+
     fn splat_f16(self, bits: u16) -> Self::Vector;
 
     /// The sum of the lanes.

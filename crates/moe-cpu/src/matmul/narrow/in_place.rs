@@ -178,35 +178,31 @@ struct Sums<S: Bits, F, const TOKENS: usize> {
 }
 
 impl<S: Bits, F: Format, const TOKENS: usize> Sums<S, F, TOKENS> {
-    /// Adds `scales` times the products of `runs`, which start at run `first` of the step. Only the bits of `mask`
-    /// count in each byte.
+    /// Adds the products of this `pair` of runs of the step, each times its `scales`. Only the bits of `mask` count in
+    /// each byte. The two take turns, to hide the latency of an addition.
     ///
     /// # Safety
     /// The tokens must have those runs.
     #[inline(always)]
-    unsafe fn add<const RUNS: usize>(
-        &mut self,
-        simd: S,
-        first: usize,
-        (runs, mask): ([S::Vector; RUNS], u32),
-        scales: S::Vector,
-    ) {
-        let mut sums = [simd.splat(-0.0); TOKENS];
-        for (run, &bytes) in runs.iter().enumerate() {
-            for byte in 0..4 {
+    unsafe fn add(&mut self, simd: S, pair: usize, runs: [S::Vector; 2], mask: u32, scales: [S::Vector; 2]) {
+        let mut sums = [[simd.splat(-0.0); 2]; TOKENS];
+        for byte in 0..4 {
+            for (run, &bytes) in runs.iter().enumerate() {
                 let codes = simd.to_floats(match F::IS_SIGNED {
                     true => simd.field(bytes, 24 - 8 * byte as i32, mask << 24),
                     false => simd.field(bytes, 0, mask << (8 * byte)),
                 });
-                for (sum, token) in sums.iter_mut().zip(self.tokens) {
+                for (sums, token) in sums.iter_mut().zip(self.tokens) {
                     // SAFETY: the caller's promise.
-                    let inputs = unsafe { simd.load(token.add((first + run) * RUN + byte * LANES)) };
-                    *sum = simd.multiply_add(codes, inputs, *sum);
+                    let inputs = unsafe { simd.load(token.add((2 * pair + run) * RUN + byte * LANES)) };
+                    sums[run] = simd.multiply_add(codes, inputs, sums[run]);
                 }
             }
         }
-        for (chains, sum) in self.chains.iter_mut().zip(sums) {
-            chains.push(simd.multiply_add(sum, scales, chains.next()));
+        for (chains, sums) in self.chains.iter_mut().zip(sums) {
+            for run in 0..2 {
+                chains.push(simd.multiply_add_in_order(sums[run], scales[run], chains.next()));
+            }
         }
     }
 }
@@ -268,7 +264,7 @@ impl Format for Mxfp4 {
             let low = simd.look_up(simd.field(bytes, 0, LOW_NIBBLES), values);
             let high = simd.look_up(simd.field(bytes, -4, LOW_NIBBLES), values);
             let scales = simd.splat_halves(POWERS[usize::from(first)], POWERS[usize::from(second)]);
-            sums.add(simd, 0, ([low, high], 0xff), scales);
+            sums.add(simd, 0, [low, high], 0xff, [scales; 2]);
         }
     }
 }
@@ -286,13 +282,17 @@ impl Format for Q8 {
         block: Block,
         sums: &mut Sums<S, Self, TOKENS>,
     ) {
-        for run in 0..2 {
-            let Block { codes, scales } = block.skip(Self::PACKING, run);
-            // SAFETY: the caller's promise.
-            unsafe {
-                let scale = simd.splat_f16(scales.cast::<u16>().read());
-                sums.add(simd, run, ([simd.load(codes.cast())], 0xff), scale);
-            }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let runs = [simd.load(block.codes.cast()), simd.load(block.codes.add(RUN).cast())];
+            let scales = block.scales.cast::<u16>();
+            sums.add(
+                simd,
+                0,
+                runs,
+                0xff,
+                [simd.splat_f16(scales.read()), simd.splat_f16(scales.add(1).read())],
+            );
         }
     }
 }
@@ -329,9 +329,8 @@ impl Format for Q4K {
             let scales = Scales::new(simd, factors, factors);
             for pair in 0..4 {
                 let low = simd.load(block.codes.add(pair * RUN).cast());
-                let high = simd.field(low, -4, u32::MAX);
-                sums.add(simd, 2 * pair, ([low], 15), simd.splat(scales.get(2 * pair)));
-                sums.add(simd, 2 * pair + 1, ([high], 15), simd.splat(scales.get(2 * pair + 1)));
+                let own = [simd.splat(scales.get(2 * pair)), simd.splat(scales.get(2 * pair + 1))];
+                sums.add(simd, pair, [low, simd.field(low, -4, u32::MAX)], 15, own);
             }
             for (chains, token) in sums.chains.iter_mut().zip(sums.tokens) {
                 chains.push(simd.multiply_add(minimums, simd.load(token.add(Self::STEP)), chains.next()));
@@ -361,19 +360,20 @@ impl Format for Q6K {
             let (first, last) =
                 (simd.load_signed(block.codes.add(192)), simd.load_signed(block.codes.add(200)));
             let scales = Scales::new(simd, simd.multiply(first, unit), simd.multiply(last, unit));
-            for half in 0..2 {
-                let high = simd.load(block.codes.add(128 + half * RUN).cast());
+            for pair in 0..4 {
+                let high = simd.load(block.codes.add(128 + pair / 2 * RUN).cast());
                 let high = simd.xor(high, simd.splat(f32::from_bits(0xaaaa_aaaa)));
-                for quarter in 0..4 {
-                    let low = simd.load(block.codes.add((2 * half + quarter % 2) * RUN).cast());
-                    let bytes = simd.xor(
-                        simd.field(low, if quarter < 2 { 2 } else { -2 }, 0x3c3c_3c3c),
-                        simd.field(high, 6 - 2 * quarter as i32, 0xc0c0_c0c0),
+                let (mut runs, mut own) = ([high; 2], [high; 2]);
+                for side in 0..2 {
+                    let (low, run) =
+                        (simd.load(block.codes.add((pair / 2 * 2 + side) * RUN).cast()), 2 * pair + side);
+                    runs[side] = simd.xor(
+                        simd.field(low, if pair % 2 == 0 { 2 } else { -2 }, 0x3c3c_3c3c),
+                        simd.field(high, 6 - 2 * (run % 4) as i32, 0xc0c0_c0c0),
                     );
-                    let run = 4 * half + quarter;
-                    let own = simd.splat_halves(scales.get(2 * run), scales.get(2 * run + 1));
-                    sums.add(simd, run, ([bytes], 0xff), own);
+                    own[side] = simd.splat_halves(scales.get(2 * run), scales.get(2 * run + 1));
                 }
+                sums.add(simd, pair, runs, 0xff, own);
             }
         }
     }
