@@ -1,38 +1,72 @@
 """Times PyTorch on the CPU workloads: python cpu.py [PREFIX...]"""
 
+import mmap
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from common import GRANITE, report, selected
+from common import GRANITE, Shape, report, selected
 from sparse_patterns import csr_steps
 from torch_layer import gradients, layer, random_weights
 
+LAYERS = {
+    "granite": (GRANITE, (torch.bfloat16, torch.float32)),
+    "olmoe-777": (Shape(777, 2048, 1024, 64, 8), (torch.bfloat16,)),
+}
+RECORDED_CHOICES = Path(__file__).parents[2] / "crates/moe-conformance/data"
+# Past the fewest runs, timing stops once it has taken this many seconds.
+FEWEST_RUNS, MOST_RUNS, TIME_BUDGET = 3, 15, 2.0
 
-def median_us(work: Callable[[], object], runs: int = 15) -> float:
+
+def median_us(work: Callable[[], object]) -> float:
     work()
-    times = []
-    for _ in range(runs):
+    times: list[float] = []
+    while len(times) < FEWEST_RUNS or (len(times) < MOST_RUNS and sum(times) < TIME_BUDGET):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
     return statistics.median(times) * 1e6
 
 
+def read_bandwidth() -> None:
+    """A sum of far more than any cache holds, on huge pages as moekit's tensors are."""
+    if selected("read"):
+        memory = mmap.mmap(-1, 512 << 20, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        values = torch.frombuffer(memory, dtype=torch.float32).fill_(1)
+        report("read", "torch", values.dtype, median_us(values.sum), bytes=len(memory))
+
+
 def layers() -> None:
-    for dtype in (torch.bfloat16, torch.float32):
-        x = torch.randn(GRANITE.tokens, GRANITE.hidden, dtype=dtype)
-        router, gate_up, down = random_weights(GRANITE, dtype, "cpu")
-        if selected("layer/granite"):
-            time = median_us(partial(layer, x, router, gate_up, down, GRANITE.top_k))
-            report("layer/granite", "torch", dtype, time, flops=GRANITE.flops)
-        if selected("train/granite"):
-            inputs = [tensor.clone().requires_grad_() for tensor in (x, router, gate_up, down)]
-            time = median_us(partial(gradients, layer, inputs, GRANITE.top_k, x))
-            report("train/granite", "torch", dtype, time, flops=3 * GRANITE.flops)
+    for name, (shape, dtypes) in LAYERS.items():
+        for dtype in dtypes if selected(f"layer/{name}") or selected(f"train/{name}") else ():
+            inputs = [torch.randn(shape.tokens, shape.hidden, dtype=dtype), *random_weights(shape, dtype, "cpu")]
+            x, router, gate_up, down = inputs
+            if selected(f"layer/{name}"):
+                time = median_us(partial(layer, x, router, gate_up, down, shape.top_k))
+                report(f"layer/{name}", "torch", dtype, time, flops=shape.flops)
+            if selected(f"train/{name}"):
+                inputs = [tensor.requires_grad_() for tensor in inputs]
+                time = median_us(partial(gradients, layer, inputs, shape.top_k, x.detach()))
+                report(f"train/{name}", "torch", dtype, time, flops=3 * shape.flops)
+
+
+def replayed_layers() -> None:
+    """As in `moekit bench`, the router reads the recorded choices off the first columns of the input."""
+    tokens, hidden, _, experts, top_k = GRANITE
+    for text in ("prose", "code"):
+        if selected(workload := f"layer/granite-{text}"):
+            choices = torch.tensor(list((RECORDED_CHOICES / f"granite-layer12-{text}.u8").read_bytes()))
+            x, ranks = torch.randn(tokens, hidden), (2 - torch.arange(top_k) / 8).expand(tokens, -1)
+            x[:, :experts] = torch.zeros(tokens, experts).scatter(1, choices.view(tokens, top_k), ranks)
+            _, gate_up, down = random_weights(GRANITE, torch.bfloat16, "cpu")
+            work = partial(layer, x.bfloat16(), torch.eye(experts, hidden).bfloat16(), gate_up, down, top_k)
+            report(workload, "torch", torch.bfloat16, median_us(work), flops=GRANITE.flops)
 
 
 def permutations() -> None:
@@ -79,6 +113,8 @@ def sparse() -> None:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    read_bandwidth()
     layers()
+    replayed_layers()
     permutations()
     sparse()

@@ -113,6 +113,9 @@ def median_us(backend: c_void_p, tokens: int, kind: int, buffer_type: c_void_p) 
 
 
 if __name__ == "__main__":
+    # Or it would log each tensor that it repacks.
+    silence = ctypes.CFUNCTYPE(None, ctypes.c_int, c_char_p, c_void_p)(lambda *_: None)
+    call("log_set", silence, None)
     cpu = call("backend_cpu_init")
     call("backend_cpu_set_n_threads", cpu, len(os.sched_getaffinity(0)))
     for tokens, name in [(1, "bf16"), (16, "bf16"), (1, "q8_0"), (1, "q4_k"), (1, "q6_k"), (1, "mxfp4")]:
