@@ -23,7 +23,8 @@ impl<const BF16: bool> Neon<BF16> {
 
 type Vector = [float32x4_t; 2];
 
-/// The standard library has no stable intrinsic for this instruction.
+/// The standard library has no stable intrinsic for this instruction. It is not marked pure, or the compiler would
+/// reorder the micro-kernel and spill its sums.
 #[inline]
 #[target_feature(enable = "neon,bf16")]
 fn dot_pairs(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
@@ -32,7 +33,7 @@ fn dot_pairs(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_
         asm!(
             "bfdot {sum:v}.4s, {a:v}.8h, {b:v}.8h",
             sum = inout(vreg) sum, a = in(vreg) a, b = in(vreg) b,
-            options(pure, nomem, nostack, preserves_flags),
+            options(nostack, preserves_flags),
         );
     }
     sum
