@@ -5,19 +5,18 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from common import GRANITE, Shape, report, selected
+from common import GRANITE, OTHER_SHAPES, report, selected
+from replay import TEXTS, replayed
 from sparse_patterns import csr_steps
 from torch_layer import gradients, layer, random_weights
 
 LAYERS = {
     "granite": (GRANITE, (torch.bfloat16, torch.float32)),
-    "olmoe-777": (Shape(777, 2048, 1024, 64, 8), (torch.bfloat16,)),
+    "olmoe-777": (OTHER_SHAPES["olmoe-777"], (torch.bfloat16,)),
 }
-RECORDED_CHOICES = Path(__file__).parents[2] / "crates/moe-conformance/data"
 # Past the fewest runs, timing stops once it has taken this many seconds.
 FEWEST_RUNS, MOST_RUNS, TIME_BUDGET = 3, 15, 2.0
 
@@ -57,15 +56,10 @@ def layers() -> None:
 
 
 def replayed_layers() -> None:
-    """As in `moekit bench`, the router reads the recorded choices off the first columns of the input."""
-    tokens, hidden, _, experts, top_k = GRANITE
-    for text in ("prose", "code"):
+    for text in TEXTS:
         if selected(workload := f"layer/granite-{text}"):
-            choices = torch.tensor(list((RECORDED_CHOICES / f"granite-layer12-{text}.u8").read_bytes()))
-            x, ranks = torch.randn(tokens, hidden), (2 - torch.arange(top_k) / 8).expand(tokens, -1)
-            x[:, :experts] = torch.zeros(tokens, experts).scatter(1, choices.view(tokens, top_k), ranks)
-            _, gate_up, down = random_weights(GRANITE, torch.bfloat16, "cpu")
-            work = partial(layer, x.bfloat16(), torch.eye(experts, hidden).bfloat16(), gate_up, down, top_k)
+            _, *experts = random_weights(GRANITE, torch.bfloat16, "cpu")
+            work = partial(layer, *replayed(text, torch.bfloat16, "cpu"), *experts, GRANITE.top_k)
             report(workload, "torch", torch.bfloat16, median_us(work), flops=GRANITE.flops)
 
 

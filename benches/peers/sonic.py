@@ -3,6 +3,7 @@
 It needs a Hopper card, and sonic-moe==0.1.2.post1 with quack-kernels==0.3.11 and nvidia-cutlass-dsl==4.4.2.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -38,6 +39,7 @@ def layer(x: Tensor, router: Tensor, gate_up: Tensor, down: Tensor, top_k: int) 
 
 
 def layers() -> None:
+    run: Callable[..., Tensor] = layer
     for name, shape in GPU_SHAPES.items():
         forward, train = f"layer/{name}", f"train/{name}"
         if not selected(forward) and not selected(train):
@@ -45,11 +47,11 @@ def layers() -> None:
         x, gradient = torch.randn(2, shape.tokens, shape.hidden, dtype=BF16, device="cuda")
         inputs = [x.clone(), *random_weights(shape, BF16, "cuda")]
         if selected(forward):
-            report(forward, "SonicMoE", BF16, median_us(partial(layer, *inputs, shape.top_k)), flops=shape.flops)
+            report(forward, "SonicMoE", BF16, median_us(partial(run, *inputs, shape.top_k)), flops=shape.flops)
         if selected(train):
             inputs = [tensor.requires_grad_() for tensor in inputs]
             time = median_us(partial(gradients, layer, inputs, shape.top_k, gradient))
-            kept = kept_bytes(partial(layer, *inputs, shape.top_k))
+            kept = kept_bytes(partial(run, *inputs, shape.top_k))
             report(train, "SonicMoE", BF16, time, flops=3 * shape.flops, kept_bytes=kept)
 
 

@@ -14,7 +14,7 @@ import transformers
 
 import moekit
 
-TOKENS, NEW_TOKENS, ROUNDS = 512, 16, 5
+TOKENS, NEW_TOKENS, ROUNDS = 512, 16, 9
 GRANITE = {
     "vocab_size": 49152,
     "hidden_size": 1024,
