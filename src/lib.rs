@@ -8,6 +8,7 @@
 //! | `models` | the module `models`, which loads a layer of a checkpoint |
 //! | `dist` | the module `dist`, for expert parallelism; with `cuda`, over NCCL |
 //! | `mpi` | `dist` over MPI; it needs an MPI and libclang to build |
+//! | `cuda-12000` (default) | the bindings of CUDA 12.0 for `cuda`; turn it off if your program gives cudarc another version |
 //!
 //! CSR and block-sparse tensors are in [`sparse`].
 //!
@@ -38,16 +39,16 @@
 
 pub use moe_core::*;
 #[cfg(feature = "cpu")]
-pub use moe_cpu::Cpu;
+pub use moe_cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
-pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaOptions};
+pub use moe_cuda::{Cuda, CudaBuffer, CudaGraph, CudaMemory, CudaOptions};
 #[cfg(feature = "dist")]
 pub use moe_dist as dist;
 #[cfg(feature = "models")]
 pub use moe_models as models;
 pub use moe_sparse as sparse;
 #[cfg(feature = "wgpu")]
-pub use moe_wgpu::{Wgpu, WgpuBuffer, WgpuOptions};
+pub use moe_wgpu::{Wgpu, WgpuBuffer, WgpuMemory, WgpuOptions};
 
 /// What only the CPU back end has.
 #[cfg(feature = "cpu")]

@@ -2,15 +2,15 @@
 
 use moe_conformance::Suite;
 use moekit::Cpu;
-use moekit::cpu::InstructionSet::{Avx2, Avx512, Avx512Bf16, Portable};
+use moekit::cpu::InstructionSet::{Avx2, Avx512, Avx512Bf16, Neon, NeonBf16, Portable};
 
 fn main() {
-    let sets = [
-        ("cpu-portable", Portable),
-        ("cpu-avx2", Avx2),
-        ("cpu-avx512", Avx512),
-        ("cpu-avx512-bf16", Avx512Bf16),
-    ];
+    let own = if cfg!(target_arch = "aarch64") {
+        vec![("cpu-neon", Neon), ("cpu-neon-bf16", NeonBf16)]
+    } else {
+        vec![("cpu-avx2", Avx2), ("cpu-avx512", Avx512), ("cpu-avx512-bf16", Avx512Bf16)]
+    };
+    let sets = [("cpu-portable", Portable)].into_iter().chain(own);
     let cpus = sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set)));
     moe_conformance::run(cpus.into_iter().chain(cuda()).chain(wgpu()));
 }

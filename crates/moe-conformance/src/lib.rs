@@ -11,6 +11,7 @@
 //! | `MOEKIT_REQUIRE` | back ends, such as `cuda,wgpu`, whose absence is a failure rather than an ignored test |
 //! | `MOEKIT_CASES` | random cases for each op, instead of 64 |
 //! | `MOEKIT_SEED` | another seed for them |
+//! | `MOEKIT_UNGUARDED` | if set, no guard bytes follow a tensor, so that a sanitizer sees reads past its end |
 
 #![deny(unsafe_code)]
 

@@ -56,6 +56,16 @@ impl Activation {
 }
 
 /// `activation` of each row of `x`, which is `[rows, 2I]` for a gated one and `[rows, I]` otherwise: `[rows, I]`.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Activation, Cpu, Tensor};
+///
+/// let device = Cpu::new();
+/// let x = Tensor::from_slice(&device, &[-1.0f32, 3.0], &[1, 2])?;
+/// assert_eq!(moekit::activate(&device, &x, Activation::ReluSquared)?.to_vec::<f32>()?, [0.0, 9.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn activate<'a, B: Backend>(
     device: &B,
     x: impl Into<View<'a, B>>,

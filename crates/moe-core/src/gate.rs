@@ -89,6 +89,7 @@ impl From<GateRule> for Gate {
 }
 
 /// A [`Gate`] with its optional bias, from [`Gate::with_bias`].
+#[derive(Debug)]
 pub struct BiasedGate<'a, B: Device> {
     pub(crate) gate: Gate,
     pub(crate) bias: Option<View<'a, B>>,

@@ -69,7 +69,7 @@ impl<B: Backend> Groups<B> {
 
     /// Groups that stop at `ends`, i32 or i64 on the device, like MegaBlocks' `bins`. An end below an earlier one
     /// gives an empty group, and groups are cut at `rows`.
-    pub fn from_ends<'a>(device: &B, ends: impl Into<View<'a, B>>, rows: usize) -> Result<Self> {
+    pub fn from_device_ends<'a>(device: &B, ends: impl Into<View<'a, B>>, rows: usize) -> Result<Self> {
         Self::from_bounds(device, "ends", Bounds::Ends, ends.into(), rows)
     }
 
@@ -78,7 +78,7 @@ impl<B: Backend> Groups<B> {
         self.set("sizes", Bounds::Sizes, sizes.into())
     }
 
-    /// [`from_ends`](Self::from_ends) into these groups' own buffers.
+    /// [`from_device_ends`](Self::from_device_ends) into these groups' own buffers.
     pub fn set_ends<'a>(&mut self, ends: impl Into<View<'a, B>>) -> Result<()> {
         self.set("ends", Bounds::Ends, ends.into())
     }

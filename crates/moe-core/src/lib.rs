@@ -24,6 +24,7 @@ mod gradients;
 mod groups;
 mod layer;
 mod layout;
+mod linear;
 mod losses;
 mod matmul;
 mod matmul_options;
@@ -62,15 +63,19 @@ pub use groups::Groups;
 pub use layer::{Destinations, LayerSteps};
 pub use layer::{Layer, LayerGradients, Tape, Workspace};
 pub use layout::Layout;
+pub use linear::{linear, linear_into};
 pub use losses::RouterLosses;
 pub use matmul::{
-    bias_gradient_into, grouped_matmul, grouped_matmul_into, linear_into, weight_gradient_into,
+    bias_gradient, bias_gradient_into, grouped_matmul, grouped_matmul_into, weight_gradient,
+    weight_gradient_into,
 };
 pub use matmul_options::{MatmulOptions, OutputMode};
 pub use packed::{Packed, Packing};
 pub use pair_values::{gather_weights, gather_weights_into, scatter_weights, scatter_weights_into};
-pub use permute::{combine, combine_into, gather, gather_into, scatter};
-pub use permute_backward::{CombineGradients, combine_backward, combine_backward_into, pair_dot_into};
+pub use permute::{combine, combine_into, gather, gather_into, scatter, scatter_into};
+pub use permute_backward::{
+    CombineGradients, combine_backward, combine_backward_into, pair_dot, pair_dot_into,
+};
 pub use quantize::{Granularity, Quantized, quantize, quantize_into};
 pub use replicate::{replicate, replicate_backward, replicate_backward_into, replicate_into};
 pub use routing::{Indices, Routing, RoutingSpec, RoutingStatistics};

@@ -11,6 +11,18 @@ const CHECK: Check = Check("router_losses");
 /// The balance loss is `E * sum over e of f[e] * P[e]`, where `f[e]` is the times that `e` was chosen over `N`, and
 /// `P[e]` its mean probability. Perfect balance gives `K`. The z-loss is the mean of `logsumexp(logits)^2`.
 /// With no tokens, both are zero.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, DType, Gate, RouterLosses, Tensor};
+///
+/// let device = Cpu::new();
+/// let (logits, ids) = (Tensor::zeros(&device, DType::F32, &[2, 2])?, Tensor::from_slice(&device, &[0, 1], &[2, 1])?);
+/// let mut losses = RouterLosses::new(&device, 2, Gate::softmax(1))?;
+/// losses.measure(&logits, &ids, None)?;
+/// assert_eq!(moekit::convert(&device, losses.balance_loss(), DType::F32)?.to_vec::<f32>()?, [1.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct RouterLosses<B: Device> {
     score: Score,

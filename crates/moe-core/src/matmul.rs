@@ -1,4 +1,4 @@
-//! Matrix products, with one weight for each group of rows or one for all.
+//! Matrix products with one weight for each group of rows, and their gradients.
 
 use std::ops::Range;
 
@@ -7,10 +7,31 @@ use crate::contract::{BiasGradientRequest, Device, MatmulRequest, Runs, WeightGr
 use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut, Weights};
 
 const CHECK: Check = Check("grouped_matmul");
+const OF_WEIGHTS: Check = Check("weight_gradient");
+const OF_BIAS: Check = Check("bias_gradient");
 
 /// `out[r] = weights[g] * x[r]` for each row `r` of each group `g`, in the dtype of `x`.
 ///
 /// `x` is `[rows, inputs]` and the result `[rows, outputs]`. Rows in no group are zero.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Groups, Tensor};
+///
+/// let device = Cpu::new();
+/// let groups = Groups::from_sizes(&device, &[2, 1], 3)?;
+/// let x = Tensor::from_slice(&device, &[1.0f32, 2.0, 4.0], &[3, 1])?;
+/// let weights = Tensor::from_slice(&device, &[10.0f32, 100.0], &[2, 1, 1])?;
+/// let y = moekit::grouped_matmul(&device, &x, &weights, &groups)?;
+/// assert_eq!(y.to_vec::<f32>()?, [10.0, 20.0, 400.0]);
+///
+/// let gradient = Tensor::from_slice(&device, &[1.0f32; 3], &[3, 1])?;
+/// let of_x = moekit::grouped_matmul(&device, &gradient, weights.view().transpose(1, 2)?, &groups)?;
+/// assert_eq!(of_x.to_vec::<f32>()?, [10.0, 10.0, 100.0]);
+/// assert_eq!(moekit::weight_gradient(&device, &gradient, &x, &groups)?.to_vec::<f32>()?, [3.0, 4.0]);
+/// assert_eq!(moekit::bias_gradient(&device, &gradient, &groups)?.to_vec::<f32>()?, [2.0, 1.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn grouped_matmul<'x, 'w, B: Backend>(
     device: &B,
     x: impl Into<View<'x, B>>,
@@ -58,14 +79,24 @@ pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
     })
 }
 
+/// Checks a matrix with the rows of `groups`, and returns its width. Errors call that `columns`.
+fn check_rows<B: Device>(
+    check: Check,
+    name: &str,
+    matrix: View<'_, B>,
+    groups: &Groups<B>,
+    columns: &'static str,
+) -> Result<usize> {
+    Ok(check.tensor(name, matrix.layout(), WIDE_FLOATS, [is("rows", groups.rows()), any(columns)])?[1])
+}
+
 /// Returns the number of matrices, and their outputs.
 fn check_inputs<B: Device>(
     x: View<'_, B>,
     weights: Weights<'_, B>,
     groups: &Groups<B>,
 ) -> Result<[usize; 2]> {
-    let [_, inputs] =
-        CHECK.tensor("x", x.layout(), WIDE_FLOATS, [is("rows", groups.rows()), any("inputs")])?;
+    let inputs = check_rows(CHECK, "x", x, groups, "inputs")?;
     let [matrices, outputs, _] =
         weights.shape(CHECK, "weights", [any("matrices"), any("outputs"), is("inputs", inputs)])?;
     Ok([matrices, outputs])
@@ -73,8 +104,23 @@ fn check_inputs<B: Device>(
 
 /// The gradient of a grouped matmul's weights: `out[g] = transpose(gradient[rows of g]) * x[rows of g]`.
 ///
-/// `gradient` is `[rows, outputs]`, `x` is `[rows, inputs]` and `out` is `[matrices, outputs, inputs]`, each f32,
-/// f16 or bf16. An empty group's result is zero.
+/// `gradient` is `[rows, outputs]` and `x` is `[rows, inputs]`. The result is `[groups, outputs, inputs]` in the dtype
+/// of `x`, and zero for an empty group.
+pub fn weight_gradient<'g, 'x, B: Backend>(
+    device: &B,
+    gradient: impl Into<View<'g, B>>,
+    x: impl Into<View<'x, B>>,
+    groups: &Groups<B>,
+) -> Result<Tensor<B>> {
+    let (gradient, x) = (gradient.into(), x.into());
+    let outputs = check_rows(OF_WEIGHTS, "gradient", gradient, groups, "outputs")?;
+    let inputs = check_rows(OF_WEIGHTS, "x", x, groups, "inputs")?;
+    let mut out = Tensor::empty(device, x.dtype(), &[groups.count(), outputs, inputs])?;
+    weight_gradient_into(device, &mut out, gradient, x, groups, MatmulOptions::new())?;
+    Ok(out)
+}
+
+/// [`weight_gradient`] into `out`. Each of the three may be f32, f16 or bf16.
 pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
     device: &B,
     out: impl Into<ViewMut<'o, B>>,
@@ -83,19 +129,29 @@ pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
     groups: &Groups<B>,
     options: MatmulOptions<'_, B>,
 ) -> Result<()> {
-    let (check, out, gradient, x) = (Check("weight_gradient"), out.into(), gradient.into(), x.into());
-    let rows = is("rows", groups.rows());
-    let [_, outputs] = check.tensor("gradient", gradient.layout(), WIDE_FLOATS, [rows, any("outputs")])?;
-    let [_, inputs] = check.tensor("x", x.layout(), WIDE_FLOATS, [rows, any("inputs")])?;
+    let (check, out, gradient, x) = (OF_WEIGHTS, out.into(), gradient.into(), x.into());
+    let outputs = check_rows(check, "gradient", gradient, groups, "outputs")?;
+    let inputs = check_rows(check, "x", x, groups, "inputs")?;
     let shape = [any("matrices"), is("outputs", outputs), is("inputs", inputs)];
     let [matrices, ..] = check.tensor("out", out.layout(), WIDE_FLOATS, shape)?;
     let (local, add) = gradient_options(check, &options, matrices, groups)?;
     device.weight_gradient(WeightGradientRequest { out, gradient, x, runs: Runs::Groups(groups), local, add })
 }
 
-/// The gradient of a grouped matmul's bias: `out[g]` is the sum of the rows of group `g` in `gradient`.
-///
-/// `gradient` is `[rows, outputs]` and `out` is `[matrices, outputs]`, each f32, f16 or bf16.
+/// The gradient of a grouped matmul's bias: each group's sum of its rows of `gradient`, `[rows, outputs]`.
+pub fn bias_gradient<'a, B: Backend>(
+    device: &B,
+    gradient: impl Into<View<'a, B>>,
+    groups: &Groups<B>,
+) -> Result<Tensor<B>> {
+    let gradient = gradient.into();
+    let outputs = check_rows(OF_BIAS, "gradient", gradient, groups, "outputs")?;
+    let mut out = Tensor::empty(device, gradient.dtype(), &[groups.count(), outputs])?;
+    bias_gradient_into(device, &mut out, gradient, groups, MatmulOptions::new())?;
+    Ok(out)
+}
+
+/// [`bias_gradient`] into `out`, `[matrices, outputs]`. Each of the two may be f32, f16 or bf16.
 pub fn bias_gradient_into<'o, 'g, B: Backend>(
     device: &B,
     out: impl Into<ViewMut<'o, B>>,
@@ -103,13 +159,8 @@ pub fn bias_gradient_into<'o, 'g, B: Backend>(
     groups: &Groups<B>,
     options: MatmulOptions<'_, B>,
 ) -> Result<()> {
-    let (check, out, gradient) = (Check("bias_gradient"), out.into(), gradient.into());
-    let [_, outputs] = check.tensor(
-        "gradient",
-        gradient.layout(),
-        WIDE_FLOATS,
-        [is("rows", groups.rows()), any("outputs")],
-    )?;
+    let (check, out, gradient) = (OF_BIAS, out.into(), gradient.into());
+    let outputs = check_rows(check, "gradient", gradient, groups, "outputs")?;
     let [matrices, _] =
         check.tensor("out", out.layout(), WIDE_FLOATS, [any("matrices"), is("outputs", outputs)])?;
     let (local, add) = gradient_options(check, &options, matrices, groups)?;
@@ -128,19 +179,4 @@ fn gradient_options<B: Device>(
 ) -> Result<(Range<usize>, bool)> {
     check.that(options.bias.is_none(), || "`options` has a bias, which this op does not take".into())?;
     Ok((options.local_groups(check, "out", matrices, groups)?, options.mode == OutputMode::Add))
-}
-
-/// `out[r] = weight * x[r]` with one `weight`, `[outputs, inputs]`, for all rows: a router's logits, for one.
-pub fn linear_into<'o, 'x, 'w, B: Backend>(
-    device: &B,
-    out: impl Into<ViewMut<'o, B>>,
-    x: impl Into<View<'x, B>>,
-    weight: impl Into<View<'w, B>>,
-) -> Result<()> {
-    let (check, out, x, weight) = (Check("linear"), out.into(), x.into(), weight.into());
-    let [rows, inputs] = check.tensor("x", x.layout(), WIDE_FLOATS, [any("rows"), any("inputs")])?;
-    let [outputs, _] =
-        check.tensor("weight", weight.layout(), WIDE_FLOATS, [any("outputs"), is("inputs", inputs)])?;
-    check.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", rows), is("outputs", outputs)])?;
-    device.grouped_matmul(MatmulRequest::linear(out, x, weight)?)
 }

@@ -20,6 +20,7 @@ pub enum OutputMode {
 }
 
 /// By default all groups take part, there is no bias, and the output is replaced.
+#[derive(Debug)]
 pub struct MatmulOptions<'a, B: Device> {
     group_offset: Option<usize>,
     pub(crate) mode: OutputMode,

@@ -73,6 +73,21 @@ impl fmt::Display for Packing {
 /// Borrowed, quantised matrices. They have no gradient, but gradients pass through them.
 ///
 /// A kernel decodes each weight to f32, and may then round it to the dtype of the rows that it multiplies.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Groups, Packed, Packing, Tensor, f16};
+///
+/// let device = Cpu::new();
+/// let codes = Tensor::from_slice(&device, &[3u8; 32], &[1, 1, 32])?;
+/// let scales = Tensor::from_slice(&device, &[f16::from_f32(0.5)], &[1, 1, 1])?;
+/// let weights = Packed::new(Packing::Q8_0, &codes, &scales)?;
+/// let x = Tensor::from_slice(&device, &[1.0f32; 32], &[1, 32])?;
+/// let y = moekit::grouped_matmul(&device, &x, weights, &Groups::from_sizes(&device, &[1], 1)?)?;
+/// assert_eq!(y.to_vec::<f32>()?, [48.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
+#[derive(Debug)]
 pub struct Packed<'a, B: Device> {
     packing: Packing,
     codes: View<'a, B>,
@@ -122,7 +137,7 @@ impl<'a, B: Device> Packed<'a, B> {
 
     /// The same matrices with inputs and outputs swapped, to carry a gradient back.
     #[must_use]
-    pub fn transposed(self) -> Self {
+    pub fn transpose(self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self }
     }
 

@@ -4,6 +4,9 @@ use crate::check::{Check, FLOATS, WIDE_FLOATS, any, is};
 use crate::contract::{Device, PermuteRequest};
 use crate::{Backend, Result, Routing, Scaled, ScaledMut, Tensor, View};
 
+const COMBINE: Check = Check("combine");
+const SCATTER: Check = Check("scatter");
+
 /// The rows of `x`, `[T, H]`, sorted by expert: `[rows, H]`. Unused rows are zero.
 pub fn gather<'a, B: Backend>(
     device: &B,
@@ -46,7 +49,7 @@ pub fn combine<'r, 'w, B: Backend>(
     weights: impl Into<View<'w, B>>,
     routing: &Routing<B>,
 ) -> Result<Tensor<B>> {
-    allocate_and_combine(device, rows.into(), Some(weights.into()), routing)
+    sum(COMBINE, device, rows.into(), Some(weights.into()), routing)
 }
 
 /// Each token's plain sum of its `rows`: [`combine`] with weights of one, and the gradient of [`gather`].
@@ -55,18 +58,29 @@ pub fn scatter<'a, B: Backend>(
     rows: impl Into<View<'a, B>>,
     routing: &Routing<B>,
 ) -> Result<Tensor<B>> {
-    allocate_and_combine(device, rows.into(), None, routing)
+    sum(SCATTER, device, rows.into(), None, routing)
 }
 
-fn allocate_and_combine<B: Backend>(
+/// [`scatter`] into `out`.
+pub fn scatter_into<'o, 'r, B: Backend>(
+    device: &B,
+    out: impl Into<ScaledMut<'o, B>>,
+    rows: impl Into<Scaled<'r, B>>,
+    routing: &Routing<B>,
+) -> Result<()> {
+    sum_into(SCATTER, device, out.into(), rows.into(), None, routing)
+}
+
+fn sum<B: Backend>(
+    check: Check,
     device: &B,
     rows: View<'_, B>,
     weights: Option<View<'_, B>>,
     routing: &Routing<B>,
 ) -> Result<Tensor<B>> {
-    let hidden = check_rows(Check("combine"), "rows", rows, routing)?;
+    let hidden = check_rows(check, "rows", rows, routing)?;
     let mut out = Tensor::empty(device, rows.dtype(), &[routing.tokens(), hidden])?;
-    combine_into(device, &mut out, rows, weights, routing)?;
+    sum_into(check, device, (&mut out).into(), rows.into(), weights, routing)?;
     Ok(out)
 }
 
@@ -80,7 +94,17 @@ pub fn combine_into<'o, 'r, B: Backend>(
     weights: Option<View<'_, B>>,
     routing: &Routing<B>,
 ) -> Result<()> {
-    let (check, out, rows) = (Check("combine"), out.into(), rows.into());
+    sum_into(COMBINE, device, out.into(), rows.into(), weights, routing)
+}
+
+fn sum_into<B: Backend>(
+    check: Check,
+    device: &B,
+    out: ScaledMut<'_, B>,
+    rows: Scaled<'_, B>,
+    weights: Option<View<'_, B>>,
+    routing: &Routing<B>,
+) -> Result<()> {
     let hidden = check_rows(check, "rows", rows.values, routing)?;
     check.tensor(
         "out",

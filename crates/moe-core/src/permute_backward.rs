@@ -3,7 +3,7 @@
 use crate::check::{Check, FLOATS, WIDE_FLOATS, is};
 use crate::contract::{CombineBackwardRequest, Device, PairDotRequest};
 use crate::permute::{check_rows, check_weights};
-use crate::{Backend, Result, Routing, Scaled, ScaledMut, Tensor, View, ViewMut};
+use crate::{Backend, DType, Result, Routing, Scaled, ScaledMut, Tensor, View, ViewMut};
 
 /// The result of [`combine_backward`], each in the shape and dtype of what it is the gradient of.
 #[derive(Debug)]
@@ -69,9 +69,21 @@ pub fn combine_backward_into<'a, 'b, 'g, 'r, 'w, B: Backend>(
     device.combine_backward(CombineBackwardRequest { dot, rows_gradient, weights })
 }
 
-/// `out[t, k] = dot(rows[row of (t, k)], tokens[t])`, and zero for a dropped pair.
+/// `out[t, k] = dot(rows[row of (t, k)], tokens[t])` as f32 `[T, K]`, and zero for a dropped pair.
 ///
-/// This is the gradient of the weights of a combine, and of a weighted gather. `out` is f32, f16 or bf16 `[T, K]`.
+/// This is the gradient of the weights of a combine, and of a weighted gather.
+pub fn pair_dot<'r, 't, B: Backend>(
+    device: &B,
+    rows: impl Into<View<'r, B>>,
+    tokens: impl Into<View<'t, B>>,
+    routing: &Routing<B>,
+) -> Result<Tensor<B>> {
+    let mut out = Tensor::empty(device, DType::F32, &[routing.tokens(), routing.top_k()])?;
+    pair_dot_into(device, &mut out, rows.into(), tokens.into(), routing)?;
+    Ok(out)
+}
+
+/// [`pair_dot`] into `out`, which is f32, f16 or bf16.
 pub fn pair_dot_into<'o, 'r, 't, B: Backend>(
     device: &B,
     out: impl Into<ViewMut<'o, B>>,

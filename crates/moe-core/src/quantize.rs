@@ -29,6 +29,18 @@ pub struct Quantized<B: Device> {
 }
 
 /// `x`, `[rows, columns]`, in the FP8 `dtype`, with scales that bring its largest finite magnitudes to that dtype's.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, DType, Granularity, Tensor};
+///
+/// let device = Cpu::new();
+/// let x = Tensor::from_slice(&device, &[896.0f32, 3.1], &[1, 2])?;
+/// let fp8 = moekit::quantize(&device, &x, DType::F8E4M3, Granularity::Tensor)?;
+/// assert_eq!(fp8.scales.to_vec::<f32>()?, [2.0]);
+/// assert_eq!(moekit::convert(&device, &fp8, DType::F32)?.to_vec::<f32>()?, [896.0, 3.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn quantize<'a, B: Backend>(
     device: &B,
     x: impl Into<View<'a, B>>,

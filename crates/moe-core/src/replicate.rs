@@ -5,6 +5,16 @@ use crate::contract::ReplicateRequest;
 use crate::{Backend, Groups, Result, Tensor, View, ViewMut};
 
 /// From `x`, `[B, groups]` of any dtype, to `[B, rows]`: group `g`'s columns get `x[b, g]`, and the others zero.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Groups, Tensor};
+///
+/// let device = Cpu::new();
+/// let (x, groups) = (Tensor::from_slice(&device, &[5, 7], &[1, 2])?, Groups::from_sizes(&device, &[1, 2], 4)?);
+/// assert_eq!(moekit::replicate(&device, &x, &groups)?.to_vec::<i32>()?, [5, 7, 7, 0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn replicate<'a, B: Backend>(
     device: &B,
     x: impl Into<View<'a, B>>,

@@ -8,6 +8,7 @@ use crate::{DType, Layout, Result, Tensor, View, ViewMut};
 ///
 /// Scales are f32: a single element for the whole tensor, or `[rows, ceil(columns / 128)]` for each
 /// 128 values of a row. A back end always receives the second form.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Scaled<'a, B: Device> {
     /// The stored elements.
@@ -17,6 +18,7 @@ pub struct Scaled<'a, B: Device> {
 }
 
 /// An output that stores `result / scales`. The scales are given, and shaped as for [`Scaled`].
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct ScaledMut<'a, B: Device> {
     /// The stored elements.

@@ -44,7 +44,8 @@ impl<B: Device> Scratch<B> {
         self.buffers.iter().map(|buffer| buffer.shape()[0]).sum()
     }
 
-    /// Each buffer as bytes. The conformance suite fills them with NaN.
+    /// Each buffer as bytes, for the conformance suite to fill with NaN.
+    #[doc(hidden)]
     pub fn buffers_mut(&mut self) -> impl Iterator<Item = ViewMut<'_, B>> {
         self.buffers.iter_mut().map(Tensor::view_mut)
     }

@@ -20,6 +20,20 @@ pub struct Sorted<B: Device> {
 ///
 /// With `end_bit` below the dtype's width, only the bits below it count, as an unsigned number. Each 8 bits
 /// cost one pass, so give it when the keys are expert ids.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Tensor};
+///
+/// let device = Cpu::new();
+/// // MegaBlocks' `indices` and `bins`, step by step. `Routing::new` does all of this at once.
+/// let ids = Tensor::from_slice(&device, &[2, 0, 2, 0, 0], &[5])?;
+/// let indices = moekit::sort(&device, &ids, Some(2))?.positions;
+/// let bins = moekit::inclusive_cumsum(&device, &moekit::histogram(&device, &ids, 3)?)?;
+/// assert_eq!(indices.to_vec::<i32>()?, [1, 3, 4, 0, 2]);
+/// assert_eq!(bins.to_vec::<i32>()?, [3, 3, 5]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn sort<'a, B: Backend>(
     device: &B,
     keys: impl Into<View<'a, B>>,

@@ -25,6 +25,18 @@ impl<B: Device> TopK<B> {
 }
 
 /// Chooses experts from `logits`, `[T, E]`, by the rule of `gate`.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Gate, Tensor};
+///
+/// let device = Cpu::new();
+/// let logits = Tensor::from_slice(&device, &[1.0f32, 7.0, 0.0, 7.0], &[1, 4])?;
+/// let top = moekit::top_k(&device, &logits, Gate::softmax(2).renormalize())?;
+/// assert_eq!(top.experts.to_vec::<i32>()?, [1, 3]);
+/// assert_eq!(top.weights.to_vec::<f32>()?, [0.5, 0.5]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn top_k<'l, 'g, B: Backend>(
     device: &B,
     logits: impl Into<View<'l, B>>,

@@ -5,6 +5,7 @@ use crate::contract::Device;
 use crate::{Packed, Packing, Result, Tensor, View};
 
 /// One matrix for each expert, logically `[E, outputs, inputs]` as in checkpoints.
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum Weights<'a, B: Device> {
     /// f32, f16 or bf16, with any strides. For weights stored `[E, inputs, outputs]`, transpose the view.
@@ -29,7 +30,7 @@ impl<'a, B: Device> Weights<'a, B> {
     pub(crate) fn transposed(self) -> Result<Self> {
         Ok(match self {
             Self::Dense(view) => Self::Dense(view.transpose(1, 2)?),
-            Self::Packed(packed) => Self::Packed(packed.transposed()),
+            Self::Packed(packed) => Self::Packed(packed.transpose()),
         })
     }
 

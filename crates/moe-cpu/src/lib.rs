@@ -23,6 +23,7 @@ pub mod array;
 pub mod reference;
 
 mod activation;
+mod budget;
 mod experts;
 mod floats;
 mod index;

@@ -7,6 +7,7 @@ use moe_core::contract::{Device, HostBytes};
 use moe_core::{Error, ErrorKind, Result};
 
 use crate::Cpu;
+use crate::budget::Claim;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
@@ -27,6 +28,8 @@ pub struct CpuBuffer {
     // Borrowed from `owner` once, so that a caller's `Deref` cannot answer differently later.
     bytes: NonNull<[u8]>,
     owner: NonNull<dyn HostBytes>,
+    /// Adopted bytes have none: they may be a mapped file.
+    _claim: Option<Claim>,
 }
 
 // SAFETY: the buffer is the only way to its owner, which is `Send`.
@@ -35,10 +38,14 @@ unsafe impl Send for CpuBuffer {}
 unsafe impl Sync for CpuBuffer {}
 
 impl CpuBuffer {
-    fn new(owner: Box<dyn HostBytes>, select: impl FnOnce(&mut [u8]) -> &mut [u8]) -> Self {
+    fn new(
+        owner: Box<dyn HostBytes>,
+        claim: Option<Claim>,
+        select: impl FnOnce(&mut [u8]) -> &mut [u8],
+    ) -> Self {
         let mut owner = NonNull::from(Box::leak(owner));
         // SAFETY: the owner was just leaked, and is not touched again until `drop`.
-        Self { bytes: NonNull::from(select(unsafe { owner.as_mut() })), owner }
+        Self { bytes: NonNull::from(select(unsafe { owner.as_mut() })), owner, _claim: claim }
     }
 }
 
@@ -108,18 +115,19 @@ impl Device for Cpu {
     }
 
     fn allocate_zeroed(&self, bytes: usize) -> Result<CpuBuffer> {
+        let claim = Claim::new(bytes)?;
         // Aligning by hand keeps the system's lazily zeroed pages, which an aligned allocation would touch.
         let padded = zeroed::<u8>(bytes.saturating_add(CACHE_LINE))?;
         #[cfg(target_os = "linux")]
         ask_for_huge_pages(&padded);
-        Ok(CpuBuffer::new(Box::new(padded), |all| {
+        Ok(CpuBuffer::new(Box::new(padded), Some(claim), |all| {
             let start = all.as_ptr().addr().wrapping_neg() % CACHE_LINE;
             &mut all[start..start + bytes]
         }))
     }
 
     fn adopt(&self, bytes: Box<dyn HostBytes>) -> Result<CpuBuffer> {
-        Ok(CpuBuffer::new(bytes, |all| all))
+        Ok(CpuBuffer::new(bytes, None, |all| all))
     }
 
     fn write(&self, memory: &mut [u8], offset: usize, bytes: &[u8]) -> Result<()> {

@@ -9,10 +9,10 @@ use moe_core::{DType, Layout, Result, ViewMut};
 use crate::Cuda;
 use crate::activation::Function;
 use crate::arguments::{Matrix, dtype_code};
-use crate::hopper::{Exit, Outputs, Tiling};
 use crate::kernel::Kernel;
 use crate::launch::{blocks_for_threads, launch};
 use crate::matmul::Product;
+use crate::matmul::hopper::{Exit, Outputs, Tiling};
 
 /// From these sizes on, a tile's gather is repeated so often that one copy, read by TMA, costs less.
 const GATHERED_WIDTH: usize = 4096;

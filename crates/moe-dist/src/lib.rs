@@ -6,16 +6,18 @@
 //! | `mpi` | `Mpi`, for any back end, through host memory |
 //! | `nccl` | `Nccl`, from one GPU's memory to another's; the library is loaded at run time |
 //!
-//! ```no_run
+//! ```
+//! # let path = "../../tests/fixtures/checkpoints/mixtral";
 //! use moe_core::{DType, Tensor};
 //! use moe_dist::ParallelLayer;
 //!
 //! let (device, world) = (moe_cpu::Cpu::new(), moe_dist::world()?);
-//! let shard = moe_models::Checkpoint::open("path/to/checkpoint").and_then(|checkpoint| {
-//!     checkpoint.load_shard(&device, 12, None, world.share(checkpoint.summary().experts))
+//! let shard = moe_models::Checkpoint::open(path).and_then(|checkpoint| {
+//!     checkpoint.load_shard(&device, 0, None, world.share(checkpoint.summary().experts))
 //! });
 //! let layer = ParallelLayer::new(moe_dist::agree(&*world, shard)?, &*world)?;
-//! let y = layer.forward(&Tensor::zeros(&device, DType::BF16, &[64, 1024])?)?; // this rank's own tokens
+//! let x = Tensor::zeros(&device, DType::F32, &[64, layer.shard().experts().hidden()])?; // this rank's own tokens
+//! assert_eq!(layer.forward(&x)?.shape(), x.shape());
 //! # Ok::<(), moe_core::Error>(())
 //! ```
 

@@ -18,6 +18,19 @@ enum Files {
 }
 
 /// A checkpoint whose config has been read.
+///
+/// ```
+/// # mod moekit { pub use {moe_cpu::*, moe_models as models}; }
+/// # let path = "../../tests/fixtures/checkpoints/mixtral";
+/// use moekit::{Cpu, DType, Tensor, models::Checkpoint};
+///
+/// let (device, checkpoint) = (Cpu::new(), Checkpoint::open(path)?);
+/// let summary = checkpoint.summary();
+/// let layer = checkpoint.load(&device, summary.moe_layers[0], Some(DType::BF16))?;
+/// let y = layer.forward(&Tensor::zeros(&device, DType::BF16, &[3, summary.hidden])?)?;
+/// assert_eq!(y.shape(), [3, summary.hidden]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub struct Checkpoint {
     files: Files,
     config: Config,

@@ -38,7 +38,8 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// Such as `3 to 60`, or `1, 3, 5`.
+    /// For messages: such as `3 to 60`, or `1, 3, 5`.
+    #[doc(hidden)]
     pub fn moe_layers_in_words(&self) -> String {
         let words = |run: &[usize]| match run {
             [first, .., last] => format!("{first} to {last}"),

@@ -1,5 +1,7 @@
 //! What differs between model families. One loader reads these descriptions, whose defaults are transformers'.
 
+use std::collections::HashSet;
+
 use moe_core::{Activation, Gate, GroupScore, Result};
 
 use crate::config::Config;
@@ -45,13 +47,18 @@ fn renormalize_if(config: &mut Config, settings: &Settings, key: &str, default: 
     if settings.flag(key, default)? { renormalized(config, settings) } else { Ok(()) }
 }
 
+/// A set, because every layer is looked up in it, and a config may list millions.
+fn layer_set(settings: &Settings, key: &str) -> Result<Option<HashSet<usize>>> {
+    Ok(settings.counts(key)?.map(HashSet::from_iter))
+}
+
 fn olmoe(config: &mut Config, settings: &Settings) -> Result<()> {
     renormalize_if(config, settings, "norm_topk_prob", false)
 }
 
 fn qwen3(config: &mut Config, settings: &Settings) -> Result<()> {
     let step = settings.count("decoder_sparse_step")?.unwrap_or(1);
-    let dense = settings.counts("mlp_only_layers")?.unwrap_or_default();
+    let dense = layer_set(settings, "mlp_only_layers")?.unwrap_or_default();
     config.summary.moe_layers.retain(|layer| (layer + 1).is_multiple_of(step) && !dense.contains(layer));
     olmoe(config, settings)
 }
@@ -152,7 +159,7 @@ fn gpt_oss(config: &mut Config, settings: &Settings) -> Result<()> {
 
 fn llama4(config: &mut Config, settings: &Settings) -> Result<()> {
     let (listed, step) =
-        (settings.counts("moe_layers")?, settings.count("interleave_moe_layer_step")?.unwrap_or(1));
+        (layer_set(settings, "moe_layers")?, settings.count("interleave_moe_layer_step")?.unwrap_or(1));
     let is_moe = |layer: &usize| {
         listed.as_ref().map_or((layer + 1).is_multiple_of(step), |listed| listed.contains(layer))
     };

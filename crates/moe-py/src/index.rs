@@ -63,7 +63,7 @@ pub fn round_up(py: Python<'_>, out: Foreign, x: Foreign, multiple: i64) -> PyRe
 #[pyfunction]
 pub fn replicate(py: Python<'_>, out: Foreign, x: Foreign, bins: Foreign, columns: usize) -> PyResult<()> {
     on_device!(py, x, |call| {
-        let groups = Groups::from_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
+        let groups = Groups::from_device_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
         let (mut out, x) = (call.lend("out", &out)?, call.lend("x", &x)?);
         moe_core::replicate_into(&call.device, out.output()?, x.view(), &groups)
     })
@@ -73,7 +73,7 @@ pub fn replicate(py: Python<'_>, out: Foreign, x: Foreign, bins: Foreign, column
 pub fn replicate_backward(py: Python<'_>, out: Foreign, gradient: Foreign, bins: Foreign) -> PyResult<()> {
     on_device!(py, gradient, |call| {
         let columns = gradient.layout.shape().last().copied().unwrap_or(0);
-        let groups = Groups::from_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
+        let groups = Groups::from_device_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
         let (mut out, gradient) = (call.lend("out", &out)?, call.lend("grad", &gradient)?);
         moe_core::replicate_backward_into(&call.device, out.output()?, gradient.view(), &groups)
     })

@@ -11,6 +11,25 @@ use crate::{Format, Pattern, SparseBackend, SparseView, sample};
 const CHECK: Check = Check("sparse");
 
 /// A shared [`Pattern`], and a batch of values for its entries.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::sparse::{self, Format, SoftmaxOptions, SparseTensor};
+/// use moekit::{Cpu, Tensor};
+///
+/// let device = Cpu::new();
+/// let dense = Tensor::from_slice(&device, &[2.0f32, 2.0, 0.0, 5.0], &[1, 2, 2])?;
+/// let a = SparseTensor::from_dense(&device, &dense, Format::Csr)?;
+/// assert_eq!(a.pattern().columns(), [0, 1, 1]);
+///
+/// let shares = sparse::softmax(&device, &a, SoftmaxOptions::new())?;
+/// let b = Tensor::from_slice(&device, &[10.0f32, 20.0], &[1, 2, 1])?;
+/// assert_eq!(sparse::sparse_dense_matmul(&device, &shares, &b)?.to_vec::<f32>()?, [15.0, 20.0]);
+///
+/// let products = sparse::masked_matmul(&device, &b, b.view().transpose(1, 2)?, a.pattern())?;
+/// assert_eq!(products.values().to_vec::<f32>()?, [100.0, 200.0, 400.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct SparseTensor<B: Device> {
     pattern: Pattern<B>,

@@ -16,10 +16,10 @@ use std::time::Duration;
 use moe_core::contract::Measure;
 use moe_core::{Backend, DType, Error, ErrorKind, Result, Tensor, convert_into};
 
-pub use data::random_tensor;
-pub use layer::LayerShape;
-pub use verify::verify_layer;
+// For moekit's own program and tests.
 pub use workloads::{Workload, workloads};
+#[doc(hidden)]
+pub use {data::random_tensor, layer::LayerShape, verify::verify_layer};
 
 const WARM_UP_RUNS: usize = 3;
 const RUNS: std::ops::RangeInclusive<usize> = 5..=25;

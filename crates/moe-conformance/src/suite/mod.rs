@@ -7,6 +7,7 @@ mod compare;
 mod data;
 mod families;
 mod known;
+mod misuse;
 mod operands;
 mod placed;
 mod refusals;
@@ -103,6 +104,7 @@ impl Suite {
         self.add_scenarios(device, "known", known::all());
         self.add_scenarios(device, "families", families::all());
         self.add_scenarios(device, "refusals", refusals::all());
+        self.add_scenarios(device, "misuse", misuse::all());
         self.add_scenarios(device, "sharing", sharing::all());
         sparse::add_all(self, device);
     }
@@ -143,6 +145,7 @@ impl Suite {
     }
 
     /// Runs here and now the tests whose names contain `filter`, and returns the name and message of each that fails.
+    #[doc(hidden)]
     pub fn failures(self, filter: &str) -> Vec<(String, String)> {
         let selected =
             self.tests.into_iter().filter(|test| test.ignored.is_none() && test.name.contains(filter));

@@ -1,5 +1,8 @@
 //! Tensors placed awkwardly in device memory, among guard bytes.
 
+use std::env;
+use std::sync::LazyLock;
+
 use moe_core::contract::Device;
 use moe_core::{DType, Layout, Tensor, View, ViewMut};
 use ndarray::{Array, ArrayD, Dimension};
@@ -12,6 +15,9 @@ use super::data::{decode, encode};
 const GUARD_BYTES: usize = 256;
 /// NaN in every float dtype.
 const POISON: u8 = 0xff;
+
+/// Whether a tensor ends where its allocation does. Only then can a sanitizer see a read just past it.
+static IS_UNGUARDED: LazyLock<bool> = LazyLock::new(|| env::var_os("MOEKIT_UNGUARDED").is_some());
 
 /// How a tensor lies in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +59,11 @@ impl Placement {
             };
         }
         let offset = GUARD_BYTES + if self == Self::Odd { size } else { 0 };
-        Ok((Layout::strided(dtype, shape, &strides, offset)?, offset + step * size + GUARD_BYTES))
+        let layout = Layout::strided(dtype, shape, &strides, offset)?;
+        if *IS_UNGUARDED {
+            return Ok((layout, offsets(&layout).into_iter().max().map_or(0, |last| last + size)));
+        }
+        Ok((layout, offset + step * size + GUARD_BYTES))
     }
 }
 
@@ -84,7 +94,17 @@ impl<B: Device> Placed<B> {
         for (offset, &value) in offsets(&layout).into_iter().zip(values) {
             bytes[offset..][..dtype.size()].copy_from_slice(&encode(dtype, value)[..dtype.size()]);
         }
-        Ok(Self { bytes: Tensor::from_slice(device, &bytes, &[length])?, layout })
+        Self::over(device, bytes, layout)
+    }
+
+    fn over(device: &B, bytes: Vec<u8>, layout: Layout) -> Outcome<Self> {
+        // The CPU pads its own allocations, but not those that it adopts.
+        let shape = [bytes.len()];
+        let bytes = match *IS_UNGUARDED {
+            true => Tensor::adopt(device, DType::U8, bytes, &shape)?,
+            false => Tensor::from_slice(device, &bytes, &shape)?,
+        };
+        Ok(Self { bytes, layout })
     }
 
     pub fn optional<D: Dimension>(
@@ -99,7 +119,7 @@ impl<B: Device> Placed<B> {
     /// Nothing but NaN.
     pub fn output(device: &B, dtype: DType, shape: &[usize], placement: Placement) -> Outcome<Self> {
         let (layout, length) = placement.arrange(dtype, shape)?;
-        Ok(Self { bytes: Tensor::from_slice(device, &vec![POISON; length], &[length])?, layout })
+        Self::over(device, vec![POISON; length], layout)
     }
 
     pub fn view(&self) -> View<'_, B> {
@@ -177,8 +197,8 @@ pub fn run_twice_on<B: Device>(
     Ok(values)
 }
 
-fn into_array<T, const N: usize>(items: Vec<T>) -> [T; N] {
-    items.try_into().unwrap_or_else(|_| unreachable!("there is one item for each output"))
+pub fn into_array<T, const N: usize>(items: Vec<T>) -> [T; N] {
+    items.try_into().unwrap_or_else(|_| unreachable!("there is one item for each operand"))
 }
 
 /// The elements of any view, read without the help of any op.

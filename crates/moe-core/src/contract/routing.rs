@@ -25,7 +25,7 @@ pub trait RoutingOps: Device {
     /// See [`Layer::with_sequence_capacity`](crate::Layer::with_sequence_capacity).
     fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()>;
 
-    /// See [`Groups::from_device_sizes`](crate::Groups::from_device_sizes) and [`Groups::from_ends`](crate::Groups::from_ends).
+    /// See [`Groups::from_device_sizes`](crate::Groups::from_device_sizes) and [`Groups::from_device_ends`](crate::Groups::from_device_ends).
     fn groups(&self, request: GroupsRequest<'_, Self>) -> Result<()>;
 }
 

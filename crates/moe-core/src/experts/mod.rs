@@ -12,6 +12,7 @@ use crate::{Activation, Backend, DType, Layout, Parameter, Result, View, Weights
 const CHECK: Check = Check("experts");
 
 /// The borrowed weights of `E` MLPs, `down(activation(gate_up(x)))`.
+#[derive(Debug)]
 pub struct Experts<'a, B: Device> {
     gate_up: Weights<'a, B>,
     down: Weights<'a, B>,

@@ -11,6 +11,24 @@ const BACKWARD: Check = Check("experts_backward");
 /// `out[t] = sum over k of weights[t, k] * MLP[expert of (t, k)](x[t])`, for `x` of `[T, H]`.
 ///
 /// Intermediate rows are rounded to the dtype of `x`, which the result has too. For gradients, see [`ExpertsPass`].
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Activation, Cpu, Experts, Routing, RoutingSpec, Tensor};
+///
+/// let device = Cpu::new();
+/// let up = Tensor::from_slice(&device, &[1.0f32, 2.0], &[2, 1, 1])?;
+/// let down = Tensor::from_slice(&device, &[10.0f32, 100.0], &[2, 1, 1])?;
+/// let experts = Experts::new(&up, &down, Activation::Relu)?;
+///
+/// let x = Tensor::from_slice(&device, &[4.0f32], &[1, 1])?;
+/// let ids = Tensor::from_slice(&device, &[1, 0], &[1, 2])?;
+/// let weights = Tensor::from_slice(&device, &[0.75f32, 0.25], &[1, 2])?;
+/// let routing = Routing::new(&device, &ids, RoutingSpec::new(2))?;
+/// let y = moekit::experts(&device, &x, &experts, &weights, &routing)?;
+/// assert_eq!(y.to_vec::<f32>()?, [0.75 * 800.0 + 0.25 * 40.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 pub fn experts<'x, 'w, B: Backend>(
     device: &B,
     x: impl Into<View<'x, B>>,

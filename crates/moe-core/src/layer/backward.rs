@@ -52,8 +52,9 @@ impl<B: Backend> Layer<B> {
         x: impl Into<View<'x, B>>,
         tape: &Tape<B>,
     ) -> Result<LayerGradients<B>> {
-        let x = x.into();
-        let mut scratch = self.training_scratch(self.token_rows("x", x)?.shape()[0], x.dtype())?;
+        let (gradient, x) = (gradient.into(), x.into());
+        let [_, rows] = self.check_backward(&Gradients::new(), gradient, None, x, tape)?;
+        let mut scratch = self.training_scratch(rows.shape()[0], x.dtype())?;
         let mut all = self.empty_gradients(x)?;
         self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
         Ok(all)

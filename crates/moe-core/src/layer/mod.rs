@@ -12,7 +12,7 @@ pub use steps::{Destinations, LayerSteps};
 pub use tape::{Tape, Workspace};
 
 use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
-use crate::contract::Device;
+use crate::contract::{Device, MAX_EXTENT};
 use crate::{
     Activation, Backend, DType, Experts, Gate, OwnedWeights, Parameter, Result, RoutingSpec, Tensor, View,
     ViewMut, Weights,
@@ -21,6 +21,25 @@ use crate::{
 const CHECK: Check = Check("layer");
 
 /// A router and its experts, with their weights. The norm and the residual are outside it.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Activation, Cpu, DType, Gate, Layer, Tensor};
+///
+/// let device = Cpu::new();
+/// let router = Tensor::zeros(&device, DType::F32, &[2, 1])?;
+/// let up = Tensor::from_slice(&device, &[3.0f32, 1.0], &[2, 1, 1])?;
+/// let down = Tensor::from_slice(&device, &[5.0f32, 7.0], &[2, 1, 1])?;
+/// let layer = Layer::new(router, Gate::softmax(2), up, down, Activation::Relu)?;
+///
+/// let x = Tensor::from_slice(&device, &[2.0f32], &[1, 1])?;
+/// assert_eq!(layer.forward(&x)?.to_vec::<f32>()?, [22.0]);
+///
+/// let (_, tape) = layer.forward_taped(&x)?;
+/// let gradients = layer.backward(&Tensor::from_slice(&device, &[1.0f32], &[1, 1])?, &x, &tape)?;
+/// assert_eq!(gradients.input.to_vec::<f32>()?, [11.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Layer<B: Device> {
     router: Tensor<B>,
@@ -314,7 +333,12 @@ impl<B: Backend> Layer<B> {
             format!("`{name}` has shape {:?}, expected [..., hidden = {hidden}]", x.shape())
         })?;
         self.device().check_memory(CHECK.0, name, x.memory())?;
-        x.flatten_rows().map_err(|_| CHECK.uneven_rows(name))
+        let rows = x.flatten_rows().map_err(|_| CHECK.uneven_rows(name))?;
+        let pairs = rows.shape()[0].saturating_mul(self.gate.top_k());
+        CHECK.that(pairs <= MAX_EXTENT, || {
+            format!("`{name}` makes {pairs} pairs of a token and an expert, above the limit of {MAX_EXTENT}")
+        })?;
+        Ok(rows)
     }
 
     /// [`token_rows`](Self::token_rows) for something in the shape of `x`.

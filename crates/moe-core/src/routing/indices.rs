@@ -69,7 +69,7 @@ impl<B: Backend> Routing<B> {
 
         let ids = Tensor::from_slice(device, &(0..experts as i32).collect::<Vec<_>>(), &[1, experts])?;
         let bin_ids =
-            replicate(device, &ids, &Groups::from_ends(device, &bins, pairs)?)?.reshape(&[pairs])?;
+            replicate(device, &ids, &Groups::from_device_ends(device, &bins, pairs)?)?.reshape(&[pairs])?;
         Ok(Indices { indices, bin_ids, bins, padded_bins })
     }
 }

@@ -17,6 +17,24 @@ const CHECK: Check = Check("routing");
 ///
 /// Rows are ordered by expert, and within an expert by pair. A pair is dropped if its id is outside
 /// `0..E`, or if the [`RoutingSpec`] leaves it no room.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::{Cpu, Routing, RoutingSpec, Tensor};
+///
+/// let device = Cpu::new();
+/// let ids = Tensor::from_slice(&device, &[1, 0, 1], &[3, 1])?;
+/// let routing = Routing::new(&device, &ids, RoutingSpec::new(2).pad_to(2))?;
+///
+/// let x = Tensor::from_slice(&device, &[10.0f32, 20.0, 30.0], &[3, 1])?;
+/// let rows = moekit::gather(&device, &x, &routing)?;
+/// assert_eq!(rows.to_vec::<f32>()?, [20.0, 0.0, 10.0, 30.0]);
+///
+/// let weights = Tensor::from_slice(&device, &[1.0f32, 0.5, 2.0], &[3, 1])?;
+/// let y = moekit::combine(&device, &rows, &weights, &routing)?;
+/// assert_eq!(y.to_vec::<f32>()?, [10.0, 10.0, 60.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Routing<B: Device> {
     spec: RoutingSpec,

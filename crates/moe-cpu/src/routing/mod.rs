@@ -12,6 +12,7 @@ use moe_core::contract::{
 
 use crate::Cpu;
 use crate::matrix::{Matrix, indices, indices_mut};
+use crate::memory::zeroed;
 
 impl RoutingOps for Cpu {
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
@@ -31,7 +32,7 @@ impl RoutingOps for Cpu {
     }
 
     fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
-        let (pairs, mut taken) = (request.ids.shape()[1].max(1), vec![0; request.experts]);
+        let (pairs, mut taken) = (request.ids.shape()[1].max(1), zeroed::<usize>(request.experts)?);
         for (out, ids) in indices_mut(request.out).chunks_mut(pairs).zip(indices(request.ids).chunks(pairs)) {
             for (out, &id) in out.iter_mut().zip(ids) {
                 taken[id as usize] += 1;

@@ -121,13 +121,24 @@ fn kernels(target: Target) -> Vec<Kernel> {
 
 #[test]
 #[ignore = "needs NVRTC 12.8 or later"]
-fn every_kernel_compiles_for_every_card() {
+fn every_kernel_compiles() {
+    // The other cards have the kernels of sm_80, so a sample shows that NVRTC builds those for them.
+    compile(&[90, 75, 80], 1);
+    compile(&[89, 100, 120], 7);
+}
+
+#[test]
+#[ignore = "needs NVRTC 12.8 or later, and minutes"]
+fn later_cards_compile_all_of_them() {
+    compile(&[89, 100, 120], 1);
+}
+
+/// Every `step`-th kernel of these cards.
+fn compile(cards: &[u32], step: usize) {
     let nvrtc = Nvrtc::find(None).unwrap();
-    for card in [90, 75, 80, 89, 100, 120] {
+    for &card in cards {
         let target = nvrtc.target(card, card).unwrap();
         assert!(target.machine_code, "NVRTC {} does not know sm_{card}", nvrtc.version());
-        // The other cards have the kernels of sm_80, so a sample shows that NVRTC builds those for them.
-        let step = if [75, 80, 90].contains(&card) { 1 } else { 7 };
         kernels(target).par_iter().step_by(step).for_each(|kernel| {
             let image = kernel.image(&nvrtc, target).unwrap_or_else(|error| panic!("{error}"));
             let entry = kernel.entry().to_bytes_with_nul();

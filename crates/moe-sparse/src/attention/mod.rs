@@ -17,6 +17,20 @@ pub use builder::AttentionBuilder;
 ///
 /// Queries are `[..., M, L]`, keys `[..., N, L]` and values `[..., N, D]`. Scores are f32, and probabilities have the
 /// dtype of the values. A query that sees nothing gives zeros.
+///
+/// ```
+/// # use moe_cpu as moekit;
+/// use moekit::sparse::AttentionBuilder;
+/// use moekit::{Cpu, DType, Tensor};
+///
+/// let device = Cpu::new();
+/// let attention = AttentionBuilder::new(3).causal().sliding_window(1).csr(&device)?;
+/// let zeros = Tensor::zeros(&device, DType::F32, &[1, 3, 4])?;
+/// let values = Tensor::from_slice(&device, &[2.0f32, 4.0, 8.0], &[1, 3, 1])?;
+/// let (output, _probabilities) = attention.forward(&zeros, &zeros, &values)?;
+/// assert_eq!(output.to_vec::<f32>()?, [2.0, 3.0, 6.0]);
+/// # Ok::<(), moekit::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Attention<B: Device> {
     pattern: Pattern<B>,

@@ -123,7 +123,7 @@ impl Case for PackedMatmul {
                 |x, weights| Ok(by_group(x, weights.view(), plan.groups())),
             )?;
             expect_close(name, of_out, &out, &sums.values, &sums.errors)?;
-            (packed, values) = (packed.transposed(), values.permuted_axes([0, 2, 1]));
+            (packed, values) = (packed.transpose(), values.permuted_axes([0, 2, 1]));
         }
         Ok(())
     }

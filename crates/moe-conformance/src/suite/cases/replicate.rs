@@ -92,7 +92,7 @@ impl Case for Replicate {
                 )?;
                 let below = |group: usize| ids.iter().filter(|&&id| id < group as f64).count();
                 let expected: Vec<_> = (0..count).map(|group| below(group)..below(group + 1)).collect();
-                self.check_groups(device, &Groups::from_ends(device, &bins, tokens)?, &expected)
+                self.check_groups(device, &Groups::from_device_ends(device, &bins, tokens)?, &expected)
             }
             Source::Unchecked { count, rows, are_sizes, dtype } => {
                 let (step, huge) = (
@@ -113,7 +113,7 @@ impl Case for Replicate {
                     Some(std::mem::replace(end, next)..next)
                 });
                 let bounds_on_device = Placed::input(device, dtype, &bounds, self.placements[0])?;
-                let make = if are_sizes { Groups::from_device_sizes } else { Groups::from_ends };
+                let make = if are_sizes { Groups::from_device_sizes } else { Groups::from_device_ends };
                 self.check_groups(
                     device,
                     &make(device, bounds_on_device.view(), rows)?,

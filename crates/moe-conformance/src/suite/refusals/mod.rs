@@ -143,8 +143,8 @@ fn bad_maps<B: Backend>(device: &B) -> Outcome {
     expect_refusal(Routing::from_chunks(device, &six, &four, 9), "`order` has shape [4]")?;
     expect_refusal(Routing::from_chunks(device, &six, &six, usize::MAX), "`tokens` is")?;
     expect_refusal(spec.capacity_factor(f64::NAN, 8), "`factor` is NaN")?;
-    expect_refusal(Groups::from_ends(device, &zeros(F32, &[4])?, 9), "`ends` is f32")?;
-    expect_refusal(Groups::from_ends(device, &four, 9)?.set_sizes(&six), "`sizes` has shape [6]")?;
+    expect_refusal(Groups::from_device_ends(device, &zeros(F32, &[4])?, 9), "`ends` is f32")?;
+    expect_refusal(Groups::from_device_ends(device, &four, 9)?.set_sizes(&six), "`sizes` has shape [6]")?;
     let routing = small_routing(device)?;
     refuses(device, &[16], "`weights` has shape [2, 8]", |out| {
         gather_weights_into(device, out, &zeros(F32, &[2, 8])?, &routing)

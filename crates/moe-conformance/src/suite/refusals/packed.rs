@@ -38,7 +38,7 @@ fn bad_packed<B: Backend>(device: &B) -> Outcome {
         grouped_matmul_into(device, out, &x, packed, &groups, MatmulOptions::new())
     })?;
     expect_refusal(
-        Experts::new(packed, packed.transposed(), Activation::Relu),
+        Experts::new(packed, packed.transpose(), Activation::Relu),
         "`down` is packed and transposed",
     )?;
 

@@ -1,5 +1,8 @@
 //! Grouped matmul: the problem as the kernels take it, and the choice among them.
 
+pub(crate) mod hopper;
+pub(crate) mod narrow;
+
 use std::ops::Range;
 
 use moe_core::contract::{
