@@ -13,8 +13,8 @@
 //! CSR and block-sparse tensors are in [`sparse`].
 //!
 //! Shapes are written with `T` tokens, hidden size `H`, expert width `I`, `E` experts and `K` choices a
-//! token. A *pair* `p = t * K + k` is token `t`'s `k`-th choice. Each op has an `_into` form that never
-//! allocates on the device, reads back or waits, and that leaves its output untouched if it refuses.
+//! token. A *pair* `p = t * K + k` is token `t`'s `k`-th choice. An op's `_into` form never allocates on
+//! the device, reads back or waits, except in `dist`, and leaves its output untouched if it refuses.
 //!
 //! ```
 //! # #[cfg(feature = "cpu")] {
@@ -53,5 +53,5 @@ pub use moe_wgpu::{Wgpu, WgpuBuffer, WgpuMemory, WgpuOptions};
 /// What only the CPU back end has.
 #[cfg(feature = "cpu")]
 pub mod cpu {
-    pub use moe_cpu::{InstructionSet, array, reference};
+    pub use moe_cpu::{InstructionSet, array, ndarray, num_traits, reference};
 }

@@ -165,10 +165,7 @@ fn a_layer_is_held_whole_until_its_batch_ends() {
     });
     // A submission or a read-back within the layer would have left something here.
     assert!(abandoned.is_err() && y.to_vec::<f32>().unwrap() == [0.0; 9 * 32]);
-    assert_eq!(
-        convert(&device, workspace.expert_weights(), F32).unwrap().to_vec::<f32>().unwrap(),
-        [0.0; 18]
-    );
+    assert_eq!(workspace.routing_weights().to_vec::<f32>(&device).unwrap(), [0.0; 18]);
     device.batch(|| layer.forward_into(&mut y, &x, &mut workspace)).unwrap();
     assert!(y.to_bytes().unwrap() == layer.forward(&x).unwrap().to_bytes().unwrap());
 }

@@ -58,8 +58,8 @@ def layers() -> None:
 def replayed_layers() -> None:
     for text in TEXTS:
         if selected(workload := f"layer/granite-{text}"):
-            _, *experts = random_weights(GRANITE, torch.bfloat16, "cpu")
-            work = partial(layer, *replayed(text, torch.bfloat16, "cpu"), *experts, GRANITE.top_k)
+            _, gate_up, down = random_weights(GRANITE, torch.bfloat16, "cpu")
+            work = partial(layer, *replayed(text, torch.bfloat16, "cpu"), gate_up, down, GRANITE.top_k)
             report(workload, "torch", torch.bfloat16, median_us(work), flops=GRANITE.flops)
 
 

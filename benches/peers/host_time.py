@@ -34,7 +34,7 @@ if __name__ == "__main__":
     calls: list[tuple[str, int, Callable[[], object]]] = [
         ("top_k", 1, partial(moekit.top_k, logits, 8)),
         ("grouped_matmul", 3, partial(moekit.grouped_matmul, rows, gate_up, sizes)),
-        ("experts", 4, partial(moekit.experts, x, ids, weights, gate_up, down)),
+        ("experts", 4, partial(moekit.experts, x, weights, ids, gate_up, down)),
     ]
     for name, launches, work in calls:
         total = host_us(work)

@@ -5,7 +5,7 @@ use crate::*;
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
     let folders = ["checkpoints", "quantized"].map(|kind| fixtures(kind).read_dir().unwrap());
     let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
-    assert_eq!(folders.len(), 32);
+    assert_eq!(folders.len(), 34);
     for folder in folders {
         let error = error_on(device, &folder, None);
         println!("{}: {error:.1e}", folder.display());

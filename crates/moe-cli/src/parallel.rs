@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Write;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use moekit::dist::{self, Collectives, Mpi, Nccl, ParallelLayer, ParallelTape, Ranks};
@@ -38,9 +39,9 @@ pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let (job, device) = agree(&mpi, open())?;
     dist::agree_on(&mpi, "the back end", device.backend())?;
     match &device {
-        AnyDevice::Cpu(cpu) => job.run(cpu, &mpi, "MPI", out),
-        AnyDevice::Cuda(cuda) => job.run(cuda, &Nccl::new(cuda, mpi)?, "NCCL", out),
-        AnyDevice::Wgpu(wgpu) => job.run(wgpu, &mpi, "MPI", out),
+        AnyDevice::Cpu(cpu) => job.run(cpu, Rc::new(mpi), "MPI", out),
+        AnyDevice::Cuda(cuda) => job.run(cuda, Rc::new(Nccl::new(cuda, mpi)?), "NCCL", out),
+        AnyDevice::Wgpu(wgpu) => job.run(wgpu, Rc::new(mpi), "MPI", out),
     }
 }
 
@@ -57,12 +58,13 @@ impl Job<'_> {
     fn run<B: Backend>(
         self,
         device: &B,
-        ranks: &dyn Collectives<B>,
+        world: Rc<dyn Collectives<B>>,
         transport: &str,
         out: &mut impl Write,
     ) -> Result {
+        let ranks = &*world;
         let (shard, name) = agree(ranks, load_layer(device, self.options, |experts| ranks.share(experts)))?;
-        let layer = ParallelLayer::new(shard, ranks)?;
+        let layer = ParallelLayer::new(shard, world.clone())?;
         let dtype = self.options.dtype.map_or(layer.shard().dtype(), DType::from);
         let whole = agree(ranks, self.whole_input(layer.shard(), dtype))?;
         dist::agree_on(ranks, "the input", describe(&whole))?;
@@ -76,7 +78,7 @@ impl Job<'_> {
 
         // Only rank 0 needs to have been given `--output`.
         if ranks.all_gather(&[self.output.is_some().into()])?[0] == [1] {
-            let mut own = vec![tape.expert_ids(), tape.expert_weights(), y.view()];
+            let mut own = vec![tape.expert_ids(), tape.routing_weights(), y.view()];
             own.extend(backward.iter().map(|(dx, _)| dx.view()));
             let all = gather(device, ranks, &own)?;
             agree(ranks, self.output.map_or(Ok(()), |output| write(&output, &all, &shape)))?;
@@ -133,7 +135,7 @@ fn own_input<B: Backend>(whole: Input<Cpu>, layer: &Layer<B>, ranks: &dyn Ranks)
 
 /// The gradient of `x`, and the time of both passes.
 fn input_gradient<B: Backend>(
-    layer: &ParallelLayer<'_, B>,
+    layer: &ParallelLayer<B>,
     ranks: &dyn Ranks,
     x: &Tensor<B>,
     dy: &Tensor<B>,
@@ -201,7 +203,7 @@ fn write<B: Backend>(output: &OutputFile, all: &[Tensor<B>], shape: &[usize]) ->
 }
 
 /// For a layer that has made the one forward pass of `tape`.
-fn rank_line<B: Backend>(layer: &ParallelLayer<'_, B>, tape: &ParallelTape<B>, rank: usize) -> String {
+fn rank_line<B: Backend>(layer: &ParallelLayer<B>, tape: &ParallelTape<B>, rank: usize) -> String {
     let shard = layer.shard();
     let counts = [shard.held_experts().len(), tape.logits().shape()[0], tape.received().iter().sum()];
     let [experts, tokens, received] = counts.map(|count| count.to_string());

@@ -156,7 +156,7 @@ fn run_on<B: Backend + Measure>(
     if let Some(output) = output {
         let mut tensors = vec![
             ("expert_ids", workspace.expert_ids()),
-            ("expert_weights", workspace.expert_weights()),
+            ("expert_weights", workspace.routing_weights()),
             ("y", y.view()),
         ];
         tensors.extend(backward.iter().map(|(dx, _)| ("dx", dx.view())));

@@ -4,13 +4,13 @@ use crate::contract::MAX_EXTENT;
 use crate::{DType, Error, Layout, Result};
 
 /// The types that matmuls, routers and activations take.
-pub(crate) const WIDE_FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+pub const WIDE_FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::F8E4M3, DType::F8E5M2];
 pub(crate) const INTEGERS: &[DType] = &[DType::I16, DType::I32, DType::I64];
 pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
 
 /// An axis of an expected shape: its name, and its extent unless the argument is free to set it.
-pub(crate) type Axis = (&'static str, Option<usize>);
+pub type Axis = (&'static str, Option<usize>);
 
 pub(crate) fn any(name: &'static str) -> Axis {
     (name, None)
@@ -22,7 +22,7 @@ pub(crate) fn is(name: &'static str, extent: usize) -> Axis {
 
 /// Checks on behalf of the op with this name.
 #[derive(Clone, Copy)]
-pub(crate) struct Check(pub &'static str);
+pub struct Check(pub &'static str);
 
 impl Check {
     pub fn error(self, message: impl Into<String>) -> Error {
@@ -61,21 +61,26 @@ impl Check {
         given: &[usize],
         expected: [Axis; N],
     ) -> Result<[usize; N]> {
-        let matches = |shape: &[usize; N]| {
-            shape
-                .iter()
-                .zip(expected)
-                .all(|(&extent, (_, wanted))| wanted.is_none_or(|wanted| wanted == extent))
-        };
-        let Some(shape) = <[usize; N]>::try_from(given).ok().filter(matches) else {
-            let axes = expected
-                .map(|(axis, extent)| extent.map_or(axis.into(), |extent| format!("{axis} = {extent}")));
-            return Err(self.error(format!("`{name}` has shape {given:?}, expected [{}]", axes.join(", "))));
-        };
+        self.axes(name, given, &expected)?;
+        Ok(std::array::from_fn(|axis| given[axis]))
+    }
+
+    pub fn axes(self, name: &str, shape: &[usize], expected: &[Axis]) -> Result<()> {
+        let matches = |(&extent, (_, wanted)): (&usize, &Axis)| wanted.is_none_or(|wanted| wanted == extent);
+        self.that(shape.len() == expected.len() && shape.iter().zip(expected).all(matches), || {
+            let describe =
+                |&(axis, extent): &Axis| extent.map_or(axis.into(), |extent| format!("{axis} = {extent}"));
+            let axes: Vec<String> = expected.iter().map(describe).collect();
+            format!("`{name}` has shape {shape:?}, expected [{}]", axes.join(", "))
+        })?;
         self.that(shape.iter().all(|&extent| extent <= MAX_EXTENT), || {
             format!("`{name}` has shape {shape:?}, with an axis above the limit of {MAX_EXTENT}")
-        })?;
-        Ok(shape)
+        })
+    }
+
+    pub fn floats(self, name: &str, layout: &Layout, expected: &[Axis]) -> Result<()> {
+        self.dtype(name, layout.dtype(), WIDE_FLOATS)?;
+        self.axes(name, layout.shape(), expected)
     }
 
     pub fn same_shape(self, out: &Layout, x: &Layout) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use crate::check::{Check, FLOATS, any, is};
 use crate::contract::{ConvertRequest, MAX_EXTENT};
-use crate::{Backend, DType, Result, Scaled, ScaledMut, Tensor, View, ViewMut};
+use crate::{Backend, DType, Element, Result, Scaled, ScaledMut, Tensor, View, ViewMut};
 
 const CHECK: Check = Check("convert");
 
@@ -12,6 +12,13 @@ pub fn convert<'a, B: Backend>(device: &B, x: impl Into<Scaled<'a, B>>, dtype: D
     let mut out = Tensor::empty(device, dtype, x.values.shape())?;
     convert_into(device, &mut out, x)?;
     Ok(out)
+}
+
+impl<B: Backend> View<'_, B> {
+    /// Waits for `device`, whose memory this must be, and reads the elements in row-major order.
+    pub fn to_vec<T: Element>(self, device: &B) -> Result<Vec<T>> {
+        convert(device, self, self.dtype())?.to_vec()
+    }
 }
 
 /// `out = x`, for equal shapes of any rank, or for matrices if either has scales.

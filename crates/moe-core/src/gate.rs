@@ -48,7 +48,7 @@ impl Gate {
     }
 
     /// Adds `bias`, f32 `[E]`, to the scores for the choice alone. The weights do not see it.
-    pub fn with_bias<'a, B: Device>(self, bias: impl Into<View<'a, B>>) -> BiasedGate<'a, B> {
+    pub fn with_selection_bias<'a, B: Device>(self, bias: impl Into<View<'a, B>>) -> BiasedGate<'a, B> {
         BiasedGate { gate: self, bias: Some(bias.into()) }
     }
 
@@ -88,7 +88,7 @@ impl From<GateRule> for Gate {
     }
 }
 
-/// A [`Gate`] with its optional bias, from [`Gate::with_bias`].
+/// A [`Gate`] with its optional bias, from [`Gate::with_selection_bias`].
 #[derive(Debug)]
 pub struct BiasedGate<'a, B: Device> {
     pub(crate) gate: Gate,

@@ -11,9 +11,11 @@
 #![forbid(unsafe_code)]
 
 pub mod contract;
+// For `moe-sparse`, whose errors have the same wording.
+#[doc(hidden)]
+pub mod check;
 
 mod activation;
-mod check;
 mod convert;
 mod counting;
 mod dtype;

@@ -20,7 +20,7 @@ const CHECK: Check = Check("router_losses");
 /// let (logits, ids) = (Tensor::zeros(&device, DType::F32, &[2, 2])?, Tensor::from_slice(&device, &[0, 1], &[2, 1])?);
 /// let mut losses = RouterLosses::new(&device, 2, Gate::softmax(1))?;
 /// losses.measure(&logits, &ids, None)?;
-/// assert_eq!(moekit::convert(&device, losses.balance_loss(), DType::F32)?.to_vec::<f32>()?, [1.0]);
+/// assert_eq!(losses.balance_loss().to_vec::<f32>(&device)?, [1.0]);
 /// # Ok::<(), moekit::Error>(())
 /// ```
 #[derive(Debug)]
@@ -69,9 +69,22 @@ impl<B: Backend> RouterLosses<B> {
         self.count(logits.into(), ids.into(), mask, true)
     }
 
-    /// The gradient of `balance * balance loss + z * z-loss` for `logits` that were measured or pooled with `mask`.
-    ///
-    /// `out` is `[T, E]`. The balance loss has its gradient through the probabilities alone.
+    /// The gradient of `balance * balance loss + z * z-loss` for `logits` that were measured or pooled with `mask`,
+    /// in their shape and dtype. The balance loss has its gradient through the probabilities alone.
+    pub fn gradient<'l>(
+        &self,
+        logits: impl Into<View<'l, B>>,
+        mask: Option<View<'_, B>>,
+        balance: f32,
+        z: f32,
+    ) -> Result<Tensor<B>> {
+        let logits = self.check_tokens(logits.into(), mask)?.logits;
+        let mut out = Tensor::empty(self.losses.device(), logits.dtype(), logits.shape())?;
+        self.gradient_into(&mut out, logits, mask, balance, z)?;
+        Ok(out)
+    }
+
+    /// [`gradient`](Self::gradient) into `out`.
     pub fn gradient_into<'o, 'l>(
         &self,
         out: impl Into<ViewMut<'o, B>>,

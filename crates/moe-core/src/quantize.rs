@@ -13,7 +13,7 @@ pub enum Granularity {
     /// All of them. The scales are `[1]`.
     Tensor,
     /// Each 128 of a row. The scales are `[rows, ceil(columns / 128)]`.
-    Blocks,
+    RowBlocks,
 }
 
 /// An FP8 matrix whose real values are `values * scales`.

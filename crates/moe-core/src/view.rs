@@ -9,12 +9,12 @@ use crate::{DType, Element, Error, Layout, Result};
 ///
 /// ```
 /// # use moe_cpu as moekit;
-/// use moekit::{Cpu, DType, View};
+/// use moekit::{Cpu, View};
 ///
 /// let device = Cpu::new();
 /// let matrix = View::from_slice(&[1, 2, 3, 4, 5, 6], &[2, 3])?;
 /// let turned = matrix.narrow(1, 1, 2)?.transpose(0, 1)?;
-/// assert_eq!(moekit::convert(&device, turned, DType::I32)?.to_vec::<i32>()?, [2, 5, 3, 6]);
+/// assert_eq!(turned.to_vec::<i32>(&device)?, [2, 5, 3, 6]);
 /// # Ok::<(), moekit::Error>(())
 /// ```
 pub struct View<'a, B: Device> {

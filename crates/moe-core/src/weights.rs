@@ -27,7 +27,7 @@ impl<'a, B: Device> Weights<'a, B> {
     }
 
     /// With inputs and outputs swapped, to carry a gradient back.
-    pub(crate) fn transposed(self) -> Result<Self> {
+    pub fn transpose(self) -> Result<Self> {
         Ok(match self {
             Self::Dense(view) => Self::Dense(view.transpose(1, 2)?),
             Self::Packed(packed) => Self::Packed(packed.transpose()),

@@ -6,7 +6,7 @@
 //!
 //! ```
 //! use moe_cpu::{Cpu, Groups, MatmulOptions, array, grouped_matmul_into};
-//! use ndarray::{Array2, arr2, arr3};
+//! use moe_cpu::ndarray::{Array2, arr2, arr3};
 //!
 //! let cpu = Cpu::new();
 //! let x = arr2(&[[1.0f32], [2.0], [3.0]]);
@@ -41,6 +41,8 @@ mod simd;
 pub mod sparse;
 
 pub use moe_core::*;
+// Their types are in the signatures of `array` and `reference`.
+pub use {ndarray, num_traits};
 
 pub use memory::CpuBuffer;
 pub use simd::InstructionSet;

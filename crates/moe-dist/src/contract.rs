@@ -30,7 +30,8 @@ pub trait Ranks {
 
 /// Transfers between the devices of the ranks. Each is ordered with the device's other work.
 ///
-/// Ranks must agree on dtypes and sizes beforehand. If a transfer fails, call [`Ranks::abort`].
+/// Ranks must agree on dtypes and sizes beforehand. Call [`agree`](crate::agree) before a transfer of your own, or it
+/// may wait for a rank that has left. If a transfer fails, call [`Ranks::abort`].
 pub trait Collectives<B: Device>: Ranks {
     /// Sends the first `sent[0]` rows of each of `inputs` to rank 0, the next `sent[1]` to rank 1, and so on.
     /// Each of `outputs` gets, in the same way, `received[r]` rows of its input from rank `r`.

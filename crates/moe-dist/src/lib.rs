@@ -15,7 +15,7 @@
 //! let shard = moe_models::Checkpoint::open(path).and_then(|checkpoint| {
 //!     checkpoint.load_shard(&device, 0, None, world.share(checkpoint.summary().experts))
 //! });
-//! let layer = ParallelLayer::new(moe_dist::agree(&*world, shard)?, &*world)?;
+//! let layer = ParallelLayer::new(moe_dist::agree(&*world, shard)?, world.clone())?;
 //! let x = Tensor::zeros(&device, DType::F32, &[64, layer.shard().experts().hidden()])?; // this rank's own tokens
 //! assert_eq!(layer.forward(&x)?.shape(), x.shape());
 //! # Ok::<(), moe_core::Error>(())
@@ -32,6 +32,8 @@ mod nccl;
 mod single;
 mod transfer;
 
+use std::rc::Rc;
+
 use moe_core::{Backend, Error, ErrorKind, Result};
 
 #[cfg(feature = "mpi")]
@@ -46,10 +48,11 @@ pub use single::SingleRank;
 
 /// The ranks that `mpirun` started or, without the feature `mpi`, a [`SingleRank`].
 ///
+/// MPI starts once in a process, so call this once, and give each layer a clone.
 /// Without that feature it refuses to be one of several processes, which would each think themselves alone.
-pub fn world<B: Backend>() -> Result<Box<dyn Collectives<B>>> {
+pub fn world<B: Backend>() -> Result<Rc<dyn Collectives<B>>> {
     #[cfg(feature = "mpi")]
-    return Ok(Box::new(Mpi::new()?));
+    return Ok(Rc::new(Mpi::new()?));
     #[cfg(not(feature = "mpi"))]
     {
         // Open MPI sets the first, and MPICH and its kin the second.
@@ -62,7 +65,7 @@ pub fn world<B: Backend>() -> Result<Box<dyn Collectives<B>>> {
                     "this is one of {size} processes, but it has no MPI; build it with the feature `mpi`"
                 ),
             )),
-            _ => Ok(Box::new(SingleRank::new())),
+            _ => Ok(Rc::new(SingleRank::new())),
         }
     }
 }

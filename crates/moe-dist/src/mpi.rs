@@ -1,6 +1,7 @@
 //! The collectives over MPI.
 
 use std::io::{self, Write};
+use std::marker::PhantomData;
 use std::{fmt, thread};
 
 use moe_core::contract::Device;
@@ -23,11 +24,13 @@ const LEAVING: i64 = -1;
 
 /// The ranks that `mpirun` started, or this process alone. Tensors of any back end travel through host memory.
 ///
-/// Dropping it waits for the other ranks to drop theirs, and makes any call that they are still in fail. A panic ends
-/// the whole job, and so does an error inside MPI. It stays on the thread that made it.
+/// Dropping it waits for the other ranks to drop theirs, and fails their next [`Ranks::all_gather`], with which
+/// every pass starts. A panic ends the whole job, and so does an error inside MPI. It stays on the thread that made it.
 pub struct Mpi {
     world: SimpleCommunicator,
     local_rank: usize,
+    /// Some MPIs' handles are integers, which Rust would let other threads use.
+    _on_one_thread: PhantomData<*const ()>,
     /// Its drop finalises MPI, so it comes last.
     _universe: Universe,
 }
@@ -42,7 +45,7 @@ impl Mpi {
         let world = universe.world();
         let local_rank = world.split_shared(world.rank()).rank() as usize;
         // A copy, so that our messages never meet the application's.
-        Ok(Self { world: world.duplicate(), local_rank, _universe: universe })
+        Ok(Self { world: world.duplicate(), local_rank, _on_one_thread: PhantomData, _universe: universe })
     }
 
     /// This rank's number among those on its machine, to choose a GPU by.

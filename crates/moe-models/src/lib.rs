@@ -27,6 +27,8 @@ use moe_core::{Backend, Error, ErrorKind, Layer, Result};
 pub use block::Part;
 pub use checkpoint::Checkpoint;
 pub use config::Summary;
+// For the program's input files.
+#[doc(hidden)]
 pub use tensor_file::TensorFile;
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.

@@ -33,10 +33,7 @@ impl Pattern {
     ) -> PyResult<Self> {
         let call = Call { device: Cpu::new(), place: Place::Cpu };
         let format = if block == 1 { Format::Csr } else { Format::Blocks(block) };
-        let read = |name, tensor| {
-            let lent = call.lend(name, tensor)?;
-            moe_core::convert(&call.device, lent.view(), lent.view().dtype())?.to_vec::<i64>()
-        };
+        let read = |name, tensor| call.lend(name, tensor)?.view().to_vec::<i64>(&call.device);
         let host = py.detach(|| {
             moe_sparse::Pattern::new(
                 &call.device,

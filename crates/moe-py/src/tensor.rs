@@ -68,7 +68,9 @@ impl<'py> FromPyObject<'_, 'py> for Foreign {
         let layout = Layout::strided(dtype, &shape, &strides, 0).map_err(to_python)?;
         let last = || shape.iter().zip(&strides).map(|(extent, stride)| (extent - 1) * stride).sum::<usize>();
         let bytes = if layout.element_count() == 0 { 0 } else { (last() + 1) * dtype.size() };
-        if address == 0 && bytes > 0 {
+        // A view of storage that was freed, as FSDP frees it, has its offset for an address.
+        let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+        if address <= offset.saturating_mul(dtype.size()) && bytes > 0 {
             return Err(PyValueError::new_err(
                 "a tensor has no memory of its own; is it a wrapper, or sharded?",
             ));

@@ -46,7 +46,7 @@ pub fn top_k(
             gate = gate.groups(count("groups", groups)?, count("kept_groups", kept_groups)?, group_score);
         }
         let (logits, bias) = (call.lend("logits", &logits)?, call.optional("bias", &bias)?);
-        let gate = bias.as_ref().map_or(BiasedGate::from(gate), |bias| gate.with_bias(bias.view()));
+        let gate = bias.as_ref().map_or(BiasedGate::from(gate), |bias| gate.with_selection_bias(bias.view()));
         let (mut ids, mut weights) = (call.lend("ids", &ids)?, call.lend("weights", &weights)?);
         top_k_into(&call.device, ids.output()?, weights.output()?, logits.view(), gate)
     })

@@ -46,7 +46,7 @@ def activate(name, values):
     return {"swiglu": functional.silu, "geglu": plain["gelu"], "geglu_tanh": plain["gelu_tanh"]}[name](gate) * up
 
 
-def experts(x, ids, weights, gate_up, down, activation="swiglu", gate_up_bias=None, down_bias=None):
+def experts(x, weights, ids, gate_up, down, activation="swiglu", gate_up_bias=None, down_bias=None):
     out = torch.zeros_like(x)
     for expert in range(len(down)):
         inner = functional.linear(x, gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])

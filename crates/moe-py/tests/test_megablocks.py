@@ -77,3 +77,9 @@ def test_padding_that_is_no_rounding_is_refused():
     indices, bins = torch.arange(4, dtype=torch.int32), torch.tensor([2, 4], dtype=torch.int32)
     with pytest.raises(ValueError, match="padded_bins"):
         ops.padded_gather(torch.ones(4, 8), indices, indices // 2, bins, torch.tensor([3, 8]), 1)
+
+
+def test_repeat_and_sum():
+    x = torch.randn(1, 3)
+    assert ops.repeat(x, (1, 1)) is x
+    assert torch.equal(ops.sum(ops.repeat(x, (2, 1))), 2 * ops.sum(x))

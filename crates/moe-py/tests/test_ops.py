@@ -1,3 +1,5 @@
+import contextlib
+
 import oracle
 import pytest
 import torch
@@ -16,9 +18,10 @@ def layer(tokens=37, dtype=torch.float32, gated=True):
 
 
 def assert_experts_agree(ids, *tensors):
-    assert_agrees(
-        lambda x, *rest: moekit.experts(x, ids, *rest), lambda x, *rest: oracle.experts(x, ids, *rest), *tensors
-    )
+    def through(function):
+        return lambda x, weights, *rest: function(x, weights, ids, *rest)
+
+    assert_agrees(through(moekit.experts), through(oracle.experts), *tensors)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -33,7 +36,7 @@ def test_activations_with_biases(activation):
 
     def through(function):
         return lambda x, weights, gate_up, down, first, second: function(
-            x, ids, weights, gate_up, down, activation=activation, gate_up_bias=first, down_bias=second
+            x, weights, ids, gate_up, down, activation=activation, gate_up_bias=first, down_bias=second
         )
 
     assert_agrees(
@@ -60,9 +63,10 @@ def test_strided_and_expanded_inputs():
 
 
 def test_an_expanded_gradient_through_frozen_experts():
-    x, *rest = layer()
+    x, weights, *rest = layer()
     ids, x = random_ids(37, 6, 2), x.requires_grad_()
-    assert_near(*(torch.autograd.grad(run(x, ids, *rest).sum(), x)[0] for run in (moekit.experts, oracle.experts)))
+    results = (run(x, weights, ids, *rest) for run in (moekit.experts, oracle.experts))
+    assert_near(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
@@ -104,9 +108,9 @@ def test_grouped_matmul(dtype, offset):
 
 
 def test_the_module_routes_and_learns():
-    module, x = moekit.MoE(32, 48, 4, 2), torch.randn(3, 20, 32)
+    module, x = moekit.MoE(32, 48, 4, 2, renormalize=True), torch.randn(3, 20, 32)
     best = (x.flatten(0, 1) @ module.router.T).topk(2)
-    expected = oracle.experts(x.flatten(0, 1), best.indices, best.values.softmax(1), module.gate_up, module.down)
+    expected = oracle.experts(x.flatten(0, 1), best.values.softmax(1), best.indices, module.gate_up, module.down)
     assert_near(module(x), expected.view_as(x))
     gradients = (torch.autograd.grad(y.square().sum(), module.router)[0] for y in (module(x), expected))
     assert_near(*gradients)
@@ -159,6 +163,23 @@ def test_bad_settings_are_named():
         moekit.grouped_matmul(x, weights, [2, 2])
     with pytest.raises(ValueError, match="dtype`.*float64"):
         moekit.grouped_matmul(x, weights, torch.tensor([2, 2]), out_dtype=torch.float64)
+
+
+def test_a_view_of_freed_storage_is_refused():
+    logits = torch.ones(5, 8)[1:]
+    logits.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="`logits`: a tensor has no memory"):
+        moekit.top_k(logits, 2)
+
+
+def test_derivatives_that_we_lack_are_errors():
+    logits = torch.randn(4, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda x: moekit.top_k(x, 2)[0], (logits,), (logits,))
+    for watcher in (contextlib.nullcontext, torch.profiler.profile):
+        with watcher(), pytest.raises(RuntimeError, match="second derivatives"):
+            (first,) = torch.autograd.grad(moekit.top_k(logits, 2)[0].sum(), logits, create_graph=True)
+            first.sum().backward()
 
 
 def test_a_lazily_negated_input():

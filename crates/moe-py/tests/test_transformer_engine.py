@@ -63,3 +63,9 @@ def test_chunks_that_do_not_cover_the_rows_are_refused(name, sizes, order):
 def test_a_map_for_other_tokens_is_refused():
     with pytest.raises(ValueError, match="routing_map"):
         ops.moe_permute(torch.ones(4, 8), torch.ones(5, 2))
+
+
+def test_tokens_return_in_a_shape_of_three_axes():
+    x = torch.randn(2, 3, 4)
+    rows, row_id_map = ops.moe_permute(x.flatten(0, 1), random_ids(6, 4, 2).int(), map_type="index")
+    assert torch.equal(ops.moe_unpermute(rows, row_id_map, restore_shape=x.shape, map_type="index"), 2 * x)

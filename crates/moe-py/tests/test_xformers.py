@@ -67,3 +67,22 @@ def test_what_would_be_dense_is_refused(pair):
 def test_a_column_out_of_range_is_refused():
     with pytest.raises(ValueError, match="column"):
         SparseCSRTensor(torch.tensor([0, 1]), torch.tensor([4]), torch.ones(1, 1), (1, 1, 4))
+
+
+def test_a_compiled_function_leaves_sparse_ops_to_us(pair):
+    sparse, dense = pair
+
+    def attend(q, k):
+        return (torch.softmax(masked_matmul(q, k, sparse) / 4, -1) @ k.mT).sum()
+
+    q, k = torch.randn(*dense.shape[:-1], 16), torch.randn(*dense.shape[:-2], 16, dense.shape[-1])
+    assert_near(torch.compile(attend, backend="aot_eager")(q, k), attend(q, k))
+
+
+def test_methods_that_reach_for_storage(pair):
+    sparse, dense = pair
+    assert torch.equal(sparse.share_memory_().to_dense(), dense)
+    assert dense.half().to(sparse).dtype == sparse.dtype
+    assert_near((sparse * torch.nn.Parameter(torch.tensor(2.0))).to_dense(), 2 * dense)
+    with pytest.raises(RuntimeError, match="does not support apply_"):
+        sparse.apply_(abs)

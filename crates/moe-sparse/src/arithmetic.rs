@@ -24,7 +24,7 @@ pub fn add_into<'o, 'a, 'b, B: SparseBackend>(
 ) -> Result<()> {
     let (check, a) = (Check("add"), a.into());
     let [x, other] = SparseView::alike(check, [("a", &a), ("b", &b.into())])?;
-    run(device, check.values("out", out.into(), &a.pattern, Some(a.batch()))?, x, Operation::Add(other))
+    run(device, a.pattern.check_values(check, "out", out.into(), Some(a.batch()))?, x, Operation::Add(other))
 }
 
 /// `a * b` element by element, for equal patterns, in the dtype of `a`.
@@ -45,7 +45,12 @@ pub fn mul_into<'o, 'a, 'b, B: SparseBackend>(
 ) -> Result<()> {
     let (check, a) = (Check("mul"), a.into());
     let [x, other] = SparseView::alike(check, [("a", &a), ("b", &b.into())])?;
-    run(device, check.values("out", out.into(), &a.pattern, Some(a.batch()))?, x, Operation::Multiply(other))
+    run(
+        device,
+        a.pattern.check_values(check, "out", out.into(), Some(a.batch()))?,
+        x,
+        Operation::Multiply(other),
+    )
 }
 
 /// `factor * x`.
@@ -65,7 +70,7 @@ pub fn scale_into<'o, 'x, B: SparseBackend>(
     factor: f32,
 ) -> Result<()> {
     let (check, x) = (Check("scale"), x.into());
-    let out = check.values("out", out.into(), &x.pattern, Some(x.batch()))?;
+    let out = x.pattern.check_values(check, "out", out.into(), Some(x.batch()))?;
     run(device, out, x.in_order(check, "x")?, Operation::Scale(factor))
 }
 

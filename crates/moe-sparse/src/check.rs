@@ -1,84 +1,43 @@
-//! The checks that sparse ops make on their arguments, and the wording of their errors.
+//! The checks of operands against a pattern.
 
-use moe_core::contract::{Device, MAX_EXTENT};
-use moe_core::{DType, Error, ErrorKind, Layout, Result, View, ViewMut};
+pub(crate) use moe_core::check::{Axis, Check};
+use moe_core::contract::Device;
+use moe_core::{Error, ErrorKind, Layout, Result, View, ViewMut};
 
 use crate::{Format, Pattern};
 
-/// An axis of an expected shape: its name, and its extent unless the argument is free to set it.
-pub(crate) type Axis = (&'static str, Option<usize>);
-
-/// Checks on behalf of the op with this name.
-#[derive(Clone, Copy)]
-pub(crate) struct Check(pub &'static str);
-
-impl Check {
-    pub fn error(self, message: impl Into<String>) -> Error {
-        Error::new(ErrorKind::InvalidArgument, self.0, message)
-    }
-
-    pub fn that(self, condition: bool, message: impl FnOnce() -> String) -> Result<()> {
-        if condition { Ok(()) } else { Err(self.error(message())) }
-    }
-
-    /// `extent` is `None` if working it out overflowed.
-    pub fn extent(self, name: &str, extent: Option<usize>) -> Result<usize> {
-        let refuse = || self.error(format!("{name} is above the limit of {MAX_EXTENT}"));
-        extent.filter(|&extent| extent <= MAX_EXTENT).ok_or_else(refuse)
-    }
-
-    pub fn shape(self, name: &str, shape: &[usize], expected: &[Axis]) -> Result<()> {
-        let matches = |(&extent, (_, wanted)): (&usize, &Axis)| wanted.is_none_or(|wanted| wanted == extent);
-        self.that(shape.len() == expected.len() && shape.iter().zip(expected).all(matches), || {
-            let describe =
-                |&(axis, extent): &Axis| extent.map_or(axis.into(), |extent| format!("{axis} = {extent}"));
-            let axes: Vec<String> = expected.iter().map(describe).collect();
-            format!("`{name}` has shape {shape:?}, expected [{}]", axes.join(", "))
-        })?;
-        self.that(shape.iter().all(|&extent| extent <= MAX_EXTENT), || {
-            format!("`{name}` has shape {shape:?}, with an axis above the limit of {MAX_EXTENT}")
-        })
-    }
-
-    pub fn floats(self, name: &str, layout: &Layout, expected: &[Axis]) -> Result<()> {
-        let dtype = layout.dtype();
-        self.that(matches!(dtype, DType::F32 | DType::F16 | DType::BF16), || {
-            format!("`{name}` is {dtype}, expected f32 or f16 or bf16")
-        })?;
-        self.shape(name, layout.shape(), expected)
-    }
-
-    /// Checks values for `pattern`, and gives them the four axes of a request.
-    pub fn values<B: Device, V: AnyView>(
-        self,
+impl<B: Device> Pattern<B> {
+    /// Checks values for this pattern, and gives them the four axes of a request.
+    pub(crate) fn check_values<V: AnyView>(
+        &self,
+        check: Check,
         name: &str,
         view: V,
-        pattern: &Pattern<B>,
         batch: Option<usize>,
     ) -> Result<V> {
-        let (entries, block) = (pattern.entries(), pattern.format().block());
+        let (entries, block) = (self.entries(), self.format().block());
         let axes =
             [("batch", batch), ("entries", Some(entries)), ("block", Some(block)), ("block", Some(block))];
-        self.floats(name, view.layout(), &axes[..if pattern.format() == Format::Csr { 2 } else { 4 }])?;
+        check.floats(name, view.layout(), &axes[..if self.format() == Format::Csr { 2 } else { 4 }])?;
         let batch = view.layout().shape()[0];
         view.reshape(&[batch, entries, block, block])
     }
 
-    /// Checks a dense operand for `pattern`, and gives it the four axes of a request.
-    pub fn dense<B: Device, V: AnyView>(
-        self,
+    /// Checks a dense operand, and gives it the four axes of a request.
+    pub(crate) fn check_dense<V: AnyView>(
+        &self,
+        check: Check,
         name: &str,
         view: V,
-        pattern: &Pattern<B>,
         batch: Option<usize>,
         [rows, columns]: [Axis; 2],
     ) -> Result<V> {
-        if pattern.format() != Format::Csr {
-            let heads = ("heads", Some(pattern.heads()));
-            self.floats(name, view.layout(), &[("batch", batch), heads, rows, columns])?;
+        if self.format() != Format::Csr {
+            let heads = ("heads", Some(self.heads()));
+            check.floats(name, view.layout(), &[("batch", batch), heads, rows, columns])?;
             return Ok(view);
         }
-        self.floats(name, view.layout(), &[("batch", batch), rows, columns])?;
+        check.floats(name, view.layout(), &[("batch", batch), rows, columns])?;
         let shape = view.layout().shape();
         let shape = [shape[0], 1, shape[1], shape[2]];
         view.reshape(&shape)

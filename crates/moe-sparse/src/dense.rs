@@ -51,7 +51,7 @@ pub fn sample_into<'o, 'x, B: SparseBackend>(
 ) -> Result<()> {
     let check = Check("sample");
     let x = whole(check, "dense", dense.into(), pattern, None)?;
-    let out = check.values("out", out.into(), pattern, Some(x.shape()[0]))?;
+    let out = pattern.check_values(check, "out", out.into(), Some(x.shape()[0]))?;
     if out.is_empty() {
         return Ok(());
     }
@@ -66,7 +66,7 @@ fn whole<B: SparseBackend, V: AnyView>(
     batch: Option<usize>,
 ) -> Result<V> {
     let [rows, columns] = pattern.matrix_shape().map(Some);
-    check.dense(name, dense, pattern, batch, [("rows", rows), ("columns", columns)])
+    pattern.check_dense(check, name, dense, batch, [("rows", rows), ("columns", columns)])
 }
 
 /// A row-major copy of `operand`, `[B, heads, rows, length]`, if a product on `pattern` gains by one.

@@ -70,7 +70,7 @@ fn check_factors<B: SparseBackend>(check: Check, a: View<'_, B>, b: View<'_, B>)
     for (name, shape) in [("a", a.shape()), ("b", b.shape())] {
         check.extent(
             &format!("the number of rows in all matrices of `{name}`"),
-            Some(shape[..last].iter().product()),
+            shape[..last].iter().product(),
         )?;
     }
     Ok([&a.shape()[..last], &b.shape()[last..]].concat())

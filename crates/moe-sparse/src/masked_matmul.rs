@@ -56,9 +56,14 @@ fn check_factors<'a, B: SparseBackend>(
     batch: Option<usize>,
 ) -> Result<[View<'a, B>; 2]> {
     let [rows, columns] = pattern.matrix_shape().map(Some);
-    let a = check.dense("a", a, pattern, batch, [("rows", rows), ("inputs", None)])?;
+    let a = pattern.check_dense(check, "a", a, batch, [("rows", rows), ("inputs", None)])?;
     let (batch, inputs) = (Some(a.shape()[0]), Some(a.shape()[3]));
-    Ok([a, check.dense("b", b, pattern, batch, [("inputs", inputs), ("columns", columns)])?.transposed()?])
+    Ok([
+        a,
+        pattern
+            .check_dense(check, "b", b, batch, [("inputs", inputs), ("columns", columns)])?
+            .transposed()?,
+    ])
 }
 
 /// `left * transpose(right)` on `pattern`, for checked operands of four axes.
@@ -83,7 +88,7 @@ fn run<B: SparseBackend>(
     [left, right]: [View<'_, B>; 2],
     pattern: &Pattern<B>,
 ) -> Result<()> {
-    let out = CHECK.values("out", out, pattern, Some(left.shape()[0]))?;
+    let out = pattern.check_values(CHECK, "out", out, Some(left.shape()[0]))?;
     if out.is_empty() {
         return Ok(());
     }

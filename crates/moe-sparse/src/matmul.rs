@@ -103,7 +103,7 @@ fn check_right<B: SparseBackend, V: AnyView>(
     width: Option<usize>,
 ) -> Result<V> {
     let axes = [(side, Some(sparse.pattern.matrix_shape()[axis])), ("width", width)];
-    check.dense(name, dense, &sparse.pattern, Some(sparse.batch()), axes)
+    sparse.pattern.check_dense(check, name, dense, Some(sparse.batch()), axes)
 }
 
 /// Checks `[..., width, side]`, and returns its transpose.
@@ -116,7 +116,7 @@ fn check_left<B: SparseBackend, V: AnyView>(
     width: Option<usize>,
 ) -> Result<V> {
     let axes = [("width", width), (side, Some(sparse.pattern.matrix_shape()[axis]))];
-    check.dense(name, dense, &sparse.pattern, Some(sparse.batch()), axes)?.transposed()
+    sparse.pattern.check_dense(check, name, dense, Some(sparse.batch()), axes)?.transposed()
 }
 
 /// `left * transpose(right)` at the entries of `sparse`, arranged as its values are stored.

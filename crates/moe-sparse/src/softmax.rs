@@ -68,7 +68,7 @@ pub fn softmax_into<'o, 'x, B: SparseBackend>(
 ) -> Result<()> {
     let (check, sparse) = (Check("softmax"), x.into());
     let (x, scale) = (sparse.in_order(check, "x")?, options.checked_scale(check)?);
-    let out = check.values("out", out.into(), &sparse.pattern, Some(sparse.batch()))?;
+    let out = sparse.pattern.check_values(check, "out", out.into(), Some(sparse.batch()))?;
     if out.is_empty() {
         return Ok(());
     }
@@ -108,7 +108,7 @@ pub fn softmax_backward_into<'o, 'g, 'p, B: SparseBackend>(
     let [probabilities, gradient] =
         SparseView::alike(check, [("probabilities", &sparse), ("gradient", &gradient.into())])?;
     let (index, scale) = (sparse.pattern.index(), options.checked_scale(check)?);
-    let out = check.values("out", out.into(), &sparse.pattern, Some(sparse.batch()))?;
+    let out = sparse.pattern.check_values(check, "out", out.into(), Some(sparse.batch()))?;
     if out.is_empty() {
         return Ok(());
     }

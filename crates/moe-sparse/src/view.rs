@@ -22,7 +22,7 @@ pub struct SparseView<'a, B: Device> {
 impl<'a, B: Device> SparseView<'a, B> {
     /// `values` is f32, f16 or bf16: `[B, entries]`, or for blocks `[B, entries, block, block]`.
     pub fn new(pattern: &Pattern<B>, values: impl Into<View<'a, B>>) -> Result<Self> {
-        let stored = Check("sparse").values("values", values.into(), pattern, None)?;
+        let stored = pattern.check_values(Check("sparse"), "values", values.into(), None)?;
         pattern.device().check_memory("sparse", "values", stored.memory())?;
         Ok(Self { pattern: pattern.clone(), stored, is_transposed: false })
     }

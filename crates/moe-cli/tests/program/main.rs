@@ -84,7 +84,7 @@ fn without_cuda_the_reason_is_given_and_the_automatic_choice_moves_on() {
         list.starts_with("cpu ") && list.contains("\ncuda  unavailable: ") && list.contains("\nwgpu "),
         "{list}"
     );
-    fails(&mut without_nvrtc("run --backend cuda"), 1, "cuda: ");
+    fails(&mut without_nvrtc("run --backend cuda"), 1, "; install ");
     let report = succeeds(without_nvrtc("run --tokens 1").env("WGPU_ADAPTER_NAME", "no such card"));
     for words in ["device   cpu", "skipped  cuda: ", "skipped  wgpu: WGPU_ADAPTER_NAME is `no such card`"] {
         assert!(report.contains(words), "{report}");

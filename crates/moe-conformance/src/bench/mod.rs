@@ -16,8 +16,9 @@ use std::time::Duration;
 use moe_core::contract::Measure;
 use moe_core::{Backend, DType, Error, ErrorKind, Result, Tensor, convert_into};
 
-// For moekit's own program and tests.
 pub use workloads::{Workload, workloads};
+
+// For moekit's own program and tests.
 #[doc(hidden)]
 pub use {data::random_tensor, layer::LayerShape, verify::verify_layer};
 

@@ -1,8 +1,8 @@
 //! Planning, and the ops that move rows.
 
 use moe_core::{
-    Backend, DType, Result, Routing, RoutingSpec, Tensor, combine_backward_into, combine_into, convert,
-    convert_into, gather_into,
+    Backend, DType, Result, Routing, RoutingSpec, Tensor, combine_backward_into, combine_into, convert_into,
+    gather_into,
 };
 use moe_cpu::reference;
 use ndarray::{Array2, ArrayView2};
@@ -61,10 +61,8 @@ impl Permutation {
         } else {
             Routing::new(device, &choices, spec)
         }?;
-        let (plan, rows) = (
-            reference::plan(of_pairs.view(), spec)?,
-            convert(device, routing.row_of_pair(), DType::I32)?.to_vec::<i32>()?,
-        );
+        let (plan, rows) =
+            (reference::plan(of_pairs.view(), spec)?, routing.row_of_pair().to_vec::<i32>(device)?);
         if !rows.iter().map(|&row| usize::try_from(row).ok()).eq(plan.row_of_pair().iter().copied()) {
             return Err(wrong_result("the plan differs from the reference".into()));
         }

@@ -2,7 +2,6 @@
 
 use moe_core::{
     Backend, DType, Layer, Packed, Parameter, Result, RoutingSpec, Tape, Tensor, View, Weights, Workspace,
-    convert,
 };
 use moe_cpu::{Cpu, reference};
 use ndarray::{Array2, Array3, Axis};
@@ -34,8 +33,12 @@ pub fn verify_layer<B: Backend>(
     tokens: usize,
 ) -> Result<f32> {
     let shape = [workspace.routing().tokens(), layer.experts().hidden()];
-    let sample =
-        Sample::new(layer, x.reshape(&shape)?, [workspace.expert_ids(), workspace.expert_weights()], tokens)?;
+    let sample = Sample::new(
+        layer,
+        x.reshape(&shape)?,
+        [workspace.expert_ids(), workspace.routing_weights()],
+        tokens,
+    )?;
     let mut expected = Array2::zeros(sample.x.dim());
     sample.for_each_expert(|expert, plan| {
         expected += &expert.forward(sample.x.view(), sample.weights.view(), plan)?;
@@ -51,7 +54,7 @@ pub(super) fn verify_input_gradient<B: Backend>(
     tape: &Tape<B>,
     tokens: usize,
 ) -> Result<f32> {
-    let sample = Sample::new(layer, x, [tape.expert_ids(), tape.expert_weights()], tokens)?;
+    let sample = Sample::new(layer, x, [tape.expert_ids(), tape.routing_weights()], tokens)?;
     let (device, gradient) = (layer.device(), download_rows(layer.device(), gradient, &sample.tokens)?);
     let (mut expected, mut of_weights) = (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
     sample.for_each_expert(|expert, plan| {
@@ -88,7 +91,7 @@ pub(super) fn verify_weight_gradients<B: Backend>(
     let expert = reference::Experts::new(gate_up.view(), down.view(), experts.activation());
     let plan = plan_of_one(&download_ids(device, tape.expert_ids())?, last)?;
     let (x, gradient, weights) =
-        (download(device, x)?, download(device, gradient)?, download(device, tape.expert_weights())?);
+        (download(device, x)?, download(device, gradient)?, download(device, tape.routing_weights())?);
     let kept = expert.pre_activation(x.view(), &plan)?;
     let expected = expert.backward(gradient.view(), kept.view(), x.view(), weights.view(), &plan)?;
     let ([own_gate_up, own_down], dtype) = (unit(of_gate_up, of_down)?, of_down.dtype());
@@ -177,7 +180,7 @@ fn download_expert<B: Backend>(device: &B, weights: Weights<'_, B>, expert: usiz
 }
 
 fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>> {
-    let (values, top_k) = (convert(device, ids, DType::I32)?.to_vec::<i32>()?, ids.shape()[1]);
+    let (values, top_k) = (ids.to_vec::<i32>(device)?, ids.shape()[1]);
     Ok(Array2::from_shape_fn((ids.shape()[0], top_k), |(token, choice)| {
         values[token * top_k + choice].into()
     }))

@@ -36,7 +36,7 @@ pub enum Fault {
     DecodedToBf16,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Naive(pub Fault);
 
 impl Naive {

@@ -88,7 +88,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
             out: projected.into(),
             gradient: gradient_rows,
             runs,
-            down: experts.down().transposed()?,
+            down: experts.down().transpose()?,
             pre_activation,
             activation: experts.activation(),
             routed: RoutedRows {
@@ -132,7 +132,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
         self.grouped_matmul(MatmulRequest::new(
             rows.view_mut(),
             projected,
-            experts.gate_up().transposed()?,
+            experts.gate_up().transpose()?,
             groups,
         ))?;
         self.combine(PermuteRequest {

@@ -29,7 +29,7 @@ pub trait HostBytes: DerefMut<Target = [u8]> + Send + Sync + 'static {}
 impl<T: DerefMut<Target = [u8]> + Send + Sync + 'static> HostBytes for T {}
 
 /// A handle to a device and its queue of work. Clones share both.
-pub trait Device: Clone + Send + Sync + 'static {
+pub trait Device: Clone + std::fmt::Debug + Send + Sync + 'static {
     /// What views borrow.
     type Memory: Memory + ?Sized;
 

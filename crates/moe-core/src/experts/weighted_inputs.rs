@@ -55,7 +55,7 @@ pub(super) fn backward<B: Backend>(device: &B, request: ExpertsBackwardRequest<'
     device.grouped_matmul(MatmulRequest::new(
         activated.view_mut(),
         gradient,
-        experts.down().transposed()?,
+        experts.down().transpose()?,
         gathered,
     ))?;
     device.activate_backward(ActivateBackwardRequest {
@@ -77,7 +77,7 @@ pub(super) fn backward<B: Backend>(device: &B, request: ExpertsBackwardRequest<'
         device.grouped_matmul(MatmulRequest::new(
             rows.view_mut(),
             projected,
-            experts.gate_up().transposed()?,
+            experts.gate_up().transpose()?,
             groups,
         ))?;
     }

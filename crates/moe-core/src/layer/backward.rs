@@ -111,7 +111,7 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
         let (device, experts) = (self.device(), self.experts());
-        let inputs = ExpertsPass::new(device, x, &experts, tape.expert_weights(), tape.routing())?.inputs;
+        let inputs = ExpertsPass::new(device, x, &experts, tape.routing_weights(), tape.routing())?.inputs;
         let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
         let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
         let (parts, of_logits, mut of_weights) = (own(), own(), own());
@@ -253,7 +253,7 @@ impl<B: Backend> Layer<B> {
         }
         let shape_of =
             |wanted| Some(self.parameters().find(|&(parameter, _)| parameter == wanted)?.1.shape().to_vec());
-        gradients.validate(CHECK, self.device(), [x.shape(), tape.expert_weights().shape()], shape_of)?;
+        gradients.validate(CHECK, self.device(), [x.shape(), tape.routing_weights().shape()], shape_of)?;
         if let Some(out) = &gradients.input {
             self.token_rows("gradients.input", out.view())?;
         }

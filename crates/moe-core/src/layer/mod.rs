@@ -136,7 +136,7 @@ impl<B: Backend> Layer<B> {
         Ok(Self { router_bias: Some(router_bias), ..self })
     }
 
-    /// Adds `bias`, f32 `[E]`, to the scores for the choice alone, as [`Gate::with_bias`] does. It has no gradient.
+    /// Adds `bias`, f32 `[E]`, to the scores for the choice alone, as [`Gate::with_selection_bias`] does. It has no gradient.
     pub fn with_selection_bias(self, bias: Tensor<B>) -> Result<Self> {
         self.check_router_part("bias", &bias, &[DType::F32], [is("experts", self.router.shape()[0])])?;
         Ok(Self { selection_bias: Some(bias), ..self })

@@ -147,7 +147,7 @@ impl<B: Device> Tape<B> {
     }
 
     /// The weights of those choices: f32 `[T, K]`.
-    pub fn expert_weights(&self) -> View<'_, B> {
+    pub fn routing_weights(&self) -> View<'_, B> {
         first_rows(&self.top.weights, self.routing.tokens())
     }
 
@@ -183,8 +183,8 @@ impl<B: Device> Workspace<B> {
     }
 
     /// The weights of those choices: f32 `[T, K]`.
-    pub fn expert_weights(&self) -> View<'_, B> {
-        self.tape.expert_weights()
+    pub fn routing_weights(&self) -> View<'_, B> {
+        self.tape.routing_weights()
     }
 }
 

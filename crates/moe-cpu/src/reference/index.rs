@@ -8,9 +8,9 @@ use num_traits::Float;
 
 use super::{expect_groups, expect_shape};
 
-/// Where each key of a stable sort comes from. With `low_bits`, only those count. See [`moe_core::sort`].
-pub fn sort(keys: &[i64], low_bits: Option<u32>) -> Vec<usize> {
-    let mask = low_bits.and_then(|bits| (-1i64).checked_shl(bits)).map_or(-1, |high| !high);
+/// Where each key of a stable sort comes from. With `end_bit`, only the bits below it count. See [`moe_core::sort`].
+pub fn sort(keys: &[i64], end_bit: Option<u32>) -> Vec<usize> {
+    let mask = end_bit.and_then(|bits| (-1i64).checked_shl(bits)).map_or(-1, |high| !high);
     let mut positions: Vec<usize> = (0..keys.len()).collect();
     positions.sort_by_key(|&position| keys[position] & mask);
     positions

@@ -13,7 +13,7 @@ use crate::invalid;
 
 const STEP: &str = "a backward pass";
 
-impl<B: Backend> ParallelLayer<'_, B> {
+impl<B: Backend> ParallelLayer<B> {
     /// Every gradient, from the `gradient` of this rank's output and the `x` and `tape` of
     /// [`forward_taped`](Self::forward_taped).
     ///
@@ -66,7 +66,7 @@ impl<B: Backend> ParallelLayer<'_, B> {
             ];
             Ok((checked, Statement { terms, data: Vec::new() }))
         };
-        let (destinations, inputs @ [gradient, x]) = settle(self.collectives, STEP, check())?.0;
+        let (destinations, inputs @ [gradient, x]) = settle(&*self.collectives, STEP, check())?.0;
         let Destinations { mut input, routing_weights, of_experts, mut replicated, accumulate } =
             destinations;
         let (by_rank, sent, received) = (&tape.dispatch.routing, &tape.dispatch.sent, &tape.received);

@@ -21,7 +21,7 @@ struct Totals {
     load: Vec<usize>,
 }
 
-impl<B: Backend> ParallelLayer<'_, B> {
+impl<B: Backend> ParallelLayer<B> {
     /// The block's output for this rank's tokens `x`, `[..., H]`, in the same shape and dtype.
     ///
     /// A sequence capacity applies to the sequences of `x`, and a capacity factor to the tokens of all ranks.
@@ -45,14 +45,14 @@ impl<B: Backend> ParallelLayer<'_, B> {
                 vec![("the layer", self.fingerprint.clone()), ("the dtype of `x`", x.dtype().to_string())];
             Ok(((rows, own, dispatch), Statement { terms, data: encode(counts) }))
         };
-        let ((rows, mut own, dispatch), counts) = settle(self.collectives, STEP, route())?;
+        let ((rows, mut own, dispatch), counts) = settle(&*self.collectives, STEP, route())?;
         self.forward_passes.update(|passes| passes + 1);
         let totals = self.totals(&counts)?;
 
         let pack = || {
             let ids = self.tables.ids(own.routing())?;
             let parts =
-                [rows, ids.view(), own.expert_weights()].map(|part| gather(device, part, &dispatch.routing));
+                [rows, ids.view(), own.routing_weights()].map(|part| gather(device, part, &dispatch.routing));
             Ok((parts.into_iter().collect::<Result<_>>()?, ()))
         };
         let (arrived, ()) = self.exchange(STEP, [&totals.received, &dispatch.sent], pack())?;

@@ -7,6 +7,7 @@ mod tape;
 
 use std::cell::Cell;
 use std::fmt;
+use std::rc::Rc;
 
 use moe_core::{Backend, Error, ErrorKind, Layer, LayerSteps, Parameter, Result, Tensor, View, ViewMut};
 use sha2::{Digest, Sha256};
@@ -27,9 +28,9 @@ const CHECKSUM_PIECE: usize = 16 << 20;
 ///
 /// Every rank must make the same passes in the same order. A pass that fails on one rank returns that error on all,
 /// and the layer can be used again. Passes allocate and wait, because their sizes depend on the routing.
-pub struct ParallelLayer<'a, B: Backend> {
+pub struct ParallelLayer<B: Backend> {
     shard: Layer<B>,
-    collectives: &'a dyn Collectives<B>,
+    collectives: Rc<dyn Collectives<B>>,
     tables: Tables<B>,
     /// The same on every rank, and different for another layer.
     fingerprint: String,
@@ -37,12 +38,12 @@ pub struct ParallelLayer<'a, B: Backend> {
     bytes_sent: Cell<u64>,
 }
 
-impl<'a, B: Backend> ParallelLayer<'a, B> {
+impl<B: Backend> ParallelLayer<B> {
     /// Joins the ranks' shards, from [`Layer::shard`] or a checkpoint. Together they must hold each expert once, in
     /// the order of the ranks; [`share`](crate::Ranks::share) gives an even split.
     ///
     /// It fails on every rank if they differ in a size, a setting, or the weights of the router or the shared expert.
-    pub fn new(shard: Layer<B>, collectives: &'a dyn Collectives<B>) -> Result<Self> {
+    pub fn new(shard: Layer<B>, collectives: Rc<dyn Collectives<B>>) -> Result<Self> {
         const STEP: &str = "`ParallelLayer::new`";
         let (held, steps) = (shard.held_experts(), LayerSteps(&shard));
         let statement = || {
@@ -57,11 +58,11 @@ impl<'a, B: Backend> ParallelLayer<'a, B> {
             terms.push(("the shared expert's weights", checksum(shard.device(), &of_shared)?));
             Ok((format!("{terms:?}"), Statement { terms, data: encode([held.start, held.end]) }))
         };
-        let (terms, data) = settle(collectives, STEP, statement())?;
+        let (terms, data) = settle(&*collectives, STEP, statement())?;
         let bounds = bounds(&decode(&data, 2)?, shard.router().shape()[0])?;
         let tables = Tables::new(shard.device(), &bounds, held);
         Ok(Self {
-            tables: settle(collectives, STEP, tables.map(|tables| (tables, Statement::default())))?.0,
+            tables: settle(&*collectives, STEP, tables.map(|tables| (tables, Statement::default())))?.0,
             fingerprint: in_words(Sha256::new_with_prefix(format!("{terms}{bounds:?}"))),
             shard,
             collectives,
@@ -92,7 +93,7 @@ impl<'a, B: Backend> ParallelLayer<'a, B> {
 
     /// [`settle`] with nothing to say.
     fn agree<T>(&self, step: &str, result: Result<T>) -> Result<T> {
-        Ok(settle(self.collectives, step, result.map(|value| (value, Statement::default())))?.0)
+        Ok(settle(&*self.collectives, step, result.map(|value| (value, Statement::default())))?.0)
     }
 
     /// Once every rank has its `inputs`, sends their rows, and returns those that came.
@@ -118,7 +119,7 @@ impl<'a, B: Backend> ParallelLayer<'a, B> {
     }
 }
 
-impl<B: Backend> fmt::Debug for ParallelLayer<'_, B> {
+impl<B: Backend> fmt::Debug for ParallelLayer<B> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (rank, held) = (self.collectives.rank(), self.shard.held_experts());
         write!(formatter, "ParallelLayer(rank {rank} of {}, experts {held:?})", self.collectives.size())

@@ -42,8 +42,8 @@ impl<B: Backend> ParallelTape<B> {
     }
 
     /// The weights of those choices: f32 `[T, K]`.
-    pub fn expert_weights(&self) -> View<'_, B> {
-        self.own.expert_weights()
+    pub fn routing_weights(&self) -> View<'_, B> {
+        self.own.routing_weights()
     }
 
     /// The pairs of all ranks that chose each expert, as in [`RoutingStatistics`](moe_core::RoutingStatistics).

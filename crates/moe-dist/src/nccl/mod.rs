@@ -56,7 +56,9 @@ impl Nccl {
         // SAFETY: `handle` is writable, and the GPU's context is current.
         let status =
             unsafe { (library.create)(&mut handle, ranks.size() as c_int, id, ranks.rank() as c_int) };
-        library.check(status, "connecting the ranks").inspect_err(|error| ranks.abort(error))?;
+        library
+            .check(status, "connecting the ranks, which each need a GPU of their own,")
+            .inspect_err(|error| ranks.abort(error))?;
         let communicator =
             Communicator { library, handle, device: device.clone(), has_failed: Cell::new(false) };
         Ok(Self { ranks: Box::new(ranks), communicator })
@@ -77,7 +79,12 @@ impl Communicator {
         }
         let _current = Current::new(&self.device)?;
         let result = self.library.check(queue(self.device.raw_stream()), step).and_then(|()| self.wait(step));
-        self.has_failed.set(result.is_err());
+        if result.is_err() {
+            self.has_failed.set(true);
+            // SAFETY: the communicator is ours, and `has_failed` bars any later use. This ends its kernels, which
+            // would otherwise outlive the tensors that they use.
+            unsafe { (self.library.abort)(self.handle) };
+        }
         result
     }
 
@@ -102,10 +109,11 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if let Ok(_current) = Current::new(&self.device) {
-            let end = if self.has_failed.get() { self.library.abort } else { self.library.destroy };
+        if !self.has_failed.get()
+            && let Ok(_current) = Current::new(&self.device)
+        {
             // SAFETY: the communicator is ours, and is not used again.
-            unsafe { end(self.handle) };
+            unsafe { (self.library.destroy)(self.handle) };
         }
     }
 }

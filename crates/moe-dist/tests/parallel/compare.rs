@@ -14,7 +14,7 @@ use crate::layers::{copy, part};
 pub struct Pair<'a, B: Backend> {
     pub name: String,
     pub whole: Layer<B>,
-    pub parallel: ParallelLayer<'a, B>,
+    pub parallel: ParallelLayer<B>,
     pub ranks: &'a dyn Collectives<B>,
 }
 
@@ -76,7 +76,7 @@ impl<B: Backend> Pair<'_, B> {
         let tokens = own.start * sequence..own.end * sequence;
         let ids = |view| copy(device, view).to_vec::<i32>().unwrap();
         assert_eq!(ids(own_tape.expert_ids()), ids(part(tape.expert_ids(), &tokens)), "{}", self.name);
-        self.expect_close("weights", own_tape.expert_weights(), tape.expert_weights(), Some(&tokens));
+        self.expect_close("weights", own_tape.routing_weights(), tape.routing_weights(), Some(&tokens));
         assert_eq!(own_tape.load(), tape.routing().statistics().unwrap().load, "{}", self.name);
         if self.whole.sequence_capacity().is_none() {
             assert_eq!(sent, self.fewest_bytes(&ids(tape.expert_ids()), &tokens, x), "{}", self.name);
@@ -93,8 +93,7 @@ impl<B: Backend> Pair<'_, B> {
             if is_parallel {
                 pool_losses(self.ranks, &mut losses).unwrap();
             }
-            let mut of_logits = Tensor::empty(device, DType::F32, logits.shape()).unwrap();
-            losses.gradient_into(&mut of_logits, logits, None, 3.0, 0.5).unwrap();
+            let of_logits = losses.gradient(logits, None, 3.0, 0.5).unwrap();
             (losses, of_logits)
         };
         let (all, of_logits) = losses(tape.logits(), tape.expert_ids(), false);
@@ -102,7 +101,7 @@ impl<B: Backend> Pair<'_, B> {
         self.expect_close("the balance loss", pooled.balance_loss(), all.balance_loss(), None);
         self.expect_close("the z-loss", pooled.z_loss(), all.z_loss(), None);
         let [mut of_weights, mut of_own_weights] =
-            [tape.expert_weights(), own_tape.expert_weights()].map(|like| copy(device, like));
+            [tape.routing_weights(), own_tape.routing_weights()].map(|like| copy(device, like));
         let mut scratch = self.whole.training_scratch(tape.routing().tokens(), x.dtype()).unwrap();
         let wanted = Gradients::from(&mut expected).routing_weights(&mut of_weights).accumulate();
         self.whole.backward_into(wanted, dy, Some(of_logits.view()), x, &tape, &mut scratch).unwrap();

@@ -11,18 +11,21 @@ mod results;
 #[cfg(unix)]
 mod sockets;
 
+use std::rc::Rc;
+
 use moe_core::Backend;
 use moe_cpu::Cpu;
 use moe_dist::{Collectives, SingleRank};
 
 /// What one rank of any transport must pass.
-fn every_check<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
+fn every_check<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>) {
+    let ranks = &*world;
     results::transfers(device, ranks);
-    results::random_layers(device, ranks, &results::CASES);
-    results::checkpoints(device, ranks, &layers::all_fixtures());
+    results::random_layers(device, world.clone(), &results::CASES);
+    results::checkpoints(device, world.clone(), &layers::all_fixtures());
     if ranks.size() > 1 {
-        refusals::ranks_that_disagree(device, ranks);
-        refusals::a_rank_that_fails(device, ranks);
+        refusals::ranks_that_disagree(device, world.clone());
+        refusals::a_rank_that_fails(device, world.clone());
     }
 }
 
@@ -33,7 +36,7 @@ fn this_test() -> [String; 4] {
 
 #[test]
 fn one_rank() {
-    every_check(&Cpu::new(), &SingleRank::new());
+    every_check(&Cpu::new(), Rc::new(SingleRank::new()));
 }
 
 #[test]
@@ -56,7 +59,7 @@ fn three_ranks_as_threads() {
         let (ours, theirs): (Vec<_>, Vec<_>) = (0..3).map(|_| sockets::pair()).unzip();
         for (rank, stream) in theirs.into_iter().enumerate() {
             let ranks = sockets::Sockets { stream, rank, size: 3 };
-            scope.spawn(move || every_check(&Cpu::new(), &ranks));
+            scope.spawn(move || every_check(&Cpu::new(), Rc::new(ranks)));
         }
         sockets::relay(ours);
     });

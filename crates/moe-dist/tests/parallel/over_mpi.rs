@@ -2,6 +2,7 @@
 
 use std::env;
 use std::process::Command;
+use std::rc::Rc;
 
 use moe_core::{Error, ErrorKind, Result, Tensor};
 use moe_cpu::Cpu;
@@ -33,7 +34,7 @@ fn matches_one_process(size: usize) {
     let work = |mpi: Mpi| {
         assert_eq!((mpi.size(), mpi.local_rank()), (size, mpi.rank()));
         assert_eq!(Mpi::new().unwrap_err().kind(), ErrorKind::Unavailable);
-        every_check(&Cpu::new(), &mpi);
+        every_check(&Cpu::new(), Rc::new(mpi));
     };
     if let Some((succeeded, text)) = job(size, work) {
         assert!(succeeded && text.contains(&format!("passed on {size} ranks: quantized/mxfp4")), "{text}");
@@ -56,9 +57,10 @@ fn four_ranks() {
 }
 
 /// After one good pass, rank 1 does `instead` of the second. The others print how theirs ends.
-fn second_pass(ranks: &dyn Collectives<Cpu>, instead: impl FnOnce()) {
+fn second_pass(world: Rc<dyn Collectives<Cpu>>, instead: impl FnOnce()) {
+    let ranks = &*world;
     let device = Cpu::new();
-    let layer = ParallelLayer::new(Case::PLAIN.layer(&device, ranks.share(7)), ranks).unwrap();
+    let layer = ParallelLayer::new(Case::PLAIN.layer(&device, ranks.share(7)), world.clone()).unwrap();
     let x = Case::PLAIN.random(&device, &[5, 24], 1.0, 9);
     layer.forward(&x).unwrap();
     if ranks.rank() == 1 { instead() } else { println!("{:?}", layer.forward(&x)) }
@@ -66,21 +68,21 @@ fn second_pass(ranks: &dyn Collectives<Cpu>, instead: impl FnOnce()) {
 
 #[test]
 fn a_rank_that_leaves_fails_the_calls_of_the_others() {
-    if let Some((succeeded, text)) = job(3, |mpi| second_pass(&mpi, || {})) {
+    if let Some((succeeded, text)) = job(3, |mpi| second_pass(Rc::new(mpi), || {})) {
         assert!(succeeded && text.matches("rank 1 has left the job").count() == 2, "{text}");
     }
 }
 
 #[test]
 fn a_rank_that_panics_ends_the_job() {
-    if let Some((succeeded, text)) = job(3, |mpi| second_pass(&mpi, || panic!("on purpose"))) {
+    if let Some((succeeded, text)) = job(3, |mpi| second_pass(Rc::new(mpi), || panic!("on purpose"))) {
         assert!(!succeeded && text.contains("on purpose"), "{text}");
     }
 }
 
 #[test]
 fn a_rank_that_dies_ends_the_job() {
-    if let Some((succeeded, text)) = job(3, |mpi| second_pass(&mpi, || std::process::exit(7))) {
+    if let Some((succeeded, text)) = job(3, |mpi| second_pass(Rc::new(mpi), || std::process::exit(7))) {
         assert!(!succeeded && text.contains("Exit code:    7"), "{text}");
     }
 }
@@ -127,7 +129,7 @@ impl Collectives<Cpu> for Broken {
 
 #[test]
 fn a_transfer_that_fails_ends_the_job() {
-    if let Some((succeeded, text)) = job(3, |mpi| second_pass(&Broken(mpi), || {})) {
+    if let Some((succeeded, text)) = job(3, |mpi| second_pass(Rc::new(Broken(mpi)), || {})) {
         assert!(!succeeded && text.contains("rank 1 ends the job: network: it is down"), "{text}");
     }
 }

@@ -5,6 +5,7 @@
 use std::env;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Command;
+use std::rc::Rc;
 
 use moe_core::DType;
 use moe_cuda::Cuda;
@@ -15,13 +16,13 @@ use crate::{refusals, results, sockets, this_test};
 const RANK: &str = "MOEKIT_TEST_RANK";
 
 /// Runs the current test again as each rank, and there `work`.
-fn job(work: impl FnOnce(&Cuda, &Nccl)) {
+fn job(work: impl FnOnce(&Cuda, Rc<Nccl>)) {
     if let Ok(rank) = env::var(RANK) {
         let stream = std::io::stdin().as_fd().try_clone_to_owned().unwrap().into();
         let device = Cuda::new(0).unwrap();
         let ranks =
             Nccl::new(&device, sockets::Sockets { stream, rank: rank.parse().unwrap(), size: 2 }).unwrap();
-        return work(&device, &ranks);
+        return work(&device, Rc::new(ranks));
     }
     let start = |rank: usize| {
         let (ours, theirs) = sockets::pair();
@@ -61,8 +62,8 @@ macro_rules! tests {
 
 tests! {
     transfers_and_failures: job(|device, ranks| {
-        results::transfers(device, ranks);
-        refusals::ranks_that_disagree(device, ranks);
+        results::transfers(device, &*ranks);
+        refusals::ranks_that_disagree(device, ranks.clone());
         refusals::a_rank_that_fails(device, ranks);
     }),
     layers_in_f32: random_layers(DType::F32),

@@ -1,5 +1,7 @@
 //! What goes wrong on one rank is an error on all of them.
 
+use std::rc::Rc;
+
 use moe_core::{Activation, Backend, DType, Error, ErrorKind, Gate, Gradients, Layer, Result, Tensor};
 use moe_cpu::Cpu;
 use moe_dist::{Collectives, ParallelLayer, SingleRank, agree, agree_on};
@@ -12,7 +14,8 @@ fn fails<T>(result: Result<T>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
-pub fn ranks_that_disagree<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
+pub fn ranks_that_disagree<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>) {
+    let ranks = &*world;
     let is_odd_one = ranks.rank() == 1;
     let others = [
         (Case { hidden: 32, ..Case::PLAIN }, "the hidden size: rank 0 has 24, but rank 1 has 32"),
@@ -26,19 +29,20 @@ pub fn ranks_that_disagree<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
     ];
     for (other, words) in others {
         let case = if is_odd_one { other } else { Case::PLAIN };
-        let layer = ParallelLayer::new(case.layer(device, ranks.share(case.experts)), ranks);
+        let layer = ParallelLayer::new(case.layer(device, ranks.share(case.experts)), world.clone());
         fails(layer, &format!("the ranks disagree on {words}"));
     }
     for held in [0..7, 0..0, 0..1] {
         fails(
-            ParallelLayer::new(Case::PLAIN.layer(device, held), ranks),
+            ParallelLayer::new(Case::PLAIN.layer(device, held), world.clone()),
             "expected each of 7 once, in order",
         );
     }
     fails(agree_on(ranks, "the input", is_odd_one), "the input: rank 0 has false, but rank 1 has true");
 }
 
-pub fn a_rank_that_fails<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
+pub fn a_rank_that_fails<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>) {
+    let ranks = &*world;
     let is_odd_one = ranks.rank() == 1;
     let loaded = if is_odd_one { Err(Error::new(ErrorKind::File, "load", "no file")) } else { Ok(()) };
     let error = agree(ranks, loaded).unwrap_err();
@@ -48,7 +52,7 @@ pub fn a_rank_that_fails<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
     );
 
     let [layer, other] = [0, 1].map(|seed| {
-        ParallelLayer::new(Case { seed, ..Case::PLAIN }.layer(device, ranks.share(7)), ranks).unwrap()
+        ParallelLayer::new(Case { seed, ..Case::PLAIN }.layer(device, ranks.share(7)), world.clone()).unwrap()
     });
     let x = Case::PLAIN.random(device, &[5, 24], 1.0, 9);
     let [narrow, half] = [(DType::F32, 23), (DType::BF16, 24)]
@@ -96,7 +100,7 @@ fn a_shard_is_checked_and_does_not_run_by_itself() {
         Layer::shard(zeros(&[256, 1]), Gate::softmax(top_k), gate_up, down, Activation::Relu, first_expert)
     };
     fails(ones(1, usize::MAX), "`down` has 256 experts, but `router` has 256");
-    fails(ParallelLayer::new(ones(256, 0).unwrap(), &SingleRank::new()), "above the limit of 255");
+    fails(ParallelLayer::new(ones(256, 0).unwrap(), Rc::new(SingleRank::new())), "above the limit of 255");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Transfers, random layers and checkpoints.
 
+use std::rc::Rc;
+
 use moe_core::{Backend, DType, Tensor, Weights};
 use moe_dist::{Collectives, ParallelLayer, Ranks};
 use moe_models::TensorFile;
@@ -57,10 +59,11 @@ pub const CASES: [Case; 8] = [
     },
 ];
 
-pub fn random_layers<B: Backend>(device: &B, ranks: &dyn Collectives<B>, cases: &[Case]) {
+pub fn random_layers<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>, cases: &[Case]) {
+    let ranks = &*world;
     for case in cases {
         let (name, shard) = (format!("{case:?}"), case.layer(device, ranks.share(case.experts)));
-        let parallel = ParallelLayer::new(shard, ranks).unwrap();
+        let parallel = ParallelLayer::new(shard, world.clone()).unwrap();
         let pair = Pair { name, whole: case.layer(device, 0..case.experts), parallel, ranks };
         let on_last_rank = if ranks.rank() + 1 == ranks.size() { 0..9 } else { 0..0 };
         for (tokens, own) in [(601, ranks.share(601)), (9, on_last_rank), (1, ranks.share(1)), (0, 0..0)] {
@@ -75,7 +78,8 @@ pub fn random_layers<B: Backend>(device: &B, ranks: &dyn Collectives<B>, cases: 
 }
 
 /// Each rank takes whole sequences, as Switch needs.
-pub fn checkpoints<B: Backend>(device: &B, ranks: &dyn Collectives<B>, names: &[String]) {
+pub fn checkpoints<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>, names: &[String]) {
+    let ranks = &*world;
     for name in names {
         let checkpoint = checkpoint(name);
         let (layer, experts) = (checkpoint.summary().moe_layers[0], checkpoint.summary().experts);
@@ -91,7 +95,8 @@ pub fn checkpoints<B: Backend>(device: &B, ranks: &dyn Collectives<B>, names: &[
                 _ => unreachable!(),
             };
             assert_eq!(loaded.shape()[0], held.len());
-            let (whole, parallel) = (checkpoint.load(device, layer, None), ParallelLayer::new(shard, ranks));
+            let (whole, parallel) =
+                (checkpoint.load(device, layer, None), ParallelLayer::new(shard, world.clone()));
             let pair = Pair { name: name.clone(), whole: whole.unwrap(), parallel: parallel.unwrap(), ranks };
             pair.check(&x, &dy, ranks.share(x.shape()[0]));
         }

@@ -67,8 +67,8 @@ _forward.differentiate(_keep, _through)
 
 def experts(
     x: Tensor,
-    ids: Tensor,
     weights: Tensor,
+    ids: Tensor,
     gate_up: Tensor,
     down: Tensor,
     *,
@@ -78,7 +78,7 @@ def experts(
     limit: float = 7.0,
     alpha: float = 1.702,
 ) -> Tensor:
-    """For each token of `x` [T, H], the sum of its experts' outputs times their `weights`. `ids` and those are [T, K].
+    """For each token of `x` [T, H], the sum of its experts' outputs times their `weights`. Those and `ids` are [T, K].
 
     `gate_up` is [E, 2I, H], gate rows first, and `down` is [E, H, I]. An id outside `0..E` adds nothing.
     `activation` is "swiglu", "geglu", "geglu_tanh", or GPT-OSS's "clamped_swiglu" with `limit` and `alpha`.

@@ -5,10 +5,12 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _native
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
+Function = TypeVar("Function", bound=Callable[..., object])
 # Autograd's context, whose attributes are whatever an op keeps.
 Context = Any
 
@@ -72,18 +74,30 @@ class Op(Generic[Result]):
         self.with_gradients = function.apply
 
     def __call__(self, *arguments: object) -> Result:
-        if torch.compiler.is_compiling() or _is_watched():
+        if torch.compiler.is_compiling():
             return self.registered(*arguments)
+        # torch would take a missing rule for a tangent of zero.
+        if forward_ad._current_level >= 0:
+            raise RuntimeError(f"moekit::{self.name} has no forward-mode derivative")
+        if _is_watched():
+            return self._dispatch(arguments)
         # On plain tensors the dispatcher would add nothing but its own time, which is more than all of ours.
         needs_gradients = False
         for argument in arguments:
             if isinstance(argument, Tensor):
                 if type(argument) not in _PLAIN or argument.is_meta or argument.is_neg():
-                    return self.registered(*arguments)
+                    return self._dispatch(arguments)
                 needs_gradients = needs_gradients or argument.requires_grad
         if needs_gradients and torch.is_grad_enabled():
             return self.with_gradients(*arguments)
         return self.compute(*arguments)
+
+    def _dispatch(self, arguments: tuple[object, ...]) -> Result:
+        """The dispatcher only warns of a gradient that an op lacks."""
+        if self.with_gradients == self._refuse_gradients and torch.is_grad_enabled():
+            if any(isinstance(argument, Tensor) and argument.requires_grad for argument in arguments):
+                self._refuse_gradients()
+        return self.registered(*arguments)
 
     def _name_unreadable(self, arguments: tuple[object, ...]) -> None:
         """The native side does not know whose tensor it could not read, and may have met our output first."""
@@ -112,6 +126,12 @@ def _is_watched() -> bool:
         or torch._C._get_tracing_state()
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compile` breaks its graph here, and runs `function` as it is."""
+    disable: Callable[[Function], Function] = torch.compiler.disable
+    return disable(function)
 
 
 def expect_axes(count: int, **tensors: Tensor) -> None:

@@ -14,7 +14,8 @@ _GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 class MoE(torch.nn.Module):
     """A router and its experts, from [..., hidden] to the same shape. The norm and the residual are outside it.
 
-    Its parameters are `router` [E, H], `gate_up` and `down`. See `top_k` and `experts` for the settings.
+    Its parameters are `router` [E, H], `gate_up` and `down`. `activation` is that of `moekit.experts`, and `score`,
+    `renormalize` and `scale` are those of `moekit.top_k`.
     """
 
     def __init__(
@@ -26,7 +27,7 @@ class MoE(torch.nn.Module):
         *,
         activation: str = "swiglu",
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool = False,
         scale: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -62,7 +63,7 @@ class MoE(torch.nn.Module):
         logits = linear(tokens, router)
         weights, ids = top_k(logits, self.top_k, score=self.score, renormalize=self.renormalize, scale=self.scale)
         return (
-            experts(tokens, ids, weights, self.gate_up, self.down, activation=self.activation).view(x.shape),
+            experts(tokens, weights, ids, self.gate_up, self.down, activation=self.activation).view(x.shape),
             logits,
             ids,
         )

@@ -55,8 +55,8 @@ def _forward(module: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_
     if activation := _fused_activation(module):
         out = experts(
             hidden_states,
-            top_k_index,
             top_k_weights,
+            top_k_index,
             first,
             second,
             activation=activation,

@@ -104,7 +104,7 @@ impl<B: SparseBackend> Attention<B> {
         let [queries, keys, values] = self.check(check, [queries.into(), keys.into(), values.into()])?;
         let axes = [("queries", Some(queries.shape()[2])), ("width", Some(values.shape()[3]))];
         let gradient =
-            check.dense("gradient", gradient.into(), &self.pattern, Some(values.shape()[0]), axes)?;
+            self.pattern.check_dense(check, "gradient", gradient.into(), Some(values.shape()[0]), axes)?;
 
         let of_probabilities = sampled_product(device, [gradient, values], &self.pattern, DType::F32)?;
         SparseView::alike(check, [("self", &of_probabilities.view()), ("probabilities", &probabilities)])?;
@@ -121,13 +121,14 @@ impl<B: SparseBackend> Attention<B> {
     fn check<'a>(&self, check: Check, [queries, keys, values]: [View<'a, B>; 3]) -> Result<[View<'a, B>; 3]> {
         let (pattern, [rows, columns]) = (&self.pattern, self.pattern.matrix_shape().map(Some));
         let queries =
-            check.dense("queries", queries, pattern, None, [("queries", rows), ("inputs", None)])?;
+            pattern.check_dense(check, "queries", queries, None, [("queries", rows), ("inputs", None)])?;
         let (batch, inputs) = (Some(queries.shape()[0]), Some(queries.shape()[3]));
-        let keys = check.dense("keys", keys, pattern, batch, [("keys", columns), ("inputs", inputs)])?;
+        let keys =
+            pattern.check_dense(check, "keys", keys, batch, [("keys", columns), ("inputs", inputs)])?;
         Ok([
             queries,
             keys,
-            check.dense("values", values, pattern, batch, [("keys", columns), ("width", None)])?,
+            pattern.check_dense(check, "values", values, batch, [("keys", columns), ("width", None)])?,
         ])
     }
 

@@ -17,7 +17,7 @@ impl<B: Backend> Pattern<B> {
     /// A block of `block` by `block` wherever `layout`, `[C, M / block, N / block]` of any dtype, is not zero.
     pub fn from_layout<'a>(device: &B, layout: impl Into<View<'a, B>>, block: usize) -> Result<Self> {
         let (layout, format) = (layout.into(), Format::Blocks(block));
-        CHECK.shape("layout", layout.shape(), &[("heads", None), ("rows", None), ("columns", None)])?;
+        CHECK.axes("layout", layout.shape(), &[("heads", None), ("rows", None), ("columns", None)])?;
         let (shape, block) = (layout.shape(), format.checked_block()?);
         let shape = [shape[0], shape[1].saturating_mul(block), shape[2].saturating_mul(block)];
         Self::covering(device, layout, Grid::new(format, "layout", &shape)?, 1)

@@ -21,7 +21,7 @@ impl Grid {
     /// From the shape in elements of the argument `name`: `[M, N]`, or for blocks `[C, M, N]`.
     pub fn new(format: Format, name: &str, shape: &[usize]) -> Result<Self> {
         let axes = [("heads", None), ("rows", None), ("columns", None)];
-        CHECK.shape(name, shape, &axes[usize::from(format == Format::Csr)..])?;
+        CHECK.axes(name, shape, &axes[usize::from(format == Format::Csr)..])?;
         let (block, last) = (format.checked_block()?, shape.len() - 1);
         CHECK.that(shape[last - 1..].iter().all(|extent| extent.is_multiple_of(block)), || {
             format!("`{name}` has shape {shape:?}, which is not whole blocks of {block}")
@@ -30,7 +30,7 @@ impl Grid {
         let grid = Self { format, heads, rows: shape[last - 1] / block, columns: shape[last] / block };
         CHECK.extent(
             "heads times rows or columns of blocks",
-            heads.checked_mul(grid.rows.max(grid.columns)),
+            heads.saturating_mul(grid.rows.max(grid.columns)),
         )?;
         Ok(grid)
     }
@@ -62,8 +62,8 @@ impl Structure {
         offsets: &[I],
         columns: &[I],
     ) -> Result<Self> {
-        CHECK.shape("offsets", &[offsets.len()], &[("rows + 1", Some(grid.lines() + 1))])?;
-        let entries = CHECK.extent("the length of `columns`", Some(columns.len()))?;
+        CHECK.axes("offsets", &[offsets.len()], &[("rows + 1", Some(grid.lines() + 1))])?;
+        let entries = CHECK.extent("the length of `columns`", columns.len())?;
         let number = |value: I| value.try_into().unwrap_or(usize::MAX);
         let mut own = Self { grid, offsets: zeros(offsets.len())?, columns: zeros(entries)? };
         CHECK.that(number(offsets[0]) == 0, || {
@@ -105,7 +105,7 @@ impl Structure {
         let (mut offsets, mut entries) = (zeros(grid.lines() + 1)?, 0usize);
         for (line, end) in offsets[1..].iter_mut().enumerate() {
             let length: usize = runs_of(line).into_iter().map(|run| run.len()).sum();
-            entries = CHECK.extent("the number of entries", entries.checked_add(length))?;
+            entries = CHECK.extent("the number of entries", usize::saturating_add(entries, length))?;
             *end = entries as i32;
         }
         let mut columns = zeros(entries)?;
@@ -117,7 +117,7 @@ impl Structure {
     /// Also returns the position in `coordinates` of each entry.
     pub fn from_coordinates(shape: [usize; 2], coordinates: &[[usize; 2]]) -> Result<(Self, Vec<i32>)> {
         let grid = Grid::new(Format::Csr, "shape", &shape)?;
-        CHECK.extent("the length of `coordinates`", Some(coordinates.len()))?;
+        CHECK.extent("the length of `coordinates`", coordinates.len())?;
         if let Some([row, column]) =
             coordinates.iter().find(|place| place[0] >= shape[0] || place[1] >= shape[1])
         {

@@ -1,6 +1,6 @@
 //! The block-diagonal pattern of a layer's experts.
 
-use moe_core::{Backend, DType, Result, View, convert};
+use moe_core::{Backend, DType, Result, View};
 
 use super::{CHECK, Format, Grid, Pattern, Structure};
 
@@ -18,17 +18,15 @@ impl<B: Backend> Pattern<B> {
         columns: usize,
     ) -> Result<Self> {
         let (bins, format) = (padded_bins.into(), Format::Blocks(block));
-        CHECK.shape("padded_bins", bins.shape(), &[("experts", None)])?;
+        CHECK.axes("padded_bins", bins.shape(), &[("experts", None)])?;
         let ends: Vec<i64> = match bins.dtype() {
-            DType::I32 => {
-                convert(device, bins, DType::I32)?.to_vec::<i32>()?.into_iter().map(i64::from).collect()
-            }
-            DType::I64 => convert(device, bins, DType::I64)?.to_vec()?,
+            DType::I32 => bins.to_vec::<i32>(device)?.into_iter().map(i64::from).collect(),
+            DType::I64 => bins.to_vec(device)?,
             dtype => return Err(CHECK.error(format!("`padded_bins` is {dtype}, expected i32 or i64"))),
         };
         let block = format.checked_block()?;
-        let height = CHECK.extent("`rows` times `block`", rows.checked_mul(block))?;
-        let width = columns.checked_mul(block).and_then(|width| width.checked_mul(ends.len()));
+        let height = CHECK.extent("`rows` times `block`", rows.saturating_mul(block))?;
+        let width = columns.saturating_mul(block).saturating_mul(ends.len());
         let width = CHECK.extent("`columns` times `block` times the experts", width)?;
         for (expert, (&start, &end)) in [0].iter().chain(&ends).zip(&ends).enumerate() {
             CHECK.that((start..=height as i64).contains(&end) && end % block as i64 == 0, || {

@@ -126,7 +126,7 @@ impl Case for Layer {
         layer.forward_into(junk()?.view_mut(), junk()?.view(), &mut workspace)?;
         let [out] = run_twice(device, [output], |[out]| layer.forward_into(out, x.view(), &mut workspace))?;
         expect_equal("expert_ids", &download(device, workspace.expert_ids())?, &ids.mapv(|id| id as f64))?;
-        let own_weights = download(device, workspace.expert_weights())?;
+        let own_weights = download(device, workspace.routing_weights())?;
         let slack = weights * (2.0 * FUNCTION_ERROR + sum_error(experts));
         expect_close("expert_weights", DType::F32, &own_weights, weights, &slack)?;
         expect_plan(device, workspace.routing(), plan)?;
@@ -210,7 +210,7 @@ impl Layer {
         [gradient, of_loss, kept]: [&Array2<f64>; 3],
     ) -> Outcome<Vec<Expected>> {
         let [tokens, _, _, experts] = self.sizes;
-        let weights = download(device, tape.expert_weights())?.into_dimensionality()?;
+        let weights = download(device, tape.routing_weights())?.into_dimensionality()?;
         let ([of_x, of_weights], parameters) = operands.gradients(gradient, kept, &weights, plan)?;
         let of_logits = through_top_k(&of_weights, logits, ids, self.gate)?
             .plus(&Bounded::exact(of_loss), ids.ncols())

@@ -225,11 +225,16 @@ impl Matmul {
             }
             Ok(out.into_dyn())
         };
-        let with_bias = placed_bias.as_ref().map_or(options, |bias| options.bias(bias.view()));
+        let with_selection_bias = placed_bias.as_ref().map_or(options, |bias| options.bias(bias.view()));
         check("out", (of_out, at_out), self.inputs, &written, &forward, &|out| match groups {
-            Some(groups) => {
-                grouped_matmul_into(device, out, placed_x.view(), placed_weights.view(), groups, with_bias)
-            }
+            Some(groups) => grouped_matmul_into(
+                device,
+                out,
+                placed_x.view(),
+                placed_weights.view(),
+                groups,
+                with_selection_bias,
+            ),
             None => linear_into(device, out, placed_x.view(), placed_weights.view().select(0)?),
         })?;
         let Some(groups) = groups else { return Ok(()) };

@@ -38,9 +38,9 @@ impl Case for Quantize {
         };
         vec![
             ("no_tokens", case(0, 256, Granularity::Tensor, DType::BF16)),
-            ("one_block", case(1, 128, Granularity::Blocks, DType::F32)),
-            ("partial_block", case(40, 2200, Granularity::Blocks, DType::BF16)),
-            ("partial_block_f32", case(40, 1100, Granularity::Blocks, DType::F32)),
+            ("one_block", case(1, 128, Granularity::RowBlocks, DType::F32)),
+            ("partial_block", case(40, 2200, Granularity::RowBlocks, DType::BF16)),
+            ("partial_block_f32", case(40, 1100, Granularity::RowBlocks, DType::F32)),
             ("many_tokens", case(20_000, 16, Granularity::Tensor, DType::F16)),
         ]
     }
@@ -50,7 +50,7 @@ impl Case for Quantize {
         (
             Plan::up_to(24, 3, 4),
             extent(700),
-            select(&[Granularity::Tensor, Granularity::Blocks]),
+            select(&[Granularity::Tensor, Granularity::RowBlocks]),
             dtypes,
             Placement::strategy(),
         )

@@ -97,8 +97,9 @@ impl Case for TopK {
         let shape = [self.tokens, rule.top_k];
         let outputs = [(DType::I32, &shape[..], of_ids), (DType::F32, &shape[..], of_weights)];
         let [ids, weights] = run_twice(device, outputs, |[ids, weights]| {
-            let gate: BiasedGate<'_, B> =
-                placed_bias.as_ref().map_or(self.gate.into(), |bias| self.gate.with_bias(bias.view()));
+            let gate: BiasedGate<'_, B> = placed_bias
+                .as_ref()
+                .map_or(self.gate.into(), |bias| self.gate.with_selection_bias(bias.view()));
             top_k_into(device, ids, weights, placed_logits.view(), gate)
         })?;
 

@@ -61,7 +61,7 @@ fn fp8_saturates<B: Backend>(device: &B) -> Outcome {
 
 fn fp8_scales_are_finite<B: Backend>(device: &B) -> Outcome {
     let x = matrix(device, F32, 3, &[0.0, 0.0, 1e-37, 0.0, INFINITY, -896.0])?;
-    let blocks = moe_core::quantize(device, &x, F8E4M3, Granularity::Blocks)?;
+    let blocks = moe_core::quantize(device, &x, F8E4M3, Granularity::RowBlocks)?;
     let scales = blocks.scales.to_vec::<f32>()?;
     if scales != [f32::MIN_POSITIVE, f32::MIN_POSITIVE, 2.0] {
         return Err(format!("the scales are {scales:?}").into());

@@ -67,7 +67,7 @@ fn strided_logits<B: Backend>(device: &B) -> Outcome {
 
 fn group_mask<B: Backend>(device: &B) -> Outcome {
     let bias = upload(device, F32, &[-1.0, -1.1, -2.0, -2.0], &[4])?;
-    let gate = Gate::sigmoid(2).groups(2, 1, GroupScore::BestTwo).with_bias(&bias);
+    let gate = Gate::sigmoid(2).groups(2, 1, GroupScore::BestTwo).with_selection_bias(&bias);
     expect(device, &moe_core::top_k(device, &matrix(device, F32, 1, &[0.0; 4])?, gate)?.experts, &[0.0, 1.0])
 }
 
@@ -76,7 +76,7 @@ fn bias_is_not_in_the_weights<B: Backend>(device: &B) -> Outcome {
     let top = moe_core::top_k(
         device,
         &matrix(device, F32, 1, &[0.0; 3])?,
-        Gate::sigmoid(2).renormalize().with_bias(&bias),
+        Gate::sigmoid(2).renormalize().with_selection_bias(&bias),
     )?;
     expect(device, &top.experts, &[2.0, 1.0])?;
     expect(device, &top.weights, &[0.5, 0.5])

@@ -24,7 +24,7 @@ pub fn routing<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (gate, spec) = (Gate::softmax(top_k), RoutingSpec::new(experts));
     trial.set('C', experts);
     trial.op("top_k", [], [(WIDE, "aC"), (F32, "C")], |[], [logits, bias]| {
-        moe_core::top_k(device, logits, gate.with_bias(bias)).map(drop)
+        moe_core::top_k(device, logits, gate.with_selection_bias(bias)).map(drop)
     })?;
     trial.op("top_k_into", [(I32, "AK"), (F32, "AK")], [(WIDE, "Ac")], |[ids, weights], [logits]| {
         top_k_into(device, ids, weights, logits, gate)
@@ -124,7 +124,7 @@ pub fn permute<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
         convert_into(device, out, x.scaled_by(scales))
     })?;
     trial.op("quantize", [], [(WIDE, "ab")], |[], [x]| {
-        quantize(device, x, DType::F8E4M3, Granularity::Blocks).map(drop)
+        quantize(device, x, DType::F8E4M3, Granularity::RowBlocks).map(drop)
     })?;
     let outputs = [(&[DType::F8E4M3, DType::F8E5M2][..], "AB"), (F32, "AO")];
     trial.op("quantize_into", outputs, [(WIDE, "AB")], |[values, scales], [x]| {

@@ -75,7 +75,10 @@ fn bad_top_k<B: Backend>(device: &B) -> Outcome {
     let gate = Gate::softmax(2);
     expect_refusal(top_k(device, &zeros(I32, &[3, 6])?, gate), "`logits` is i32")?;
     expect_refusal(top_k(device, &zeros(F32, &[6])?, gate), "`logits` has shape [6]")?;
-    expect_refusal(top_k(device, &logits, gate.with_bias(&zeros(F32, &[5])?)), "`bias` has shape [5]")?;
+    expect_refusal(
+        top_k(device, &logits, gate.with_selection_bias(&zeros(F32, &[5])?)),
+        "`bias` has shape [5]",
+    )?;
     refuses(device, &[3, 2], "`experts` is f32", |out| {
         top_k_into(device, &mut zeros(F32, &[3, 2])?, out, &logits, gate)
     })

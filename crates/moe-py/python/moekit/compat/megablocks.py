@@ -1,13 +1,14 @@
 """`megablocks.ops`. `bins` are inclusive ends, and `indices[i]` is the pair at sorted position `i`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _index, _permute
-from .._library import expect_axes, expect_count
+from .._library import expect_axes, expect_count, uncompiled
 
 __all__ = [
     "binned_gather",
@@ -18,11 +19,13 @@ __all__ = [
     "inclusive_cumsum",
     "padded_gather",
     "padded_scatter",
+    "repeat",
     "replicate",
     "replicate_backward",
     "round_up",
     "scatter",
     "sort",
+    "sum",
     "topology",
 ]
 
@@ -40,6 +43,14 @@ def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each of `0..max_val` occurs along the last axis, as int32."""
     expect_count(max_val=max_val)
     return _index.histogram(x, max_val)
+
+
+def repeat(x: Tensor, tiling: Sequence[int]) -> Tensor:
+    return x if all(count == 1 for count in tiling) else x.repeat(*tiling)
+
+
+def sum(x: Tensor, dim: int = 0) -> Tensor:
+    return x.squeeze(dim) if x.shape[dim] == 1 else x.sum(dim)
 
 
 def _cumsum(x: Tensor, dim: int, inclusive: bool) -> Tensor:
@@ -117,10 +128,13 @@ def scatter(x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None,
     return _scatter(x, weights, _routing(indices, bins, top_k))
 
 
+# These wait for the GPU, so they must stay out of a CUDA graph.
+@uncompiled
 def padded_gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int) -> Tensor:
     return _gather(x, _padded(indices, bins, padded_bins, top_k))
 
 
+@uncompiled
 def padded_scatter(
     x: Tensor, indices: Tensor, bin_ids: Tensor, weights: Tensor | None, bins: Tensor, padded_bins: Tensor, top_k: int
 ) -> Tensor:

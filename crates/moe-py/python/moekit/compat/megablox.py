@@ -1,4 +1,4 @@
-"""JAX's megablox, on torch tensors. `tiling` is accepted and ignored: the kernels choose their own."""
+"""JAX's megablox, on torch tensors. `tiling` and `interpret` are accepted and ignored."""
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ def gmm(
     group_offset: int | Tensor | None = None,
     existing_out: Tensor | None = None,
     transpose_rhs: bool = False,
+    interpret: bool = False,
 ) -> Tensor:
     """`lhs[rows of g] @ rhs[g - group_offset]`, for `lhs` [M, K] and `rhs` [G, K, N], or [G, N, K] if transposed.
 
@@ -38,6 +39,7 @@ def tgmm(
     group_offset: int | Tensor | None = None,
     num_actual_groups: int | None = None,
     existing_out: Tensor | None = None,
+    interpret: bool = False,
 ) -> Tensor:
     """[num_actual_groups, K, N]: `lhs[:, rows of g] @ rhs[rows of g]` for `lhs` [K, M], plus `existing_out`."""
     expect_axes(2, lhs=lhs, rhs=rhs)

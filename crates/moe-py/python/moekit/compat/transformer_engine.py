@@ -1,6 +1,7 @@
 """TransformerEngine's permutations. For an index map, entry `k * T + t` of a `row_id_map` is that pair's row or -1.
 For a mask it is entry `[t, e]`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -80,11 +81,11 @@ def moe_unpermute(
     expect_axes(2, inp=inp)
     expect_axes(2 if _is_mask(map_type) else 1, row_id_map=row_id_map)
     if map_type == "index":
-        tokens = (merging_probs.shape if merging_probs is not None else restore_shape or row_id_map.shape)[0]
+        tokens = math.prod(restore_shape[:-1]) if restore_shape else row_id_map.shape[0]
         top_k = max(row_id_map.shape[0] // tokens if tokens else 0, 1)
         if merging_probs is not None:
             expect_axes(2, merging_probs=merging_probs)
-            top_k = merging_probs.shape[1]
+            tokens, top_k = merging_probs.shape
         if tokens * top_k != row_id_map.shape[0]:
             raise ValueError(f"`row_id_map` has {row_id_map.shape[0]} entries, not {top_k} for each of {tokens} tokens")
         row_id_map = row_id_map.reshape(top_k, tokens).T

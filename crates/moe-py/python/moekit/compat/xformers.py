@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _sparse
-from .._library import expect_axes
+from .._library import expect_axes, uncompiled
 from .._sparse import Pattern
 
 __all__ = ["BlockSparseTensor", "SparseCSRTensor", "masked_matmul"]
@@ -46,7 +46,9 @@ class _SparseTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, object]) -> "_SparseTensor":
         return self._with(self._stored.__deepcopy__(memo))
 
+    # The compiler cannot follow the pattern, and would take the result for a dense tensor.
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> object:
@@ -57,7 +59,11 @@ class _SparseTensor(Tensor):
         if handler := _HANDLERS.get(name):
             return handler(*args, **kwargs)
         if name in _OF_VALUES:
-            return args[0]._with(getattr(args[0]._stored, name)(*args[1:], **kwargs))
+            first, *others = (value._stored if isinstance(value, _SparseTensor) else value for value in args)
+            result = getattr(first, name)(*others, **kwargs)
+            return args[0]._with(result) if isinstance(args[0], _SparseTensor) else result
+        if name in _ON_STORAGE:
+            raise RuntimeError(f"{cls.__name__} does not support {name}; use `values()` or `to_dense()`")
         # The wrapper itself answers for its shape, dtype and device.
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
@@ -102,6 +108,7 @@ class BlockSparseTensor(_SparseTensor):
 torch.serialization.add_safe_globals([_wrap, Pattern, SparseCSRTensor, BlockSparseTensor])
 
 
+@uncompiled
 def masked_matmul(a: Tensor, b: Tensor, mask: Tensor | None = None) -> Tensor:
     """`a @ b` at the entries of a sparse `mask`. A dense one gives -inf where it is false, or is added."""
     if isinstance(mask, _SparseTensor):
@@ -139,7 +146,7 @@ def _elementwise(operation: Callable[..., Tensor], takes_numbers: bool) -> Calla
                 raise ValueError("the operands have different patterns")
             return a._with(operation(a._stored, b._stored, **options))
         sparse, other = (b, a) if isinstance(b, _SparseTensor) and operation is torch.mul else (a, b)
-        is_number = isinstance(other, int | float) or (type(other) is Tensor and other.dim() == 0)
+        is_number = isinstance(other, int | float) or (isinstance(other, Tensor) and other.dim() == 0)
         if not (takes_numbers and is_number and isinstance(sparse, _SparseTensor)):
             raise ValueError("a sparse tensor can meet only one of the same pattern, or be scaled by a number")
         return sparse._with(operation(sparse._stored, other, **options))
@@ -193,8 +200,11 @@ _OF_VALUES = {
     "half",
     "neg",
     "requires_grad_",
+    "share_memory_",
     "to",
 }
+# These bypass the dispatcher, and would read the memory that the wrapper lacks.
+_ON_STORAGE = {"apply_", "map_", "map2_", "storage", "__dlpack__"}
 _HANDLERS: dict[str, Callable[..., object]] = {
     "values": lambda x: x._stored,
     "to_dense": _to_dense,
