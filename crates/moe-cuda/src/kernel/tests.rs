@@ -7,6 +7,8 @@ use crate::activation::Curve;
 use crate::arguments::PACKINGS;
 use crate::matmul::Form;
 
+const OTHER_CARDS: [u32; 5] = [75, 80, 89, 100, 120];
+
 /// Every activation.
 const FUNCTIONS: [(Curve, bool); 8] = [
     (Curve::Silu, true),
@@ -122,15 +124,15 @@ fn kernels(target: Target) -> Vec<Kernel> {
 #[test]
 #[ignore = "needs NVRTC 12.8 or later"]
 fn every_kernel_compiles() {
-    // The other cards have the kernels of sm_80, so a sample shows that NVRTC builds those for them.
-    compile(&[90, 75, 80], 1);
-    compile(&[89, 100, 120], 7);
+    // The other cards have no kernel that Hopper lacks, so a sample shows that NVRTC builds those for them.
+    compile(&[90], 1);
+    compile(&OTHER_CARDS, 7);
 }
 
 #[test]
 #[ignore = "needs NVRTC 12.8 or later, and minutes"]
-fn later_cards_compile_all_of_them() {
-    compile(&[89, 100, 120], 1);
+fn other_cards_compile_all_of_them() {
+    compile(&OTHER_CARDS, 1);
 }
 
 /// Every `step`-th kernel of these cards.

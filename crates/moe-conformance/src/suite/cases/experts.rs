@@ -78,7 +78,7 @@ impl Case for Experts {
             ("one_token", case(Plan::packed(1, 8, 32, Ids::InTurn), 256, 128, bf16)),
             ("one_expert_has_all", case(Plan::packed(1301, 2, 3, Ids::Same), 72, 136, f16)),
             ("long_groups", case(Plan::packed(1500, 4, 9, Ids::SomeInvalid), 136, 328, bf16)),
-            ("many_wide_tiles", case(Plan::packed(2300, 3, 7, Ids::Skewed), 72, 584, bf16)),
+            ("many_wide_tiles_slow", case(Plan::packed(2300, 3, 7, Ids::Skewed), 72, 584, bf16)),
             ("very_wide_slow", case(Plan::packed(1100, 2, 3, Ids::SomeInvalid), 24, 4104, bf16)),
             ("short_groups", case(Plan::packed(900, 4, 50, Ids::Skewed), 264, 136, f16)),
             ("long_reductions", case(Plan::packed(60, 2, 2, Ids::Uniform), 1096, 1032, bf16)),
