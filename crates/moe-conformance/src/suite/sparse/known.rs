@@ -22,7 +22,7 @@ pub fn all<B: SparseBackend>() -> Vec<Scenario<B>> {
         ("masked_softmax", masked_softmax),
         ("nan_outside_the_pattern", nan_outside_the_pattern),
         ("a_batch_shares_its_pattern", a_batch_shares_its_pattern),
-        ("a_million_rows_and_columns", a_million_rows_and_columns),
+        ("a_million_rows_and_columns_slow", a_million_rows_and_columns),
         ("a_billion_unused_columns", a_billion_unused_columns),
         ("topology", topology),
         ("experts_through_blocks", experts_through_blocks),
