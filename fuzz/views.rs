@@ -106,6 +106,10 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     if let Some(all) = offsets(view.layout()) {
         let expected: Vec<u8> =
             all.into_iter().flat_map(|offset| &memory[offset..][..dtype.size()]).copied().collect();
-        assert_eq!(convert(&Cpu::new(), view, dtype).unwrap().to_bytes().unwrap(), expected);
+        match convert(&Cpu::new(), view, dtype) {
+            Ok(copy) => assert_eq!(copy.to_bytes().unwrap(), expected),
+            // No element, but an axis so long that row-major strides would overflow.
+            Err(error) => assert!(expected.is_empty() && error.to_string().contains("address space")),
+        }
     }
 });

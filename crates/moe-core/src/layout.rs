@@ -265,6 +265,7 @@ mod tests {
     fn sizes_past_the_address_space_are_refused() {
         assert!(Layout::contiguous(DType::F32, &[usize::MAX, 2]).is_err());
         assert!(Layout::contiguous(DType::F32, &[usize::MAX, 0, usize::MAX]).is_err());
+        assert!(Layout::contiguous(DType::U8, &[0, 1 << 62, 0]).is_err());
         assert!(Layout::strided(DType::U8, &[2], &[usize::MAX], 0).is_err());
         assert!(Layout::strided(DType::U8, &[1], &[1], usize::MAX).is_err());
         assert!(layout(&[4], &[1]).narrow(0, usize::MAX, 2).is_err());
