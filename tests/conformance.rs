@@ -2,13 +2,13 @@
 
 use moe_conformance::Suite;
 use moekit::Cpu;
-use moekit::cpu::InstructionSet::{Avx2, Avx512, Avx512Bf16, Neon, NeonBf16, Portable};
+use moekit::cpu::InstructionSet::{Amx, Avx2, Avx512, Avx512Bf16, Neon, NeonBf16, Portable};
 
 fn main() {
     let own = if cfg!(target_arch = "aarch64") {
         vec![("cpu-neon", Neon), ("cpu-neon-bf16", NeonBf16)]
     } else {
-        vec![("cpu-avx2", Avx2), ("cpu-avx512", Avx512), ("cpu-avx512-bf16", Avx512Bf16)]
+        vec![("cpu-avx2", Avx2), ("cpu-avx512", Avx512), ("cpu-avx512-bf16", Avx512Bf16), ("cpu-amx", Amx)]
     };
     let sets = [("cpu-portable", Portable)].into_iter().chain(own);
     let cpus = sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set)));

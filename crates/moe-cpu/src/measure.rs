@@ -11,12 +11,13 @@ use crate::matmul::kernel::{MAX_STRIP, MAX_VECTORS};
 use crate::simd::{Simd, with_simd};
 
 const ROUNDS: usize = 1 << 22;
+/// As an f32 and as a pair of bf16 alike, an ordinary small number.
+const FACTOR: f32 = f32::from_bits(0x3c13_3c57);
 
 /// Returns the FLOPs done.
 #[inline(always)]
 fn spin<S: Simd, const PAIRS: bool>(simd: S) -> usize {
-    // As an f32 and as a pair of bf16 alike, an ordinary small number.
-    let factor = simd.splat(black_box(f32::from_bits(0x3c13_3c57)));
+    let factor = simd.splat(black_box(FACTOR));
     // As many sums as the micro-kernel has, which the compiler cannot know to be equal.
     let (mut sums, count) = ([factor; MAX_STRIP * MAX_VECTORS], S::STRIP * MAX_VECTORS);
     for sum in &mut sums[..count] {
@@ -36,8 +37,34 @@ fn spin<S: Simd, const PAIRS: bool>(simd: S) -> usize {
     (2 << u8::from(PAIRS)) * ROUNDS * count * S::LANES
 }
 
+/// # Safety
+/// The matrix unit must be available.
+#[cfg(target_arch = "x86_64")]
+unsafe fn spin_matrix_unit() -> usize {
+    use crate::simd::amx::{MatrixUnit, SIDE};
+    let factors = [FACTOR; SIDE * SIDE];
+    // SAFETY: the caller proves the unit, and `factors` fills a register.
+    unsafe {
+        let unit = MatrixUnit::configure();
+        unit.load::<4>(factors.as_ptr(), SIDE);
+        unit.load::<5>(factors.as_ptr(), SIDE);
+        for _ in 0..ROUNDS / 4 {
+            unit.multiply::<0, 4, 5>();
+            unit.multiply::<1, 4, 5>();
+            unit.multiply::<2, 4, 5>();
+            unit.multiply::<3, 4, 5>();
+        }
+    }
+    4 * ROUNDS * SIDE.pow(3)
+}
+
 #[inline(always)]
 fn spin_on<S: Simd>(simd: S, dtype: DType) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if simd.has_matrix_unit() && dtype == DType::BF16 {
+        // SAFETY: just checked.
+        return unsafe { spin_matrix_unit() };
+    }
     if S::HAS_PAIRS && dtype == DType::BF16 { spin::<S, true>(simd) } else { spin::<S, false>(simd) }
 }
 

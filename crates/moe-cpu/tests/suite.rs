@@ -8,7 +8,7 @@ fn main() {
     let own = if cfg!(target_arch = "aarch64") {
         vec![("neon", Neon), ("neon-bf16", NeonBf16)]
     } else {
-        vec![("avx2", Avx2), ("avx512", Avx512), ("avx512-bf16", Avx512Bf16)]
+        vec![("avx2", Avx2), ("avx512", Avx512), ("avx512-bf16", Avx512Bf16), ("amx", Amx)]
     };
     let sets = own.into_iter().chain([("portable", Portable)]);
     moe_conformance::run(sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set))));

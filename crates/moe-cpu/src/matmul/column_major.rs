@@ -27,7 +27,8 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
     let words = x.inputs().div_ceil(1 + usize::from(PAIRS));
     // Even blocks spare a short last one, whose sums would cost more to load than to add to.
     let blocks = words.div_ceil(BLOCK_WORDS).max(1);
-    let (block_words, panel_stride) = (words.div_ceil(blocks), PANEL_WORDS * S::LANES);
+    let (block_words, panel_stride) =
+        (words.div_ceil(blocks).next_multiple_of(S::LANES), PANEL_WORDS * S::LANES);
     // A row of sums has whole chunks for each half, and a cache line against aliasing.
     let (width, halves) = (outputs.len().next_multiple_of(CHUNK), product.halves());
     let (pitch, vectors) = (halves * width + 16, outputs.len().div_ceil(S::LANES));
@@ -66,21 +67,18 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
             if is_last {
                 lookahead = Lookahead::new(out.as_matrix(), [first, own.len()], columns);
             }
-            for (line, half) in
-                (0..own.len()).step_by(S::STRIP).flat_map(|line| (0..halves).map(move |half| (line, half)))
-            {
+            for half in 0..halves {
                 let operands = Operands {
-                    lines: lines.strip(line),
-                    step: lines.step,
                     words: span.len(),
                     panel: panel[half * width * PANEL_WORDS..].as_ptr(),
                     panel_stride,
-                    sums: sums[line * pitch + half * width..].as_mut_ptr(),
+                    vectors,
+                    sums: sums[half * width..].as_mut_ptr(),
                     sums_strides: [pitch, S::LANES],
                     accumulate: block > 0,
                 };
-                // SAFETY: the lines and the panel have the span's words, and a strip divides the lanes.
-                unsafe { multiply::<S, PAIRS>(simd, operands, vectors, &mut lookahead) };
+                // SAFETY: the lines and the panel have the span's words, and `sums` has a row for each lane.
+                unsafe { multiply::<S, PAIRS>(simd, (&lines, own.len()), operands, &mut lookahead) };
             }
             for (row, sums) in own.zip(sums.chunks_exact_mut(pitch)).filter(|_| is_last) {
                 // SAFETY: the caller's promise.

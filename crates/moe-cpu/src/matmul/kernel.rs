@@ -5,6 +5,7 @@
 //!
 //! Both operands are runs of 32-bit *words*: one f32, or with `PAIRS` two adjacent bf16.
 
+use super::words::Lines;
 use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, apart, prefetch};
@@ -15,14 +16,13 @@ const WORDS_PER_LINE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Operands {
-    /// `STRIP` lines of `words` words, at any alignment, and the distance from one word to the next.
-    pub lines: [*const f32; MAX_STRIP],
-    pub step: usize,
+    /// The words of each line: at most `BLOCK_WORDS`.
     pub words: usize,
-    /// For each vector, `[words][LANES]`, and the distance to the next.
+    /// For each of `vectors`, `[words][LANES]`, and the distance to the next.
     pub panel: *const f32,
     pub panel_stride: usize,
-    /// A vector for each line and each vector of the panel, and the distances to the next of those.
+    pub vectors: usize,
+    /// A vector for each of `LANES` lines and each vector of the panel, and the distances to the next of those.
     pub sums: *mut f32,
     pub sums_strides: [usize; 2],
     /// Whether to add to `sums` rather than replace them.
@@ -68,31 +68,41 @@ impl Lookahead {
     }
 }
 
-/// Multiplies `vectors` vectors of the panel.
+/// Multiplies the first `count` of `lines`, and perhaps more of them, by the panel.
 ///
 /// # Safety
 /// The operands must be valid as their fields describe, and `PAIRS` needs `S::HAS_PAIRS`.
 #[inline(always)]
 pub(crate) unsafe fn multiply<S: Simd, const PAIRS: bool>(
     simd: S,
-    mut operands: Operands,
-    mut vectors: usize,
+    (lines, count): (&Lines, usize),
+    operands: Operands,
     lookahead: &mut Lookahead,
 ) {
-    while vectors > 0 {
-        // One vector alone cannot hide the instruction's latency, so four go as two and two.
-        let taken = if vectors == 4 { 2 } else { vectors.min(MAX_VECTORS) };
-        // SAFETY: the caller's promise covers these `taken` vectors.
-        unsafe {
-            match taken {
-                1 => multiply_block::<S, PAIRS, 1>(simd, &operands, lookahead),
-                2 => multiply_block::<S, PAIRS, 2>(simd, &operands, lookahead),
-                _ => multiply_block::<S, PAIRS, 3>(simd, &operands, lookahead),
+    #[cfg(target_arch = "x86_64")]
+    if PAIRS && simd.has_matrix_unit() {
+        // SAFETY: the caller's promise.
+        return unsafe { super::matrix_unit::multiply(simd, lines, &operands, lookahead) };
+    }
+    for line in (0..count).step_by(S::STRIP) {
+        let strip = (std::array::from_fn(|offset| lines.starts[line + offset]), lines.step);
+        let mut rest =
+            Operands { sums: operands.sums.wrapping_add(line * operands.sums_strides[0]), ..operands };
+        while rest.vectors > 0 {
+            // One vector alone cannot hide the instruction's latency, so four go as two and two.
+            let taken = if rest.vectors == 4 { 2 } else { rest.vectors.min(MAX_VECTORS) };
+            // SAFETY: the caller's promise covers these `taken` vectors, and a strip divides the lanes.
+            unsafe {
+                match taken {
+                    1 => multiply_block::<S, PAIRS, 1>(simd, &strip, &rest, lookahead),
+                    2 => multiply_block::<S, PAIRS, 2>(simd, &strip, &rest, lookahead),
+                    _ => multiply_block::<S, PAIRS, 3>(simd, &strip, &rest, lookahead),
+                }
             }
+            rest.panel = rest.panel.wrapping_add(taken * rest.panel_stride);
+            rest.sums = rest.sums.wrapping_add(taken * rest.sums_strides[1]);
+            rest.vectors -= taken;
         }
-        operands.panel = operands.panel.wrapping_add(taken * operands.panel_stride);
-        operands.sums = operands.sums.wrapping_add(taken * operands.sums_strides[1]);
-        vectors -= taken;
     }
 }
 
@@ -100,11 +110,13 @@ pub(crate) unsafe fn multiply<S: Simd, const PAIRS: bool>(
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
 unsafe fn multiply_block<S: Simd, const PAIRS: bool, const VECTORS: usize>(
     simd: S,
+    strip: &([*const f32; MAX_STRIP], usize),
     operands: &Operands,
     lookahead: &mut Lookahead,
 ) {
     apart!(simd, {
-        let Operands { lines, step, words, panel, panel_stride, sums, sums_strides, accumulate } = *operands;
+        let (lines, step) = *strip;
+        let Operands { words, panel, panel_stride, sums, sums_strides, accumulate, .. } = *operands;
         let slot =
             |line: usize, vector: usize| sums.wrapping_add(line * sums_strides[0] + vector * sums_strides[1]);
         let (mut totals, mut upcoming) = ([[simd.splat(0.0); VECTORS]; MAX_STRIP], *lookahead);

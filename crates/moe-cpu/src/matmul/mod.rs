@@ -3,6 +3,8 @@
 mod bias_gradient;
 mod column_major;
 pub(crate) mod kernel;
+#[cfg(target_arch = "x86_64")]
+mod matrix_unit;
 mod narrow;
 pub(crate) mod operand;
 mod packed;

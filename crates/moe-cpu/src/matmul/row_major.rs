@@ -30,8 +30,8 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
     let (vectors, halves) = (tile.rows.len().div_ceil(S::LANES), product.halves());
     // The extra word keeps the vectors' streams out of each other's cache sets.
     let (panel_stride, sums_stride) = ((block_words + 1) * S::LANES, halves * CHUNK * S::LANES);
-    let lines_per_strip =
-        (tile.rows.len() * S::STRIP * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
+    let lines_per_pass =
+        (tile.rows.len() * S::LANES * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
     let (staging, buffer) = buffer.split_at_mut(STAGING);
     let (panel, all_sums) = buffer.split_at_mut(PANELS);
 
@@ -61,21 +61,18 @@ pub(super) unsafe fn compute<S: Simd, const PAIRS: bool>(
                 let lines = lines_of::<S, PAIRS>(simd, weights, row..row + count, span.clone(), staging);
                 let upcoming = S::LANES.min(tile.outputs.end - start - count);
                 let mut lookahead = Lookahead::new(&weights.matrix, [row + count, upcoming], columns);
-                for line in (0..count).step_by(S::STRIP) {
-                    let operands = Operands {
-                        lines: lines.strip(line),
-                        step: lines.step,
-                        words: span.len(),
-                        panel: panel.as_ptr(),
-                        panel_stride,
-                        sums: sums[(half * CHUNK + start + line - first) * S::LANES..].as_mut_ptr(),
-                        sums_strides: [S::LANES, sums_stride],
-                        accumulate: block > 0,
-                    };
-                    stores.iter_mut().for_each(|stores| stores.advance(lines_per_strip));
-                    // SAFETY: the lines and the panel have the span's words, and a strip divides the lanes.
-                    unsafe { multiply::<S, PAIRS>(simd, operands, vectors, &mut lookahead) };
-                }
+                let operands = Operands {
+                    words: span.len(),
+                    panel: panel.as_ptr(),
+                    panel_stride,
+                    vectors,
+                    sums: sums[(half * CHUNK + start - first) * S::LANES..].as_mut_ptr(),
+                    sums_strides: [S::LANES, sums_stride],
+                    accumulate: block > 0,
+                };
+                stores.iter_mut().for_each(|stores| stores.advance(lines_per_pass));
+                // SAFETY: the lines and the panel have the span's words, and the lanes divide a chunk.
+                unsafe { multiply::<S, PAIRS>(simd, (&lines, count), operands, &mut lookahead) };
             }
             if block + 1 == blocks {
                 for (sums, row) in sums.chunks_exact(sums_stride).zip(tile.rows.clone().step_by(S::LANES)) {

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use moe_core::DType;
 
-use super::kernel::MAX_STRIP;
 use super::operand::{Operand, Source};
 use crate::memory::CACHE_LINE;
 use crate::simd::{MAX_LANES, Simd, apart, prefetch};
@@ -18,7 +17,9 @@ const ROWS_AHEAD: usize = 8;
 
 /// `LANES` lines for the micro-kernel to broadcast.
 pub(crate) struct Lines {
-    starts: [*const f32; MAX_LANES],
+    /// At any alignment.
+    pub starts: [*const f32; MAX_LANES],
+    /// From one word to the next: 1, or else the lines lie along the lanes of a panel.
     pub step: usize,
 }
 
@@ -27,11 +28,6 @@ impl Lines {
     #[inline(always)]
     pub fn in_panel<S: Simd>(panel: &[f32]) -> Self {
         Self { starts: std::array::from_fn(|lane| panel.as_ptr().wrapping_add(lane)), step: S::LANES }
-    }
-
-    #[inline(always)]
-    pub fn strip(&self, first: usize) -> [*const f32; MAX_STRIP] {
-        std::array::from_fn(|line| self.starts[first + line])
     }
 }
 

@@ -3,11 +3,13 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{E2M1, MAX_LANES, Simd};
+use super::{E2M1, InstructionSet, MAX_LANES, Simd};
 use crate::floats::{LN_2_PARTS, LOWEST_EXPONENT};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512<const BF16: bool>(());
+pub(crate) struct Avx512<const BF16: bool> {
+    has_matrix_unit: bool,
+}
 
 pub(super) fn is_available() -> bool {
     super::avx2::is_available()
@@ -19,9 +21,9 @@ pub(super) fn is_available() -> bool {
 
 impl<const BF16: bool> Avx512<BF16> {
     /// # Safety
-    /// [`is_available`] must hold, and with `BF16` the processor must have that extension too.
-    pub unsafe fn assume() -> Self {
-        Self(())
+    /// `set` must be available and include AVX-512, and with `BF16` that extension too.
+    pub unsafe fn assume(set: InstructionSet) -> Self {
+        Self { has_matrix_unit: set == InstructionSet::Amx }
     }
 }
 
@@ -30,6 +32,11 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     const LANES: usize = 16;
     const STRIP: usize = 8;
     const HAS_PAIRS: bool = BF16;
+
+    #[inline(always)]
+    fn has_matrix_unit(self) -> bool {
+        BF16 && self.has_matrix_unit
+    }
 
     #[inline(always)]
     fn run<R>(self, body: impl FnOnce() -> R) -> R {

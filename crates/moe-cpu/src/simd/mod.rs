@@ -4,6 +4,8 @@
 //! each inside a function that enables the set's features, where the compiler also vectorises plain loops.
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -36,8 +38,13 @@ pub enum InstructionSet {
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
-    /// AVX-512 with the BF16 dot product, which doubles the rate of bf16 matmuls.
+    /// AVX-512 with the BF16 dot product, which doubles the rate of bf16 matmuls on AMD's processors.
     Avx512Bf16,
+    /// AVX-512 BF16 with Intel's matrix unit, on Linux.
+    ///
+    /// Looking for it asks Linux to let the whole process use it. From then on, a signal stack must have room for its
+    /// registers, as `AT_MINSIGSTKSZ` says.
+    Amx,
     /// NEON, on 64-bit Arm.
     Neon,
     /// NEON with the BF16 dot product.
@@ -46,7 +53,7 @@ pub enum InstructionSet {
 
 impl InstructionSet {
     pub(crate) fn best() -> Self {
-        [Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::NeonBf16, Self::Neon]
+        [Self::Amx, Self::Avx512Bf16, Self::Avx512, Self::Avx2, Self::NeonBf16, Self::Neon]
             .into_iter()
             .find(|set| set.is_available())
             .unwrap_or(Self::Portable)
@@ -61,6 +68,8 @@ impl InstructionSet {
             Self::Avx512 => avx512::is_available(),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Bf16 => avx512::is_available() && is_x86_feature_detected!("avx512bf16"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Amx => Self::Avx512Bf16.is_available() && amx::is_available(),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => neon::is_available(),
             #[cfg(target_arch = "aarch64")]
@@ -77,6 +86,7 @@ impl fmt::Display for InstructionSet {
             Self::Avx2 => "AVX2",
             Self::Avx512 => "AVX-512",
             Self::Avx512Bf16 => "AVX-512 BF16",
+            Self::Amx => "AMX",
             Self::Neon => "NEON",
             Self::NeonBf16 => "NEON BF16",
         })
@@ -92,6 +102,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const STRIP: usize;
     /// Whether [`dot_pairs`](Self::dot_pairs) exists.
     const HAS_PAIRS: bool = false;
+
+    /// Whether AMX may be used. It is known only at run time, so that other kernels are not compiled again for it.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn has_matrix_unit(self) -> bool {
+        false
+    }
 
     /// Calls `body` in a function with this set's features.
     fn run<R>(self, body: impl FnOnce() -> R) -> R;
@@ -259,10 +276,10 @@ macro_rules! with_simd {
         match $cpu.instructions {
             // SAFETY: a `Cpu` holds only a set that the processor has.
             #[cfg(target_arch = "x86_64")]
-            $crate::InstructionSet::Avx512Bf16 => with_simd!(@run unsafe { $crate::simd::Avx512::<true>::assume() }, $simd, $body),
+            set @ ($crate::InstructionSet::Avx512Bf16 | $crate::InstructionSet::Amx) => with_simd!(@run unsafe { $crate::simd::Avx512::<true>::assume(set) }, $simd, $body),
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
-            $crate::InstructionSet::Avx512 => with_simd!(@run unsafe { $crate::simd::Avx512::<false>::assume() }, $simd, $body),
+            set @ $crate::InstructionSet::Avx512 => with_simd!(@run unsafe { $crate::simd::Avx512::<false>::assume(set) }, $simd, $body),
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             $crate::InstructionSet::Avx2 => with_simd!(@run unsafe { $crate::simd::Avx2::assume() }, $simd, $body),

@@ -74,21 +74,18 @@ impl<S: Simd> Tile<'_, S> {
             for first in (0..self.block).step_by(S::LANES) {
                 let lines = row + first..row + first + S::LANES;
                 let lines = lines_of::<S, PAIRS>(self.simd, &left, lines, span.clone(), self.staging);
-                for line in (0..S::LANES).step_by(S::STRIP) {
-                    let operands = Operands {
-                        lines: lines.strip(line),
-                        step: lines.step,
-                        words: span.len(),
-                        panel: packed[start * S::LANES..].as_ptr(),
-                        panel_stride: self.pitch,
-                        sums: sums[(first + line) * PITCH..].as_mut_ptr(),
-                        sums_strides: [PITCH, S::LANES],
-                        accumulate: add || start > 0,
-                    };
-                    // SAFETY: `packed` and `sums` were checked to hold all the vectors, the rows have the span's
-                    // words, and a strip divides the lanes, which divide the block.
-                    unsafe { multiply::<S, PAIRS>(self.simd, operands, vectors, &mut self.lookahead) };
-                }
+                let operands = Operands {
+                    words: span.len(),
+                    panel: packed[start * S::LANES..].as_ptr(),
+                    panel_stride: self.pitch,
+                    vectors,
+                    sums: sums[first * PITCH..].as_mut_ptr(),
+                    sums_strides: [PITCH, S::LANES],
+                    accumulate: add || start > 0,
+                };
+                // SAFETY: `packed` and `sums` were checked to hold all the vectors, the rows have the span's words,
+                // and the lanes divide the block.
+                unsafe { multiply::<S, PAIRS>(self.simd, (&lines, S::LANES), operands, &mut self.lookahead) };
             }
         }
     }

@@ -52,11 +52,13 @@ macro_rules! vector {
 /// No other thread may use the tile's part of the output.
 pub(super) unsafe fn try_compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) -> bool {
     let (x, Some(packed)) = (&product.x, &product.weights.packed) else { return false };
-    if cpu.instructions != InstructionSet::Avx512Bf16 || x.matrix.dtype != DType::BF16 {
+    if !matches!(cpu.instructions, InstructionSet::Avx512Bf16 | InstructionSet::Amx)
+        || x.matrix.dtype != DType::BF16
+    {
         return false;
     }
     // SAFETY: a `Cpu` holds only a set that the processor has.
-    let simd = unsafe { Set::assume() };
+    let simd = unsafe { Set::assume(cpu.instructions) };
     let mut largest = 0;
     apart!(
         simd,
