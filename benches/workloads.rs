@@ -32,7 +32,13 @@ fn all_devices(criterion: &mut Criterion) {
     #[cfg(feature = "cuda")]
     match moekit::Cuda::new(0) {
         Ok(cuda) => register(criterion, "cuda", &cuda),
-        Err(error) => eprintln!("no GPU benchmarks: {error}"),
+        Err(error) => eprintln!("no CUDA benchmarks: {error}"),
+    }
+    #[cfg(feature = "wgpu")]
+    match moekit::Wgpu::new() {
+        Ok(wgpu) if wgpu.is_software() => eprintln!("no wgpu benchmarks: the adapter runs in software"),
+        Ok(wgpu) => register(criterion, "wgpu", &wgpu),
+        Err(error) => eprintln!("no wgpu benchmarks: {error}"),
     }
 }
 

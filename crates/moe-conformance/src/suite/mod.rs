@@ -18,7 +18,8 @@ mod transformer_engine;
 use std::env;
 use std::fmt::Debug;
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
+use moe_core::{Error, ErrorKind};
 use moe_sparse::SparseBackend;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
@@ -123,7 +124,7 @@ impl Suite {
         test: impl FnOnce(&B) -> Outcome + Send + 'static,
     ) {
         let (device, name) = (device.clone(), format!("{}::{family}::{name}", self.name));
-        let ignored = name.ends_with("_slow").then(|| "large".to_string());
+        let ignored = is_large(&name).then(|| "large".to_string());
         self.tests.push(Test { name, ignored, run: Box::new(move || test(&device)) });
     }
 
@@ -153,6 +154,19 @@ impl Suite {
     }
 }
 
+fn is_large(name: &str) -> bool {
+    name.ends_with("_slow")
+}
+
+/// A large test that the device has no room for shows as ignored, with the device's refusal.
+fn complete(outcome: Outcome, is_large: bool) -> Outcome<Completion> {
+    let Err(error) = outcome else { return Ok(Completion::Completed) };
+    match error.downcast_ref().map(Error::kind) {
+        Some(ErrorKind::OutOfMemory) if is_large => Ok(Completion::ignored_with(error)),
+        _ => Err(error),
+    }
+}
+
 fn setting(name: &str, default: u32) -> Outcome<u32> {
     env::var(name).map_or(Ok(default), |text| {
         Ok(text.parse().map_err(|_| format!("{name} is `{text}`, not a number"))?)
@@ -165,8 +179,17 @@ pub fn run(suites: impl IntoIterator<Item = Suite>) -> ! {
     let trials = suites.into_iter().flat_map(|suite| suite.tests).map(|Test { name, ignored, run }| {
         // The reason follows the name, except for a runner that lists tests and then asks for each by name.
         let reason = ignored.as_ref().filter(|_| !arguments.list && !arguments.exact);
-        let name = reason.map_or(name.clone(), |reason| format!("{name} ({reason})"));
-        Trial::test(name, || Ok(run()?)).with_ignored_flag(ignored.is_some())
+        let title = reason.map_or(name.clone(), |reason| format!("{name} ({reason})"));
+        Trial::ignorable_test(title, move || Ok(complete(run(), is_large(&name))?))
+            .with_ignored_flag(ignored.is_some())
     });
     libtest_mimic::run(&arguments, trials.collect()).exit()
+}
+
+#[test]
+fn only_a_large_test_may_lack_room() {
+    let end = |kind, is_large| complete(Err(Error::new(kind, "allocate", "refused").into()), is_large);
+    assert!(matches!(end(ErrorKind::OutOfMemory, true), Ok(Completion::Ignored { reason: Some(_) })));
+    assert!(end(ErrorKind::OutOfMemory, false).is_err());
+    assert!(end(ErrorKind::Device, true).is_err());
 }
