@@ -1,10 +1,8 @@
 //! Carrying rounding errors through an op of several steps.
 
-use std::ops::Range;
-
 use moe_core::{Activation, DType};
 use moe_cpu::reference;
-use ndarray::{Array, Array2, ArrayView3, Axis, Dimension, Ix2, concatenate, s};
+use ndarray::{Array, Array2, Axis, Dimension, Ix2, concatenate, s};
 
 use super::Outcome;
 use super::compare::{FUNCTION_ERROR, rounding_error, sum_error};
@@ -98,13 +96,4 @@ fn halves(x: &Array2<f64>, activation: Activation) -> [Array2<f64>; 2] {
 
 fn for_each_operand(matrix: &Array2<f64>, activation: Activation) -> Array2<f64> {
     concatenate(Axis(1), &vec![matrix.view(); activation.operands()]).expect("copies have one height")
-}
-
-/// A grouped matmul for bounds, which take several and so need it faster than the reference's loops.
-pub fn by_group(x: &Array2<f64>, weights: ArrayView3<'_, f64>, groups: &[Range<usize>]) -> Array2<f64> {
-    let mut out = Array2::zeros((x.nrows(), weights.dim().1));
-    for (rows, matrix) in groups.iter().zip(weights.outer_iter()) {
-        out.slice_mut(s![rows.clone(), ..]).assign(&x.slice(s![rows.clone(), ..]).dot(&matrix.t()));
-    }
-    out
 }

@@ -1,7 +1,7 @@
 //! Comparing results with the f64 reference, element by element.
 
 use moe_core::DType;
-use ndarray::{Array, ArrayD, Dimension};
+use ndarray::{Array, ArrayD, ArrayViewD, Dimension};
 
 use super::Outcome;
 
@@ -36,13 +36,23 @@ pub fn expect_close<D: Dimension>(
     expected: &Array<f64, D>,
     slack: &Array<f64, D>,
 ) -> Outcome {
+    compare_within(name, dtype, results, expected.view().into_dyn(), slack.view().into_dyn())
+}
+
+fn compare_within(
+    name: &str,
+    dtype: DType,
+    results: &ArrayD<f64>,
+    expected: ArrayViewD<'_, f64>,
+    slack: ArrayViewD<'_, f64>,
+) -> Outcome {
     let largest = match dtype {
         DType::F8E4M3 => 448.0,
         DType::F8E5M2 => 57344.0,
         _ => f64::INFINITY,
     };
     let mut slack = slack.iter();
-    compare(name, results, expected, |result, expected| {
+    compare(name, results, expected, &mut |result, expected| {
         let (expected, slack) =
             (expected.clamp(-largest, largest), slack.next().copied().unwrap_or(f64::NAN));
         // A NaN result fails both tests, unless NaN is expected.
@@ -58,18 +68,18 @@ pub fn expect(holds: bool, claim: &str) -> Outcome {
 
 /// For indices and copies.
 pub fn expect_equal<D: Dimension>(name: &str, results: &ArrayD<f64>, expected: &Array<f64, D>) -> Outcome {
-    compare(name, results, expected, is_same)
+    compare(name, results, expected.view().into_dyn(), &mut is_same)
 }
 
 fn is_same(result: f64, expected: f64) -> bool {
     result == expected || (result.is_nan() && expected.is_nan())
 }
 
-fn compare<D: Dimension>(
+fn compare(
     name: &str,
     results: &ArrayD<f64>,
-    expected: &Array<f64, D>,
-    mut accept: impl FnMut(f64, f64) -> bool,
+    expected: ArrayViewD<'_, f64>,
+    accept: &mut dyn FnMut(f64, f64) -> bool,
 ) -> Outcome {
     if results.shape() != expected.shape() {
         return Err(

@@ -40,6 +40,10 @@ pub fn encode(dtype: DType, value: f64) -> [u8; 8] {
     bits.to_le_bytes()
 }
 
+pub fn encode_all(dtype: DType, values: &mut dyn Iterator<Item = &f64>) -> Vec<u8> {
+    values.flat_map(|&value| encode(dtype, value).into_iter().take(dtype.size())).collect()
+}
+
 pub fn decode(dtype: DType, bytes: &[u8]) -> f64 {
     let bits = bytes[..dtype.size()].iter().rev().fold(0u64, |bits, &byte| bits << 8 | u64::from(byte));
     match dtype {

@@ -10,6 +10,7 @@ mod known;
 mod misuse;
 mod operands;
 mod placed;
+mod products;
 mod refusals;
 mod sharing;
 mod sparse;

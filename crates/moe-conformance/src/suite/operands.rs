@@ -6,8 +6,9 @@ use ndarray::{Array2, Array3, ArrayD, Ix2, Ix3, s};
 
 use super::Outcome;
 use super::backward::{Expected, Target};
-use super::bounded::{Bounded, by_group};
+use super::bounded::Bounded;
 use super::compare::expect_close;
+use super::products::{by_group, outer_by_group};
 use crate::packed::HostWeights;
 use crate::random::Random;
 
@@ -83,8 +84,7 @@ impl Operands {
 
     fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
         let (weights, terms) = (self.bounded([&self.gate_up, &self.down][projection]), rows.values.ncols());
-        let sums =
-            rows.times(&weights, terms, |rows, weights| Ok(by_group(rows, weights.view(), plan.groups())))?;
+        let sums = rows.times(&weights, terms, |rows, weights| by_group(rows, weights, plan.groups()))?;
         Ok(sums.plus(&self.bias_of_each_row(projection, plan), terms))
     }
 
@@ -135,20 +135,12 @@ impl Operands {
         let weigh = |rows: &Bounded| rows.times(&factors, 1, |rows, factors| Ok(rows * factors));
         let carry_back = |rows: &Bounded, weights: &Array3<f64>| {
             let sums = rows.times(&self.bounded(weights), weights.dim().1, |rows, weights| {
-                Ok(by_group(rows, weights.view().permuted_axes([0, 2, 1]), groups))
+                by_group(rows, &weights.clone().permuted_axes([0, 2, 1]), groups)
             });
             sums.map(|sums| sums.rounded(dtype))
         };
         let outer = |left: &Bounded, right: &Bounded| {
-            left.times(right, longest, |left, right| {
-                let mut out = Array3::zeros((groups.len(), left.ncols(), right.ncols()));
-                for (mut matrix, rows) in out.outer_iter_mut().zip(groups) {
-                    matrix.assign(
-                        &left.slice(s![rows.clone(), ..]).t().dot(&right.slice(s![rows.clone(), ..])),
-                    );
-                }
-                Ok(out)
-            })
+            left.times(right, longest, |left, right| outer_by_group(left, right, groups))
         };
         let column_sums =
             |rows: &Bounded| rows.times(&units, longest, |rows, _| bias_gradient(rows.view(), groups));

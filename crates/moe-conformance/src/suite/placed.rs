@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 
 use moe_core::contract::Device;
 use moe_core::{DType, Layout, Tensor, View, ViewMut};
-use ndarray::{Array, ArrayD, Dimension};
+use ndarray::{Array, ArrayD, ArrayViewD, Dimension};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::Outcome;
-use super::data::{decode, encode};
+use super::data::{decode, encode, encode_all};
 
 const GUARD_BYTES: usize = 256;
 /// NaN in every float dtype.
@@ -81,6 +81,30 @@ fn offsets(layout: &Layout) -> Vec<usize> {
     })
 }
 
+/// `length` bytes with `values` where `layout` has them, and NaN elsewhere.
+fn put(layout: &Layout, length: usize, values: ArrayViewD<'_, f64>) -> Vec<u8> {
+    let (mut bytes, dtype) = (vec![POISON; length], layout.dtype());
+    for (offset, &value) in offsets(layout).into_iter().zip(values) {
+        bytes[offset..][..dtype.size()].copy_from_slice(&encode(dtype, value)[..dtype.size()]);
+    }
+    bytes
+}
+
+fn get(layout: &Layout, bytes: &[u8]) -> Outcome<ArrayD<f64>> {
+    let values = offsets(layout).into_iter().map(|offset| decode(layout.dtype(), &bytes[offset..]));
+    Ok(ArrayD::from_shape_vec(layout.shape(), values.collect())?)
+}
+
+fn expect_guards(layout: &Layout, mut bytes: Vec<u8>) -> Outcome {
+    for offset in offsets(layout) {
+        bytes[offset..][..layout.dtype().size()].fill(POISON);
+    }
+    match bytes.iter().position(|&byte| byte != POISON) {
+        Some(offset) => Err(format!("byte {offset} was written, outside the output {layout:?}").into()),
+        None => Ok(()),
+    }
+}
+
 impl<B: Device> Placed<B> {
     /// `values`, with NaN all around and between them.
     pub fn input<D: Dimension>(
@@ -90,11 +114,7 @@ impl<B: Device> Placed<B> {
         placement: Placement,
     ) -> Outcome<Self> {
         let (layout, length) = placement.arrange(dtype, values.shape())?;
-        let mut bytes = vec![POISON; length];
-        for (offset, &value) in offsets(&layout).into_iter().zip(values) {
-            bytes[offset..][..dtype.size()].copy_from_slice(&encode(dtype, value)[..dtype.size()]);
-        }
-        Self::over(device, bytes, layout)
+        Self::over(device, put(&layout, length, values.view().into_dyn()), layout)
     }
 
     fn over(device: &B, bytes: Vec<u8>, layout: Layout) -> Outcome<Self> {
@@ -137,17 +157,10 @@ impl<B: Device> Placed<B> {
 
     /// The elements, if nothing else was written.
     pub fn read(&self) -> Outcome<ArrayD<f64>> {
-        let (mut bytes, dtype) = (self.bytes.to_bytes()?, self.layout.dtype());
-        let take = |offset: usize| {
-            let value = decode(dtype, &bytes[offset..]);
-            bytes[offset..][..dtype.size()].fill(POISON);
-            value
-        };
-        let values = offsets(&self.layout).into_iter().map(take).collect();
-        if let Some(offset) = bytes.iter().position(|&byte| byte != POISON) {
-            return Err(format!("byte {offset} was written, outside the output {:?}", self.layout).into());
-        }
-        Ok(ArrayD::from_shape_vec(self.layout.shape(), values)?)
+        let bytes = self.bytes.to_bytes()?;
+        let values = get(&self.layout, &bytes)?;
+        expect_guards(&self.layout, bytes)?;
+        Ok(values)
     }
 }
 
@@ -207,9 +220,7 @@ pub fn download<'a, B: Device>(device: &B, view: impl Into<View<'a, B>>) -> Outc
     let view = view.into();
     let mut bytes = vec![0; view.memory().byte_count()];
     device.read(view.memory(), 0, &mut bytes)?;
-    let values =
-        offsets(view.layout()).into_iter().map(|offset| decode(view.dtype(), &bytes[offset..])).collect();
-    Ok(ArrayD::from_shape_vec(view.shape(), values)?)
+    get(view.layout(), &bytes)
 }
 
 /// A plain tensor of `values`.
@@ -219,8 +230,7 @@ pub fn upload<'a, B: Device>(
     values: impl IntoIterator<Item = &'a f64>,
     shape: &[usize],
 ) -> Outcome<Tensor<B>> {
-    let bytes = values.into_iter().flat_map(|&value| encode(dtype, value).into_iter().take(dtype.size()));
-    Ok(Tensor::from_bytes(device, dtype, &bytes.collect::<Vec<_>>(), shape)?)
+    Ok(Tensor::from_bytes(device, dtype, &encode_all(dtype, &mut values.into_iter()), shape)?)
 }
 
 /// Fills the memory behind `view` with NaN.

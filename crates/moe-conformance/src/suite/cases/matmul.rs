@@ -14,7 +14,7 @@ use crate::random::Random;
 use crate::suite::compare::{expect_close, sum_error};
 use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice_onto};
-use crate::suite::{Case, Outcome};
+use crate::suite::{Case, Outcome, products};
 
 #[derive(Clone, Debug)]
 enum Rows {
@@ -213,8 +213,11 @@ impl Matmul {
         let pick =
             |array: &Array2<f64>, magnitudes: bool| if magnitudes { array.abs() } else { array.clone() };
         let product = |x: &Array2<f64>, axes: [usize; 3], magnitudes: bool| {
-            let weights = if magnitudes { weights.abs() } else { weights.clone() }.permuted_axes(axes);
-            reference::grouped_matmul(pick(x, magnitudes).view(), weights.as_standard_layout().view(), ranges)
+            let weights = weights.clone().permuted_axes(axes);
+            match magnitudes {
+                true => products::by_group(&x.abs(), &weights.abs(), ranges),
+                false => products::grouped_matmul(x, &weights, ranges),
+            }
         };
         let written = is_local.clone().into_dyn();
 
@@ -251,12 +254,11 @@ impl Matmul {
             )
         })?;
         let outer = |magnitudes| {
-            Ok(reference::weight_gradient(
-                pick(&gradient, magnitudes).view(),
-                pick(&x, magnitudes).view(),
-                ranges,
-            )?
-            .into_dyn())
+            let sums = match magnitudes {
+                true => products::outer_by_group(&gradient.abs(), &x.abs(), ranges),
+                false => products::weight_gradient(&gradient, &x, ranges),
+            };
+            Ok(sums?.into_dyn())
         };
         let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
         let everywhere = ndarray::arr0(1.0).into_dyn();

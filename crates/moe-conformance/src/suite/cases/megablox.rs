@@ -1,7 +1,6 @@
 use moe_core::{
     Backend, DType, Groups, MatmulOptions, OutputMode, Tensor, grouped_matmul_into, weight_gradient_into,
 };
-use moe_cpu::reference;
 use ndarray::{Array, ArrayD, Dimension, ShapeBuilder};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -10,7 +9,7 @@ use crate::random::Random;
 use crate::suite::compare::expect_close;
 use crate::suite::data::round;
 use crate::suite::placed::{download, upload};
-use crate::suite::{Case, Outcome};
+use crate::suite::{Case, Outcome, products};
 
 /// The rows, inputs and outputs of megablox's test.
 const SMALL: [usize; 3] = [128, 128, 128];
@@ -113,14 +112,10 @@ impl Case for Megablox {
             weight_gradient_into(device, of_shard, &own_gradient, &own_x, &groups, options)?;
         }
 
-        self.expect(
-            "out",
-            &download(device, &out)?,
-            &reference::grouped_matmul(x.view(), weights.view(), &ranges)?,
-        )?;
-        let expected = reference::grouped_matmul(gradient.view(), swapped.view(), &ranges)?;
+        self.expect("out", &download(device, &out)?, &products::grouped_matmul(&x, &weights, &ranges)?)?;
+        let expected = products::grouped_matmul(&gradient, &swapped, &ranges)?;
         self.expect("the input's gradient", &download(device, &of_input)?, &expected)?;
-        let expected = reference::weight_gradient(gradient.view(), x.view(), &ranges)?;
+        let expected = products::weight_gradient(&gradient, &x, &ranges)?;
         self.expect(
             "the weights' gradient",
             &download(device, of_stored.view().transpose(1, last_axis)?)?,

@@ -1,15 +1,18 @@
+use std::ops::Range;
+
 use moe_core::{Backend, DType, MatmulOptions, Packing, Weights, grouped_matmul_into};
-use ndarray::Array2;
+use ndarray::{Array2, Array3};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::plan::{Ids, Plan};
 use crate::packed::{HostWeights, PACKINGS};
 use crate::random::Random;
-use crate::suite::bounded::{Bounded, by_group};
+use crate::suite::bounded::Bounded;
 use crate::suite::compare::expect_close;
 use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
+use crate::suite::products::by_group;
 use crate::suite::{Case, Outcome};
 
 /// A grouped matmul with quantised weights, and the one that carries a gradient back through them.
@@ -26,6 +29,14 @@ pub struct PackedMatmul {
     /// Of the input and of the output.
     dtypes: [DType; 2],
     placements: [Placement; 2],
+}
+
+impl PackedMatmul {
+    fn expected(&self, x: &Array2<f64>, weights: &Array3<f64>, groups: &[Range<usize>]) -> Outcome<Bounded> {
+        let weights = Bounded::exact(weights).rounded(DType::F32).rounded(self.dtypes[0]);
+        let terms = if self.is_one_hot { 1 } else { x.ncols() };
+        Bounded::exact(x).times(&weights, terms, |x, weights| by_group(x, weights, groups))
+    }
 }
 
 impl Case for PackedMatmul {
@@ -116,12 +127,7 @@ impl Case for PackedMatmul {
                         MatmulOptions::new(),
                     )
                 })?;
-            let weights = Bounded::exact(&values).rounded(DType::F32).rounded(of_x);
-            let sums = Bounded::exact(&x).times(
-                &weights,
-                if self.is_one_hot { 1 } else { inputs },
-                |x, weights| Ok(by_group(x, weights.view(), plan.groups())),
-            )?;
+            let sums = self.expected(&x, &values, plan.groups())?;
             expect_close(name, of_out, &out, &sums.values, &sums.errors)?;
             (packed, values) = (packed.transpose(), values.permuted_axes([0, 2, 1]));
         }
