@@ -122,27 +122,34 @@ fn kernels(target: Target) -> Vec<Kernel> {
 }
 
 #[test]
-#[ignore = "needs NVRTC 12.8 or later"]
+#[ignore = "needs NVRTC 12.9 or later"]
 fn every_kernel_compiles() {
+    // Errors in the source show without the optimiser's slow passes, in a third of the time.
+    let quickly = ["--Ofast-compile=mid"];
+    compile(&[90], 1, &quickly);
     // The other cards have no kernel that Hopper lacks, so a sample shows that NVRTC builds those for them.
-    compile(&[90], 1);
-    compile(&OTHER_CARDS, 7);
+    compile(&OTHER_CARDS, 7, &quickly);
 }
 
 #[test]
 #[ignore = "needs NVRTC 12.8 or later, and minutes"]
-fn other_cards_compile_all_of_them() {
-    compile(&OTHER_CARDS, 1);
+fn every_kernel_optimises() {
+    compile(&[90], 1, &[]);
+    compile(&OTHER_CARDS, 1, &[]);
 }
 
-/// Every `step`-th kernel of these cards.
-fn compile(cards: &[u32], step: usize) {
+/// Every `step`-th kernel of these cards, with these `extra` options.
+fn compile(cards: &[u32], step: usize, extra: &[&str]) {
     let nvrtc = Nvrtc::find(None).unwrap();
     for &card in cards {
         let target = nvrtc.target(card, card).unwrap();
         assert!(target.machine_code, "NVRTC {} does not know sm_{card}", nvrtc.version());
         kernels(target).par_iter().step_by(step).for_each(|kernel| {
-            let image = kernel.image(&nvrtc, target).unwrap_or_else(|error| panic!("{error}"));
+            let mut options = kernel.options(target);
+            options.extend(extra.iter().map(ToString::to_string));
+            let image = nvrtc
+                .compile(kernel.source().0, HEADERS, &options, target)
+                .unwrap_or_else(|error| panic!("{error}"));
             let entry = kernel.entry().to_bytes_with_nul();
             assert!(
                 image.windows(entry.len()).any(|bytes| bytes == entry),
