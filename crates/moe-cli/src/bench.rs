@@ -8,7 +8,7 @@ use moekit::sparse::SparseBackend;
 use moekit::{Cuda, CudaOptions, DType};
 
 use crate::device::{AnyDevice, with_device};
-use crate::options::BenchOptions;
+use crate::options::{BackendChoice, BenchOptions};
 use crate::{Result, report};
 
 pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
@@ -16,11 +16,12 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     if options.list {
         return Ok(selected.iter().try_for_each(|workload| writeln!(out, "{}", workload.name()))?);
     }
-    let device = match options.cuda_architecture {
-        Some(limit) => {
+    let device = match (options.cuda_architecture, options.backend) {
+        (None, backend) => AnyDevice::open(backend)?.0,
+        (Some(limit), BackendChoice::Auto | BackendChoice::Cuda) => {
             AnyDevice::Cuda(Cuda::with_options(0, CudaOptions::default().max_architecture(limit))?)
         }
-        None => AnyDevice::open(options.backend)?.0,
+        (Some(_), _) => return Err("--cuda-architecture needs --backend cuda".into()),
     };
     if options.names.is_empty() {
         selected.retain(|workload| workload.suits(device.is_gpu()));

@@ -72,7 +72,7 @@ pub struct BenchOptions {
     #[arg(long, value_enum)]
     pub dtype: Option<FloatType>,
     /// Time the CUDA kernels that an older card gets: 80 for sm_80, or 75
-    #[arg(long, value_name = "SM", conflicts_with = "backend")]
+    #[arg(long, value_name = "SM")]
     pub cuda_architecture: Option<u32>,
     /// Print one JSON object a line
     #[arg(long)]

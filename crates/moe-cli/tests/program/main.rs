@@ -125,4 +125,6 @@ fn bench_prints_one_json_object_a_line() {
         );
     }
     fails(&mut moekit("bench nothing"), 1, "no workload starts with `nothing`");
+    fails(&mut moekit("bench plan/ --backend cpu --cuda-architecture 80"), 1, "needs --backend cuda");
+    succeeds(&mut moekit("bench --list --backend cuda --cuda-architecture 80"));
 }
