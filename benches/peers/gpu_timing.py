@@ -1,6 +1,7 @@
 """Timing on the GPU's own clock, as `moekit bench` does."""
 
 import statistics
+import sys
 from collections.abc import Callable
 
 import torch
@@ -15,17 +16,25 @@ def median_us(work: Callable[[], object], runs: int = 25) -> float:
     for _ in range(3):
         work()
     torch.cuda.synchronize()
-    times = []
-    for _ in range(runs):
-        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
+    # Python can take longer over a training step than the rest lasts, so the host gets a head start.
+    torch.cuda._sleep(2 * runs * HOLD_CYCLES)
+    late = 0
+    for begin, end in events:
         torch.cuda._sleep(HOLD_CYCLES)
         flush.zero_()
         begin.record()
         work()
         end.record()
-        torch.cuda.synchronize()
-        times.append(float(begin.elapsed_time(end)))
-    return statistics.median(times) * 1e3
+        late += begin.query()
+    torch.cuda.synchronize()
+    median = statistics.median(float(begin.elapsed_time(end)) for begin, end in events) * 1e3
+    if 2 * late > runs:
+        print(
+            f"{median:.1f} us includes the host's time: the work waits for the GPU, or is slow to queue",
+            file=sys.stderr,
+        )
+    return median
 
 
 def as_graph(work: Callable[[], object]) -> Callable[[], object]:

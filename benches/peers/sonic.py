@@ -1,8 +1,10 @@
 """Times SonicMoE on the GPU's layers: python sonic.py [PREFIX...]
 
 It needs a Hopper card, and sonic-moe==0.1.2.post1 with quack-kernels==0.3.11 and nvidia-cutlass-dsl==4.4.2.
+With SONIC_TILE set to 0, 1 or 2 it takes that tile alone, so that several processes can share the compiling.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -16,16 +18,17 @@ from torch_layer import gradients, random_weights
 
 BF16 = torch.bfloat16
 # Rows, columns and ping-pong. The full search compiles for many minutes; these are its authors' tiles for Hopper.
-TILES = {(128, 256, False), (128, 192, True), (128, 128, True)}
+TILES = [(128, 256, False), (128, 192, True), (128, 128, True)]
 
 
 def narrow_the_search() -> None:
     """SonicMoE reads the list when it is imported."""
     listed = gemm_config._get_sm90_configs
+    tiles = [TILES[int(os.environ["SONIC_TILE"])]] if "SONIC_TILE" in os.environ else TILES
     gemm_config._get_sm90_configs = lambda *arguments: [
         config
         for config in listed(*arguments)
-        if (config.tile_m, config.tile_n, config.pingpong) in TILES and config.cluster_m == 2 and not config.swap_ab
+        if (config.tile_m, config.tile_n, config.pingpong) in tiles and config.cluster_m == 2 and not config.swap_ab
     ]
 
 
