@@ -12,6 +12,8 @@ gather(const Scaled out, const Scaled x, const Matrix weights, const Plan plan, 
     clear_unused_rows(out.values, plan, columns);
 
     for_each_item(plan.tokens, chunks, [&](int token, int chunk) {
+        // A scatter comes here with its maps swapped, and reading its padding would be wasted time.
+        if (plan.top_k == 1 && plan.row_of_pair && plan.row_of_pair[token] < 0) return;
         Packet<IN> packets[DEPTH];
         for_each_slot(chunk, columns, [&](int slot, int column) { packets[slot].load(x.values, token, column); });
 
