@@ -10,8 +10,8 @@ using Held = float[HELD][WIDTH];
 
 inline int runs_of(const Team& team) { return (team.end - team.begin) * RUNS_PER_ENTRY; }
 
-// A row as a list of runs, which LANES threads of each of the team's warps take in turn.
-template <int LANES, bool FITS> struct Row {
+// A row as a list of runs, which LANES threads of each of the team's warps take in turn. They use SLOTS of HELD.
+template <int LANES, bool FITS, int SLOTS = HELD> struct Row {
     const Team& team;
     const int number, runs = runs_of(team), threads = LANES * team.warps;
 
@@ -32,7 +32,7 @@ template <int LANES, bool FITS> struct Row {
     // Calls `body(slot, run)` for this thread's runs of a round.
     template <class Body> void for_each_run(int first, Body body) const {
 #pragma unroll
-        for (int slot = 0; slot < HELD; ++slot) {
+        for (int slot = 0; slot < SLOTS; ++slot) {
             if (run_of(first, slot) < runs) body(slot, run_of(first, slot));
         }
     }
@@ -48,7 +48,7 @@ template <int LANES, bool FITS> struct Row {
     // Slots past the end repeat the last entry, so that no load waits behind a branch.
     template <int DTYPE> void load(Held& held, const Stack& values, int first) const {
 #pragma unroll
-        for (int slot = 0; slot < HELD; ++slot) {
+        for (int slot = 0; slot < SLOTS; ++slot) {
             const auto run = Run<DTYPE, WIDTH>::load(address(values, min(run_of(first, slot), runs - 1)));
 #pragma unroll
             for (int offset = 0; offset < WIDTH; ++offset) held[slot][offset] = run[offset];
@@ -73,16 +73,26 @@ template <class Body> void for_each_row(const Index& index, const Schedule& sche
 #pragma unroll 1
         for (int row = top; row < top + PART_ROWS; ++row) {
             if (PART_ROWS > 1 && runs <= HELD * 16 * team.warps) body(Row<16, true>{team, row++ + lane_index() / 16}, true);
+            else if (BLOCK == 1 && runs <= 2 * 32 * team.warps) body(Row<32, true, 2>{team, row}, true);
             else if (runs <= HELD * 32 * team.warps) body(Row<32, true>{team, row}, true);
             else body(Row<32, false>{team, row}, false);
         }
     });
 }
 
+// A small CSR matrix is two waits for memory: the offsets, and then the values. Asking L2 for its first values makes them one.
+inline void prefetch_first_values(const Stack& values, const Index& index) {
+    constexpr int ASKING_BLOCKS = 512, ENTRIES_PER_LANE = 32;
+    if (BLOCK > 1 || blockIdx.x >= ASKING_BLOCKS || threadIdx.x >= 32) return;
+    const int entry = (blockIdx.x * 32 + threadIdx.x) * ENTRIES_PER_LANE;
+    if (entry < index.entries) prefetch(values.at(0, entry, 0, 0));
+}
+
 // FIRST is the dtype of x.
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
 softmax(const Stack out, const Stack x, const Index index, const Schedule schedule, const float scale, const int causal) {
     wait_for_earlier_kernels();
+    prefetch_first_values(x, index);
     for_each_row(index, schedule, [&](const auto& row, bool fits) {
         Held held;
         auto load = [&](int first) {
@@ -122,6 +132,7 @@ softmax(const Stack out, const Stack x, const Index index, const Schedule schedu
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 softmax_backward(const Stack out, const Stack probabilities, const Stack gradient, const Index index, const Schedule schedule, const float scale) {
     wait_for_earlier_kernels();
+    prefetch_first_values(probabilities, index), prefetch_first_values(gradient, index);
     for_each_row(index, schedule, [&](const auto& row, bool fits) {
         Held shares, held;
         auto load = [&](int first) { row.template load<FIRST>(shares, probabilities, first), row.template load<SECOND>(held, gradient, first); };
