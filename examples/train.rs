@@ -64,7 +64,7 @@ fn train<B: Backend>(device: &B, balance: f32) -> Result<Vec<Step>> {
     let mut gradients = layer.backward(&y, &y, &tape)?;
     let mut scratch = layer.training_scratch(TOKENS, DType::F32)?;
     let mut losses = RouterLosses::new(device, EXPERTS, gate)?;
-    let mut of_logits = Tensor::empty(device, DType::F32, &[TOKENS, EXPERTS])?;
+    let mut grad_logits = Tensor::empty(device, DType::F32, &[TOKENS, EXPERTS])?;
 
     let mut steps = Vec::new();
     for _ in 0..=STEPS {
@@ -72,16 +72,16 @@ fn train<B: Backend>(device: &B, balance: f32) -> Result<Vec<Step>> {
         let x = Tensor::from_slice(device, &x, y.shape())?;
         layer.forward_taped_into(&mut y, &x, &mut tape, &mut scratch)?;
         losses.measure(tape.logits(), tape.expert_ids(), None)?;
-        losses.gradient_into(&mut of_logits, tape.logits(), None, balance, Z_FACTOR)?;
+        losses.gradient_into(&mut grad_logits, tape.logits(), None, balance, Z_FACTOR)?;
 
         let misses: Vec<f32> = y.to_vec::<f32>()?.iter().zip(targets).map(|(y, target)| y - target).collect();
         let share = (misses.len() as f32).recip();
-        let of_y: Vec<f32> = misses.iter().map(|miss| 2.0 * miss * share).collect();
-        let of_y = Tensor::from_slice(device, &of_y, y.shape())?;
+        let grad_y: Vec<f32> = misses.iter().map(|miss| 2.0 * miss * share).collect();
+        let grad_y = Tensor::from_slice(device, &grad_y, y.shape())?;
         layer.backward_into(
             (&mut gradients).into(),
-            &of_y,
-            Some(of_logits.view()),
+            &grad_y,
+            Some(grad_logits.view()),
             &x,
             &tape,
             &mut scratch,
@@ -150,11 +150,12 @@ impl Adam {
 
     fn step(&mut self, gradient: &[f32]) -> &[f32] {
         self.steps += 1;
-        let [of_mean, of_square] = [0.9f32, 0.99].map(|decay| 1.0 - decay.powi(self.steps));
+        let [mean_correction, square_correction] = [0.9f32, 0.99].map(|decay| 1.0 - decay.powi(self.steps));
         for ((value, [mean, square]), slope) in self.values.iter_mut().zip(&mut self.moments).zip(gradient) {
             *mean += 0.1 * (slope - *mean);
             *square += 0.01 * (slope * slope - *square);
-            *value -= LEARNING_RATE * (*mean / of_mean) / ((*square / of_square).sqrt() + 1e-8);
+            *value -=
+                LEARNING_RATE * (*mean / mean_correction) / ((*square / square_correction).sqrt() + 1e-8);
         }
         &self.values
     }

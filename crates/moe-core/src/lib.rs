@@ -11,80 +11,56 @@
 #![forbid(unsafe_code)]
 
 pub mod contract;
-// For `moe-sparse`, whose errors have the same wording.
 #[doc(hidden)]
-pub mod check;
+pub mod internal;
 
-mod activation;
-mod convert;
-mod counting;
-mod dtype;
 mod error;
 mod experts;
-mod gate;
-mod gradients;
-mod groups;
 mod layer;
-mod layout;
-mod linear;
-mod losses;
-mod matmul;
-mod matmul_options;
-mod packed;
-mod pair_values;
-mod permute;
-mod permute_backward;
-mod quantize;
-mod replicate;
+mod ops;
+mod quant;
 mod routing;
-mod scaled;
-mod scratch;
-mod sort;
 mod tensor;
-mod top_k;
-mod view;
-mod weights;
 
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 
-pub use activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};
 pub use contract::Backend;
-pub use convert::{convert, convert_into};
-pub use counting::{
+pub use error::{Error, ErrorKind, Result};
+pub use experts::gradients::{Gradients, Parameter};
+pub use experts::{Experts, ExpertsPass, experts, experts_into};
+pub use layer::{Layer, LayerGradients, Tape, Workspace};
+pub use ops::activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};
+pub use ops::convert::{convert, convert_into};
+pub use ops::counting::{
     exclusive_cumsum, exclusive_cumsum_into, histogram, histogram_into, inclusive_cumsum,
     inclusive_cumsum_into, round_up, round_up_into,
 };
-pub use dtype::{DType, Element};
-pub use error::{Error, ErrorKind, Result};
-pub use experts::{Experts, ExpertsPass, experts, experts_into};
-pub use gate::{BiasedGate, Gate, GroupScore};
-pub use gradients::{Gradients, Parameter};
-pub use groups::Groups;
-#[doc(hidden)]
-pub use layer::{Destinations, LayerSteps};
-pub use layer::{Layer, LayerGradients, Tape, Workspace};
-pub use layout::Layout;
-pub use linear::{linear, linear_into};
-pub use losses::RouterLosses;
-pub use matmul::{
+pub use ops::linear::{linear, linear_into};
+pub use ops::matmul::{
     bias_gradient, bias_gradient_into, grouped_matmul, grouped_matmul_into, weight_gradient,
     weight_gradient_into,
 };
-pub use matmul_options::{MatmulOptions, OutputMode};
-pub use packed::{Packed, Packing};
-pub use pair_values::{gather_weights, gather_weights_into, scatter_weights, scatter_weights_into};
-pub use permute::{combine, combine_into, gather, gather_into, scatter, scatter_into};
-pub use permute_backward::{
+pub use ops::matmul_options::{MatmulOptions, OutputMode};
+pub use ops::pair_values::{gather_weights, gather_weights_into, scatter_weights, scatter_weights_into};
+pub use ops::permute::{combine, combine_into, gather, gather_into, scatter, scatter_into};
+pub use ops::permute_backward::{
     CombineGradients, combine_backward, combine_backward_into, pair_dot, pair_dot_into,
 };
-pub use quantize::{Granularity, Quantized, quantize, quantize_into};
-pub use replicate::{replicate, replicate_backward, replicate_backward_into, replicate_into};
-pub use routing::{Indices, Routing, RoutingSpec, RoutingStatistics};
-pub use scaled::{Scaled, ScaledMut};
-pub use scratch::Scratch;
-pub use sort::{Sorted, sort, sort_into};
-pub use tensor::Tensor;
-pub use top_k::{TopK, top_k, top_k_backward, top_k_backward_into, top_k_into};
-pub use view::{View, ViewMut};
-pub use weights::{OwnedWeights, Weights};
+pub use ops::replicate::{replicate, replicate_backward, replicate_backward_into, replicate_into};
+pub use ops::sort::{Sorted, sort, sort_into};
+pub use quant::formats::Packing;
+pub use quant::packed::Packed;
+pub use quant::quantize::{Granularity, Quantized, quantize, quantize_into};
+pub use quant::scaled::{Scaled, ScaledMut};
+pub use quant::weights::{OwnedWeights, Weights};
+pub use routing::gate::{BiasedGate, Gate, GroupScore};
+pub use routing::groups::Groups;
+pub use routing::losses::RouterLosses;
+pub use routing::plan::{Indices, Routing, RoutingSpec, RoutingStatistics};
+pub use routing::top_k::{TopK, top_k, top_k_backward, top_k_backward_into, top_k_into};
+pub use tensor::dtype::{DType, Element};
+pub use tensor::layout::Layout;
+pub use tensor::owned::Tensor;
+pub use tensor::scratch::Scratch;
+pub use tensor::view::{View, ViewMut};

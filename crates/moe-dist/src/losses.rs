@@ -1,5 +1,6 @@
 //! The router's losses over the tokens of all ranks.
 
+use moe_core::internal::change_totals;
 use moe_core::{Backend, Result, RouterLosses};
 
 use crate::Ranks;
@@ -11,7 +12,7 @@ use crate::agreement::{Statement, decode, encode, settle};
 pub fn pool_losses<B: Backend>(ranks: &dyn Ranks, losses: &mut RouterLosses<B>) -> Result<()> {
     const STEP: &str = "`pool_losses`";
     let mut has_spoken = false;
-    let result = losses.change_totals(|counts, sums| {
+    let result = change_totals(losses, |counts, sums| {
         has_spoken = true;
         let (length, bits) = (counts.len(), sums.iter().map(|sum| sum.to_bits() as usize));
         let statement = Statement {

@@ -33,10 +33,13 @@ pub(crate) fn check_all_to_all<B: Device>(
     outputs.iter().zip(inputs).map(check).collect()
 }
 
-fn parts<B: Device>((name, tensor): (&str, &Tensor<B>), (of_rows, rows): (&str, &[usize])) -> Result<Parts> {
+fn parts<B: Device>(
+    (name, tensor): (&str, &Tensor<B>),
+    (counted_by, rows): (&str, &[usize]),
+) -> Result<Parts> {
     let total = rows.iter().fold(0usize, |total, &rows| total.saturating_add(rows));
     if tensor.shape().first() != Some(&total) {
-        return Err(invalid(format!("`{name}` has {tensor:?}, but `{of_rows}` counts {total} rows")));
+        return Err(invalid(format!("`{name}` has {tensor:?}, but `{counted_by}` counts {total} rows")));
     }
     let (row_bytes, mut end) = (row_bytes(tensor), 0);
     let next = |rows: &usize| {

@@ -1,7 +1,7 @@
 //! The checks of operands against a pattern.
 
-pub(crate) use moe_core::check::{Axis, Check};
 use moe_core::contract::Device;
+pub(crate) use moe_core::internal::check::{Axis, Check};
 use moe_core::{Error, ErrorKind, Layout, Result, View, ViewMut};
 
 use crate::{Format, Pattern};

@@ -48,8 +48,8 @@ pub fn dense_masked_matmul_backward<'g, 'a, 'b, 'm, B: SparseBackend>(
         .then(|| map(device, gradient, Operation::Keep(mask, 0.0), gradient.dtype()));
     let kept = kept.transpose()?;
     let gradient = kept.as_ref().map_or(gradient, Tensor::view);
-    let of_a = batched_product(device, gradient, b.transposed()?, a.dtype())?;
-    Ok((of_a, batched_product(device, a.transposed()?, gradient, b.dtype())?))
+    let grad_a = batched_product(device, gradient, b.transposed()?, a.dtype())?;
+    Ok((grad_a, batched_product(device, a.transposed()?, gradient, b.dtype())?))
 }
 
 /// The leading axes of `shape`, and then `matrix`.
@@ -117,9 +117,9 @@ fn batched_product<B: SparseBackend>(
         return Ok(out);
     }
     let (count, mut copies) = (batch * heads, [None, None]);
-    let [of_a, of_b] = &mut copies;
-    let x = reshaped(device, a, &[count * rows, inputs], of_a)?;
-    let weights = reshaped(device, b, &[count, inputs, columns], of_b)?.transposed()?;
+    let [grad_a, grad_b] = &mut copies;
+    let x = reshaped(device, a, &[count * rows, inputs], grad_a)?;
+    let weights = reshaped(device, b, &[count, inputs, columns], grad_b)?.transposed()?;
     let mut sizes = zeros(count)?;
     sizes.fill(rows);
     let groups = Groups::from_sizes(device, &sizes, count * rows)?;

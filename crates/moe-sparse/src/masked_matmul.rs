@@ -43,8 +43,8 @@ pub fn masked_matmul_backward<'g, 'a, 'b, B: SparseBackend>(
 ) -> Result<(Tensor<B>, Tensor<B>)> {
     let (check, gradient) = (Check("masked_matmul_backward"), gradient.into());
     let [left, right] = check_factors(check, a.into(), b.into(), &gradient.pattern, Some(gradient.batch()))?;
-    let of_a = product(device, &gradient, right, left.dtype())?;
-    Ok((of_a, transposed_product(device, &gradient.transpose()?, left, right.dtype())?))
+    let grad_a = product(device, &gradient, right, left.dtype())?;
+    Ok((grad_a, transposed_product(device, &gradient.transpose()?, left, right.dtype())?))
 }
 
 /// Returns `a` and the transpose of `b`, as a request takes them.

@@ -61,6 +61,14 @@ pub trait Device: Clone + std::fmt::Debug + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Marks `memory` as indices that kernels use without checking them: those of a [`Groups`](crate::Groups), a
+    /// [`Routing`](crate::Routing) or a sparse pattern. Only the op that owns them may write them.
+    ///
+    /// Views of it are read-only, which is enough unless the back end can turn a view into a writable handle.
+    fn protect(&self, memory: &mut Self::Memory) {
+        let _ = memory;
+    }
+
     /// Runs `work`, and lets the device take the ops that it calls on this thread as one submission.
     ///
     /// Until `work` returns, reads or writes, other threads may not see their results. If it fails, those that are

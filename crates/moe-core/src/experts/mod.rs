@@ -1,12 +1,14 @@
 //! The experts' MLPs, apart from the router.
 
+pub(crate) mod composed;
+pub(crate) mod gradients;
 mod pass;
 mod weighted_inputs;
 
 pub use pass::{ExpertsPass, experts, experts_into};
 
-use crate::check::{Check, WIDE_FLOATS, any, is};
 use crate::contract::{Device, ExpertsBackwardRequest, ExpertsRequest, ExpertsShape};
+use crate::internal::check::{Check, WIDE_FLOATS, any, is};
 use crate::{Activation, Backend, DType, Layout, Parameter, Result, View, Weights};
 
 const CHECK: Check = Check("experts");

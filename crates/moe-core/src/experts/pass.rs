@@ -1,9 +1,9 @@
 //! Running the experts on routed tokens, forward and backward.
 
 use super::CHECK;
-use crate::check::{Check, WIDE_FLOATS, is};
 use crate::contract::{ExpertsBackwardRequest, ExpertsInputs, ExpertsRequest, ExpertsShape};
-use crate::permute::check_weights;
+use crate::internal::check::{Check, WIDE_FLOATS, is};
+use crate::ops::permute::check_weights;
 use crate::{Backend, Experts, Gradients, Result, Routing, Scratch, Tensor, View, ViewMut};
 
 const BACKWARD: Check = Check("experts_backward");
@@ -122,7 +122,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         let layouts = inputs.experts.backward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
         let scratch = scratch.views(device, BACKWARD.0, layouts)?;
         let (x, weights) = (gradients.input.take(), gradients.routing_weights.take());
-        let gradients = gradients.of_experts(x, false, weights);
+        let gradients = gradients.take_experts(x, false, weights);
         let request = ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch };
         inputs.experts.backward(device, request)
     }
@@ -135,7 +135,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
         self.check_tokens(CHECK, "out", out.view())?;
-        pre_activation.iter().try_for_each(|kept| self.check_pre_activation(CHECK, kept.view()))?;
+        pre_activation.iter().try_for_each(|saved| self.check_pre_activation(CHECK, saved.view()))?;
         let &Self { device, inputs } = self;
         let layouts = inputs.experts.forward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
         let scratch = scratch.views(device, CHECK.0, layouts)?;

@@ -1,11 +1,11 @@
 //! A layer's backward pass.
 
 use super::{CHECK, Layer, Tape};
-use crate::check::{WIDE_FLOATS, is};
 use crate::contract::{
     BiasGradientRequest, Device, ExpertsBackwardRequest, MatmulRequest, Runs, TopKBackwardRequest,
     WeightGradientRequest,
 };
+use crate::internal::check::{WIDE_FLOATS, is};
 use crate::{
     Backend, DType, ExpertsPass, Gradients, Layout, OutputMode, Parameter, Result, Scratch, Tensor, View,
     ViewMut, convert_into,
@@ -52,12 +52,15 @@ impl<B: Backend> Layer<B> {
         x: impl Into<View<'x, B>>,
         tape: &Tape<B>,
     ) -> Result<LayerGradients<B>> {
-        let (gradient, x) = (gradient.into(), x.into());
-        let [_, rows] = self.check_backward(&Gradients::new(), gradient, None, x, tape)?;
-        let mut scratch = self.training_scratch(rows.shape()[0], x.dtype())?;
-        let mut all = self.empty_gradients(x)?;
-        self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
-        Ok(all)
+        self.with_even_rows("x", x.into(), |x| {
+            self.with_even_rows("gradient", gradient.into(), |gradient| {
+                let [_, rows] = self.check_backward(&Gradients::new(), gradient, None, x, tape)?;
+                let mut scratch = self.training_scratch(rows.shape()[0], x.dtype())?;
+                let mut all = self.empty_gradients(x)?;
+                self.backward_into((&mut all).into(), gradient, None, x, tape, &mut scratch)?;
+                Ok(all)
+            })
+        })
     }
 
     pub(super) fn empty_gradients(&self, x: View<'_, B>) -> Result<LayerGradients<B>> {
@@ -86,25 +89,25 @@ impl<B: Backend> Layer<B> {
         for branch in self.branches() {
             scratch.views(self.device(), CHECK.0, branch.backward_scratch(x.shape()[0], x.dtype())?)?;
         }
-        let (of_shared, mut of_x) =
-            (gradients.of_shared(), gradients.input.take().map(ViewMut::flatten_rows).transpose()?);
+        let (shared_gradients, mut grad_x) =
+            (gradients.take_shared(), gradients.input.take().map(ViewMut::flatten_rows).transpose()?);
         self.device().batch(|| {
-            let first = (of_x.as_mut().map(ViewMut::view_mut), false);
+            let first = (grad_x.as_mut().map(ViewMut::view_mut), false);
             self.run_backward(gradients, first, inputs, logits_gradient, tape, scratch)?;
             match (&self.shared, &tape.shared) {
                 (Some(shared), Some(tape)) => {
-                    shared.run_backward(of_shared, (of_x, true), inputs, None, tape, scratch)
+                    shared.run_backward(shared_gradients, (grad_x, true), inputs, None, tape, scratch)
                 }
                 _ => Ok(()),
             }
         })
     }
 
-    /// One branch. The tokens' gradient goes to `of_x`, whose old values stay in the sum if `add` is set.
+    /// One branch. The tokens' gradient goes to `grad_x`, whose old values stay in the sum if `add` is set.
     pub(super) fn run_backward(
         &self,
         mut gradients: Gradients<'_, B>,
-        (mut of_x, add): (Option<ViewMut<'_, B>>, bool),
+        (mut grad_x, add): (Option<ViewMut<'_, B>>, bool),
         [gradient, x]: [View<'_, B>; 2],
         logits_gradient: Option<View<'_, B>>,
         tape: &Tape<B>,
@@ -114,13 +117,13 @@ impl<B: Backend> Layer<B> {
         let inputs = ExpertsPass::new(device, x, &experts, tape.routing_weights(), tape.routing())?.inputs;
         let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
         let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
-        let (parts, of_logits, mut of_weights) = (own(), own(), own());
+        let (parts, grad_logits, mut grad_weights) = (own(), own(), own());
 
         let request = ExpertsBackwardRequest {
-            gradients: gradients.of_experts(
-                of_x.as_mut().map(ViewMut::view_mut),
+            gradients: gradients.take_experts(
+                grad_x.as_mut().map(ViewMut::view_mut),
                 add,
-                Some(of_weights.view_mut()),
+                Some(grad_weights.view_mut()),
             ),
             gradient,
             pre_activation: tape.pre_activation(),
@@ -133,78 +136,83 @@ impl<B: Backend> Layer<B> {
         }
         self.router_backward(
             gradients,
-            of_x,
-            [of_weights.view(), x],
+            grad_x,
+            [grad_weights.view(), x],
             logits_gradient,
             tape,
-            [of_logits, parts],
+            [grad_logits, parts],
         )
     }
 
-    /// From the gradient of the routing weights to those of the router. Its share of the tokens' is added to `of_x`.
+    /// From the gradient of the routing weights to those of the router. Its share of the tokens' is added to `grad_x`.
     pub(super) fn router_backward(
         &self,
         mut gradients: Gradients<'_, B>,
-        of_x: Option<ViewMut<'_, B>>,
-        [of_weights, x]: [View<'_, B>; 2],
+        grad_x: Option<ViewMut<'_, B>>,
+        [grad_weights, x]: [View<'_, B>; 2],
         logits_gradient: Option<View<'_, B>>,
         tape: &Tape<B>,
-        [mut of_logits, parts]: [ViewMut<'_, B>; 2],
+        [mut grad_logits, parts]: [ViewMut<'_, B>; 2],
     ) -> Result<()> {
         let device = self.device();
         if let Some(out) = gradients.routing_weights.take() {
-            convert_into(device, out, of_weights)?;
+            convert_into(device, out, grad_weights)?;
         }
         device.top_k_backward(TopKBackwardRequest {
-            out: of_logits.view_mut(),
+            out: grad_logits.view_mut(),
             base: logits_gradient,
-            gradient: of_weights,
+            gradient: grad_weights,
             logits: tape.logits(),
             experts: tape.expert_ids(),
             rule: self.gate.0,
         })?;
-        if let Some(out) = of_x {
-            let product = MatmulRequest::linear(out, of_logits.view(), self.router().transpose(0, 1)?)?;
+        if let Some(out) = grad_x {
+            let product = MatmulRequest::linear(out, grad_logits.view(), self.router().transpose(0, 1)?)?;
             device.grouped_matmul(MatmulRequest { mode: OutputMode::Add, ..product })?;
         }
-        self.router_gradients(gradients, of_logits.view(), x, parts)
+        self.router_gradients(gradients, grad_logits.view(), x, parts)
     }
 
     /// `parts` is f32 `[E, parts, more than H]`, for the sums over each part of the tokens. Column `H` is the bias's.
     fn router_gradients(
         &self,
         mut gradients: Gradients<'_, B>,
-        of_logits: View<'_, B>,
+        grad_logits: View<'_, B>,
         x: View<'_, B>,
         mut parts: ViewMut<'_, B>,
     ) -> Result<()> {
         let (device, add) = (self.device(), gradients.accumulate);
         let (experts, count, hidden) = (parts.shape()[0], parts.shape()[1], x.shape()[1]);
-        let of_tokens = Runs::Even { rows: x.shape()[0], count };
+        let token_groups = Runs::Even { rows: x.shape()[0], count };
         if let Some(out) = gradients.take(Parameter::Router) {
             let mut parts = parts.view_mut().narrow(2, 0, hidden)?;
             device.weight_gradient(WeightGradientRequest::new(
                 parts.view_mut().transpose(0, 1)?,
-                [of_logits, x],
-                of_tokens,
+                [grad_logits, x],
+                token_groups,
                 false,
             ))?;
-            let of_parts = Runs::Even { rows: experts * count, count: experts };
+            let part_groups = Runs::Even { rows: experts * count, count: experts };
             device.bias_gradient(BiasGradientRequest::new(
                 out,
                 parts.view().flatten_rows()?,
-                of_parts,
+                part_groups,
                 add,
             ))?;
         }
         if let Some(out) = gradients.take(Parameter::RouterBias) {
             let mut parts = parts.transpose(0, 2)?.select(hidden)?;
-            device.bias_gradient(BiasGradientRequest::new(parts.view_mut(), of_logits, of_tokens, false))?;
-            let of_parts = Runs::Even { rows: count, count: 1 };
+            device.bias_gradient(BiasGradientRequest::new(
+                parts.view_mut(),
+                grad_logits,
+                token_groups,
+                false,
+            ))?;
+            let part_groups = Runs::Even { rows: count, count: 1 };
             device.bias_gradient(BiasGradientRequest::new(
                 out.flatten_rows()?,
                 parts.view(),
-                of_parts,
+                part_groups,
                 add,
             ))?;
         }

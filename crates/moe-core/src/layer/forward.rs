@@ -7,14 +7,18 @@ use crate::{Backend, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, Vi
 impl<B: Backend> Layer<B> {
     /// The block's output for `x`, `[..., H]`, in the same shape and dtype.
     pub fn forward<'a>(&self, x: impl Into<View<'a, B>>) -> Result<Tensor<B>> {
-        let x = x.into();
-        let mut workspace = self.workspace(self.token_rows("x", x)?.shape()[0], x.dtype())?;
-        let mut out = Tensor::empty(self.device(), x.dtype(), x.shape())?;
-        self.forward_into(&mut out, x, &mut workspace)?;
-        Ok(out)
+        self.with_even_rows("x", x.into(), |x| {
+            let mut workspace = self.workspace(self.token_rows("x", x)?.shape()[0], x.dtype())?;
+            let mut out = Tensor::empty(self.device(), x.dtype(), x.shape())?;
+            self.forward_into(&mut out, x, &mut workspace)?;
+            Ok(out)
+        })
     }
 
     /// [`forward`](Self::forward) into `out`. Afterwards `workspace` holds the routing.
+    ///
+    /// The layer's `_into` forms have no memory to copy tokens to, so they need rows that are evenly spaced, as a matrix's
+    /// always are. They refuse `x[:, 1:]` of `[B, S, H]`, which the allocating forms take.
     pub fn forward_into<'o, 'x>(
         &self,
         out: impl Into<ViewMut<'o, B>>,
@@ -27,13 +31,15 @@ impl<B: Backend> Layer<B> {
 
     /// [`forward`](Self::forward), with what [`backward`](Self::backward) needs.
     pub fn forward_taped<'a>(&self, x: impl Into<View<'a, B>>) -> Result<(Tensor<B>, Tape<B>)> {
-        let (x, device) = (x.into(), self.device());
-        let tokens = self.token_rows("x", x)?.shape()[0];
-        let mut tape = self.tape(tokens, x.dtype())?;
-        let mut scratch = Scratch::allocate(device, &self.forward_scratch(tokens, x.dtype())?)?;
-        let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
-        self.forward_taped_into(&mut out, x, &mut tape, &mut scratch)?;
-        Ok((out, tape))
+        let device = self.device();
+        self.with_even_rows("x", x.into(), |x| {
+            let tokens = self.token_rows("x", x)?.shape()[0];
+            let mut tape = self.tape(tokens, x.dtype())?;
+            let mut scratch = Scratch::allocate(device, &self.forward_scratch(tokens, x.dtype())?)?;
+            let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
+            self.forward_taped_into(&mut out, x, &mut tape, &mut scratch)?;
+            Ok((out, tape))
+        })
     }
 
     /// [`forward_taped`](Self::forward_taped) into `out` and `tape`, with `scratch` from
@@ -54,12 +60,12 @@ impl<B: Backend> Layer<B> {
         x: View<'_, B>,
         tape: &mut Tape<B>,
         scratch: &mut Scratch<B>,
-        keeps: bool,
+        saves: bool,
     ) -> Result<()> {
         self.refuse_shard()?;
         let rows = self.token_rows("x", x)?;
         let tokens = self.rows_like("out", out.view(), x)?.shape()[0];
-        self.check_tape(if keeps { "tape" } else { "workspace" }, tape, rows)?;
+        self.check_tape(if saves { "tape" } else { "workspace" }, tape, rows)?;
         // Asked for now, so that a refusal leaves the tape as it was.
         for layouts in self.forward_scratch(tokens, x.dtype())? {
             scratch.views(self.device(), "layer", layouts)?;
@@ -68,7 +74,7 @@ impl<B: Backend> Layer<B> {
         let (mut out, mut next) = (out.flatten_rows()?, Some(tape));
         for (index, branch) in self.branches().enumerate() {
             let tape = next.expect("the tape was checked to have each branch");
-            branch.run_branch((out.view_mut(), index > 0), x, tape, scratch, keeps)?;
+            branch.run_branch((out.view_mut(), index > 0), x, tape, scratch, saves)?;
             next = tape.shared.as_deref_mut();
         }
         Ok(())
@@ -81,15 +87,15 @@ impl<B: Backend> Layer<B> {
         x: View<'_, B>,
         tape: &mut Tape<B>,
         scratch: &mut Scratch<B>,
-        keeps: bool,
+        saves: bool,
     ) -> Result<()> {
         let tokens = out.shape()[0];
         self.route(x, self.spec(tokens)?, tape)?;
         let Tape { top, routing, pre_activation, .. } = tape;
         let (experts, weights) = (self.experts(), top.weights.view().narrow(0, 0, tokens)?);
-        let kept = keeps.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
+        let saved = saves.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
         ExpertsPass::new(self.device(), x.flatten_rows()?, &experts, weights, routing)?
-            .forward(out, add, kept, scratch)
+            .forward(out, add, saved, scratch)
     }
 
     /// Fills the logits, the choices and the routing of `tape`, for `x` of `[..., S, H]`.

@@ -2,20 +2,20 @@
 
 mod backward;
 mod forward;
-mod steps;
+mod parameters;
+pub(crate) mod steps;
 mod tape;
 
 use std::ops::Range;
 
 pub use backward::LayerGradients;
-pub use steps::{Destinations, LayerSteps};
 pub use tape::{Tape, Workspace};
 
-use crate::check::{Axis, Check, WIDE_FLOATS, any, is};
 use crate::contract::{Device, MAX_EXTENT};
+use crate::internal::check::{Axis, Check, WIDE_FLOATS, any, is};
 use crate::{
-    Activation, Backend, DType, Experts, Gate, OwnedWeights, Parameter, Result, RoutingSpec, Tensor, View,
-    ViewMut, Weights,
+    Activation, Backend, DType, Experts, Gate, OwnedWeights, Result, RoutingSpec, Tensor, View, ViewMut,
+    Weights, convert,
 };
 
 const CHECK: Check = Check("layer");
@@ -240,59 +240,6 @@ impl<B: Backend> Layer<B> {
         self.selection_bias.as_mut().map(Tensor::view_mut)
     }
 
-    /// Each parameter that the layer has. Packed weights are none.
-    pub fn parameters(&self) -> impl Iterator<Item = (Parameter, View<'_, B>)> {
-        let [router, gate_up, down] = self.matrices();
-        let [shared_gate, shared_gate_up, shared_down] =
-            self.shared.as_ref().map_or([None; 3], |shared| shared.matrices());
-        let [gate_up_bias, down_bias] =
-            self.biases.as_ref().map_or([None; 2], |biases| biases.each_ref().map(|bias| Some(bias.view())));
-        let router_bias = self.router_bias.as_ref().map(Tensor::view);
-        named([
-            router,
-            router_bias,
-            gate_up,
-            gate_up_bias,
-            down,
-            down_bias,
-            shared_gate,
-            shared_gate_up,
-            shared_down,
-        ])
-    }
-
-    /// The same in the same order, for an optimiser to change. Nothing is cached from them.
-    pub fn parameters_mut(&mut self) -> impl Iterator<Item = (Parameter, ViewMut<'_, B>)> {
-        let [shared_gate, shared_gate_up, shared_down] = match self.shared.as_deref_mut() {
-            Some(Self { router, has_router, gate_up, down, .. }) => {
-                [has_router.then_some(router), gate_up.dense_mut(), down.dense_mut()]
-            }
-            None => [None, None, None],
-        };
-        let [gate_up_bias, down_bias] =
-            self.biases.as_mut().map_or([None, None], |biases| biases.each_mut().map(Some));
-        let (router, router_bias) = (Some(&mut self.router), self.router_bias.as_mut());
-        let (gate_up, down) = (self.gate_up.dense_mut(), self.down.dense_mut());
-        let all = [
-            router,
-            router_bias,
-            gate_up,
-            gate_up_bias,
-            down,
-            down_bias,
-            shared_gate,
-            shared_gate_up,
-            shared_down,
-        ];
-        named(all.map(|tensor| tensor.map(Tensor::view_mut)))
-    }
-
-    /// The router and the two projections, as far as they are parameters.
-    fn matrices(&self) -> [Option<View<'_, B>>; 3] {
-        let dense = |weights| Weights::from(weights).dense();
-        [self.has_router.then(|| self.router()), dense(&self.gate_up), dense(&self.down)]
-    }
-
     /// This layer, and then its shared expert.
     fn branches(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.shared.as_deref())
@@ -318,27 +265,49 @@ impl<B: Backend> Layer<B> {
 
     /// The layout of the rows of a call.
     fn spec(&self, tokens: usize) -> Result<RoutingSpec> {
-        let packed = RoutingSpec::new(self.router.shape()[0]);
-        let Some(factor) = self.capacity_factor else { return Ok(packed) };
-        let capacity = packed.capacity_factor(factor, tokens.saturating_mul(self.gate.top_k()))?.0.capacity;
+        let dropless = RoutingSpec::new(self.router.shape()[0]);
+        let Some(factor) = self.capacity_factor else { return Ok(dropless) };
+        let capacity = dropless.capacity_factor(factor, tokens.saturating_mul(self.gate.top_k()))?.0.capacity;
         // A token chooses an expert at most once, so more room would never be used.
-        Ok(packed.capacity(capacity.unwrap_or(tokens).min(tokens)))
+        Ok(dropless.capacity(capacity.unwrap_or(tokens).min(tokens)))
     }
 
-    /// Checks tokens of `[..., H]`, and returns them as `[T, H]`.
-    fn token_rows<'a>(&self, name: &str, x: View<'a, B>) -> Result<View<'a, B>> {
+    fn check_tokens(&self, name: &str, x: View<'_, B>) -> Result<()> {
         let hidden = self.router.shape()[1];
         CHECK.dtype(name, x.dtype(), WIDE_FLOATS)?;
         CHECK.that(x.shape().last() == Some(&hidden), || {
             format!("`{name}` has shape {:?}, expected [..., hidden = {hidden}]", x.shape())
         })?;
-        self.device().check_memory(CHECK.0, name, x.memory())?;
+        self.device().check_memory(CHECK.0, name, x.memory())
+    }
+
+    /// Checks tokens of `[..., H]`, and returns them as `[T, H]`.
+    fn token_rows<'a>(&self, name: &str, x: View<'a, B>) -> Result<View<'a, B>> {
+        self.check_tokens(name, x)?;
         let rows = x.flatten_rows().map_err(|_| CHECK.uneven_rows(name))?;
         let pairs = rows.shape()[0].saturating_mul(self.gate.top_k());
         CHECK.that(pairs <= MAX_EXTENT, || {
             format!("`{name}` makes {pairs} pairs of a token and an expert, above the limit of {MAX_EXTENT}")
         })?;
         Ok(rows)
+    }
+
+    /// Calls `pass` with `x`, or with a copy if its rows are not evenly spaced, as those of `x[:, 1:]` are not.
+    fn with_even_rows<T>(
+        &self,
+        name: &str,
+        x: View<'_, B>,
+        pass: impl FnOnce(View<'_, B>) -> Result<T>,
+    ) -> Result<T> {
+        match self.evenly_spaced_copy(name, x)? {
+            Some(copy) => pass(copy.view()),
+            None => pass(x),
+        }
+    }
+
+    fn evenly_spaced_copy(&self, name: &str, x: View<'_, B>) -> Result<Option<Tensor<B>>> {
+        self.check_tokens(name, x)?;
+        x.flatten_rows().is_err().then(|| convert(self.device(), x, x.dtype())).transpose()
     }
 
     /// [`token_rows`](Self::token_rows) for something in the shape of `x`.
@@ -348,9 +317,4 @@ impl<B: Backend> Layer<B> {
         })?;
         self.token_rows(name, view)
     }
-}
-
-/// `all` is in the order of the enum.
-fn named<T>(all: [Option<T>; Parameter::ALL.len()]) -> impl Iterator<Item = (Parameter, T)> {
-    Parameter::ALL.into_iter().zip(all).filter_map(|(parameter, tensor)| Some((parameter, tensor?)))
 }

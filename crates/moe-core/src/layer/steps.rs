@@ -1,4 +1,4 @@
-//! A layer's passes without its routed experts, which `moe-dist` runs on other ranks. This is no public API.
+//! A layer's passes without its routed experts, which `moe-dist` runs on other ranks.
 
 use super::{CHECK, Layer, LayerGradients, Tape};
 use crate::{Backend, Gradients, Parameter, Result, RoutingSpec, Scratch, Tensor, View, ViewMut, Weights};
@@ -13,7 +13,7 @@ pub struct Destinations<'a, B: Backend> {
     /// `[T, K]`.
     pub routing_weights: Option<ViewMut<'a, B>>,
     /// Those of the routed experts, as a request of their own.
-    pub of_experts: Gradients<'a, B>,
+    pub experts: Gradients<'a, B>,
     /// Those of the router and the shared expert.
     pub replicated: Vec<(Parameter, ViewMut<'a, B>)>,
     /// Whether the parameters' are added to.
@@ -51,15 +51,15 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
     /// The tensors of the router, and those of the shared expert. Each is contiguous from the start of its memory.
     pub fn replicated(&self) -> [Vec<View<'a, B>>; 2] {
         let Layer { router, router_bias, selection_bias, shared, .. } = self.0;
-        let of_router = [router].into_iter().chain(router_bias).chain(selection_bias).map(Tensor::view);
+        let router = [router].into_iter().chain(router_bias).chain(selection_bias).map(Tensor::view);
         let parts = |weights| match Weights::from(weights) {
             Weights::Dense(view) => vec![view],
             Weights::Packed(packed) => vec![packed.codes(), packed.scales()],
         };
-        let of_shared = |shared: &'a Layer<B>| {
+        let shared_parts = |shared: &'a Layer<B>| {
             [vec![shared.router()], parts(&shared.gate_up), parts(&shared.down)].concat()
         };
-        [of_router.collect(), shared.as_deref().map(of_shared).unwrap_or_default()]
+        [router.collect(), shared.as_deref().map(shared_parts).unwrap_or_default()]
     }
 
     /// The pairs that an expert keeps of a call with this many tokens on all ranks together, if there is a limit.
@@ -67,11 +67,11 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         Ok(self.0.spec(tokens)?.0.capacity)
     }
 
-    /// Checks and routes `x`, and returns it as `[T, H]`. The routing is packed, and ignores any capacity factor.
-    pub fn route<'x>(&self, x: View<'x, B>, keeps: bool) -> Result<(View<'x, B>, Tape<B>)> {
+    /// Checks and routes `x`, and returns it as `[T, H]`. The routing has no padding, and ignores any capacity factor.
+    pub fn route<'x>(&self, x: View<'x, B>, saves: bool) -> Result<(View<'x, B>, Tape<B>)> {
         let (layer, spec) = (self.0, RoutingSpec::new(self.0.router.shape()[0]));
         let rows = layer.token_rows("x", x)?;
-        let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, keeps)?;
+        let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, saves)?;
         layer.route(x, spec, &mut tape)?;
         Ok((rows, tape))
     }
@@ -82,17 +82,22 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         out: ViewMut<'_, B>,
         x: View<'_, B>,
         tape: &mut Tape<B>,
-        keeps: bool,
+        saves: bool,
     ) -> Result<()> {
         let (Some(shared), Some(tape)) = (&self.0.shared, &mut tape.shared) else { return Ok(()) };
         let mut scratch =
             Scratch::allocate(shared.device(), &shared.forward_scratch(x.shape()[0], x.dtype())?)?;
-        shared.run_branch((out, true), x, tape, &mut scratch, keeps)
+        shared.run_branch((out, true), x, tape, &mut scratch, saves)
+    }
+
+    /// A copy of the argument `name`, `[..., H]`, if its rows are not evenly spaced, as the steps need them to be.
+    pub fn evenly_spaced_copy(&self, name: &str, x: View<'_, B>) -> Result<Option<Tensor<B>>> {
+        self.0.evenly_spaced_copy(name, x)
     }
 
     /// Room for every gradient.
     pub fn empty_gradients(&self, x: View<'_, B>) -> Result<LayerGradients<B>> {
-        self.0.token_rows("x", x)?;
+        self.0.check_tokens("x", x)?;
         self.0.empty_gradients(x)
     }
 
@@ -112,31 +117,31 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
             routing_weights: gradients.routing_weights.take(),
             replicated: replicated.into_iter().filter_map(|own| Some((own, gradients.take(own)?))).collect(),
             accumulate: gradients.accumulate,
-            of_experts: gradients,
+            experts: gradients,
         };
         Ok((destinations, rows))
     }
 
-    /// The backward pass of the router and the shared expert, from `of_weights`, the gradient of the routing weights.
+    /// The backward pass of the router and the shared expert, from `grad_weights`, the gradient of the routing weights.
     /// Their share of the input's gradient is added to its destination.
     pub fn replicated_backward(
         &self,
         mut gradients: Gradients<'_, B>,
-        of_weights: View<'_, B>,
+        grad_weights: View<'_, B>,
         inputs @ [_, x]: [View<'_, B>; 2],
         logits_gradient: Option<View<'_, B>>,
         tape: &Tape<B>,
     ) -> Result<()> {
         let (layer, tokens, dtype) = (self.0, x.shape()[0], x.dtype());
-        let (of_shared, mut of_x) = (gradients.of_shared(), gradients.input.take());
+        let (shared_gradients, mut grad_x) = (gradients.take_shared(), gradients.input.take());
         let layouts = layer.router_scratch(tokens, dtype)?.to_vec();
         let mut scratch = Scratch::allocate(layer.device(), std::slice::from_ref(&layouts))?;
         let views = scratch.views(layer.device(), CHECK.0, layouts)?;
         let views = views.try_into().unwrap_or_else(|_| unreachable!("there are two layouts"));
-        let own = of_x.as_mut().map(ViewMut::view_mut);
-        layer.router_backward(gradients, own, [of_weights, x], logits_gradient, tape, views)?;
+        let own = grad_x.as_mut().map(ViewMut::view_mut);
+        layer.router_backward(gradients, own, [grad_weights, x], logits_gradient, tape, views)?;
         let (Some(shared), Some(tape)) = (&layer.shared, &tape.shared) else { return Ok(()) };
         let mut scratch = shared.training_scratch(tokens, dtype)?;
-        shared.run_backward(of_shared, (of_x, true), inputs, None, tape, &mut scratch)
+        shared.run_backward(shared_gradients, (grad_x, true), inputs, None, tape, &mut scratch)
     }
 }

@@ -1,11 +1,11 @@
 //! What a call of a layer leaves behind.
 
 use super::{CHECK, Layer};
-use crate::check::WIDE_FLOATS;
 use crate::contract::Device;
+use crate::internal::check::WIDE_FLOATS;
 use crate::{Backend, DType, Layout, Result, Routing, RoutingSpec, Scratch, Tensor, TopK, View};
 
-/// What a forward pass keeps for the backward one: the router's results and the experts' pre-activation.
+/// What a forward pass saves for the backward one: the router's results and the experts' pre-activation.
 #[derive(Debug)]
 pub struct Tape<B: Device> {
     made_for: Sizes,
@@ -67,9 +67,9 @@ impl<B: Backend> Layer<B> {
         self.branches().map(own).collect()
     }
 
-    fn tape_for(&self, tokens: usize, dtype: DType, keeps: bool) -> Result<Tape<B>> {
+    fn tape_for(&self, tokens: usize, dtype: DType, saves: bool) -> Result<Tape<B>> {
         let rows = self.rows(tokens, dtype)?;
-        self.tape_with(tokens, dtype, self.spec(tokens)?, if keeps { rows } else { 0 }, keeps)
+        self.tape_with(tokens, dtype, self.spec(tokens)?, if saves { rows } else { 0 }, saves)
     }
 
     /// With `rows` rows of the routed experts' pre-activation.
@@ -79,12 +79,12 @@ impl<B: Backend> Layer<B> {
         dtype: DType,
         spec: RoutingSpec,
         rows: usize,
-        keeps_shared: bool,
+        saves_shared: bool,
     ) -> Result<Tape<B>> {
         let (device, sizes) = (self.device(), self.sizes());
         let logits = if self.has_router { Tensor::empty } else { Tensor::zeros };
         let shared =
-            self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, keeps_shared).map(Box::new));
+            self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, saves_shared).map(Box::new));
         Ok(Tape {
             made_for: sizes,
             routing: Routing::with_room(device, [tokens, sizes.top_k], spec)?,

@@ -1,21 +1,22 @@
 //! Decoding quantised weights, one at a time.
 
-use moe_core::{F8E4M3, Packed, Packing, Result, View, f16};
+use moe_core::internal::Format;
+use moe_core::{F8E4M3, Packed, Result, View, f16};
 use ndarray::Array3;
 use num_traits::Float;
 
 use super::constant;
-use crate::{Cpu, unsupported};
+use crate::Cpu;
 
 /// The weights that `packed` stands for, `[E, outputs, inputs]`.
 pub fn unpack<F: Float>(packed: Packed<'_, Cpu>) -> Result<Array3<F>> {
-    let decode: fn(&[u8], &[u8], usize) -> f64 = match packed.packing() {
-        Packing::Fp8 => fp8,
-        Packing::Mxfp4 => mxfp4,
-        Packing::Q8_0 => |codes, scales, index| half(scales) * f64::from(codes[index] as i8),
-        Packing::Q4K => q4_k,
-        Packing::Q6K => q6_k,
-        _ => return Err(unsupported("unpack", "this packing")),
+    let decode: fn(&[u8], &[u8], usize) -> f64 = match Format::of(packed.packing()) {
+        Format::Fp8 => fp8,
+        Format::Mxfp4 => mxfp4,
+        Format::Q8_0 => |codes, scales, index| half(scales) * f64::from(codes[index] as i8),
+        Format::Q4K => q4_k,
+        Format::Q6K => q6_k,
+        Format::Q5_0 => q5_0,
     };
     let (block, [codes, scales]) =
         (packed.packing().block(), packed.packing().parts().map(|(_, count)| count));
@@ -66,4 +67,11 @@ fn q6_k(codes: &[u8], scales: &[u8], index: usize) -> f64 {
     let low = (codes[64 * start + within % 64] >> (within / 64 * 4)) % 16;
     let high = (codes[128 + 32 * start + within % 32] >> (within / 32 * 2)) % 4;
     half(scales) * f64::from(codes[192 + index / 16] as i8) * (f64::from(16 * high + low) - 32.0)
+}
+
+/// 32 fifth bits come first. The low four bits of the first 16 codes are in the low nibbles of the bytes after them.
+fn q5_0(codes: &[u8], scales: &[u8], index: usize) -> f64 {
+    let high = (codes[index / 8] >> (index % 8)) % 2;
+    let low = (codes[4 + index % 16] >> (index / 16 * 4)) % 16;
+    half(scales) * (f64::from(16 * high + low) - 16.0)
 }

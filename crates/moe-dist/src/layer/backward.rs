@@ -1,12 +1,12 @@
 //! The backward pass: the output's gradient follows the tokens, and theirs comes back as the output did.
 
+use moe_core::internal::{Destinations, LayerSteps};
 use moe_core::{
-    Backend, DType, Destinations, ExpertsPass, Gradients, Groups, LayerGradients, LayerSteps, MatmulOptions,
-    OutputMode, Result, Scratch, Tensor, View, ViewMut, bias_gradient_into, combine_into, convert_into,
-    gather, scatter,
+    Backend, DType, Error, ExpertsPass, Gradients, Groups, LayerGradients, MatmulOptions, OutputMode, Result,
+    Scratch, Tensor, View, ViewMut, bias_gradient_into, combine_into, convert_into, gather, scatter,
 };
 
-use super::tape::Guests;
+use super::tape::ReceivedTokens;
 use super::{ParallelLayer, ParallelTape};
 use crate::agreement::{Statement, settle};
 use crate::invalid;
@@ -48,12 +48,19 @@ impl<B: Backend> ParallelLayer<B> {
         tape: &ParallelTape<B>,
     ) -> Result<()> {
         let (device, steps) = (self.shard.device(), LayerSteps(&self.shard));
+        let (gradient, x) = (gradient.into(), x.into());
+        let copies =
+            [("gradient", gradient), ("x", x)].map(|(name, view)| steps.evenly_spaced_copy(name, view));
         let check = || {
+            let [gradient_copy, x_copy] = copies.each_ref().map(|copy| copy.as_ref().map_err(Error::clone));
+            let inputs = [
+                gradient_copy?.as_ref().map_or(gradient, Tensor::view),
+                x_copy?.as_ref().map_or(x, Tensor::view),
+            ];
             if tape.origin.0 != self.fingerprint {
                 return Err(invalid("`tape` is of another layer"));
             }
-            let checked =
-                steps.check_backward(gradients, [gradient.into(), x.into()], logits_gradient, &tape.own)?;
+            let checked = steps.check_backward(gradients, inputs, logits_gradient, &tape.own)?;
             let (Destinations { input, replicated, .. }, [gradient, _]) = &checked;
             let wanted = replicated.iter().map(|(parameter, _)| format!("{parameter:?}"));
             let wanted: Vec<_> = input.iter().map(|_| "Input".into()).chain(wanted).collect();
@@ -67,18 +74,17 @@ impl<B: Backend> ParallelLayer<B> {
             Ok((checked, Statement { terms, data: Vec::new() }))
         };
         let (destinations, inputs @ [gradient, x]) = settle(&*self.collectives, STEP, check())?.0;
-        let Destinations { mut input, routing_weights, of_experts, mut replicated, accumulate } =
-            destinations;
+        let Destinations { mut input, routing_weights, experts, mut replicated, accumulate } = destinations;
         let (by_rank, sent, received) = (&tape.dispatch.routing, &tape.dispatch.sent, &tape.received);
 
         let packed = gather(device, gradient, by_rank).map(|rows| (vec![rows], ()));
         let (arrived, ()) = self.exchange(STEP, [received, sent], packed)?;
-        let of_x = input.is_some().then_some(x.dtype());
-        let results = self.experts_backward(of_experts, of_x, arrived, tape.guests.as_ref());
+        let x_dtype = input.is_some().then_some(x.dtype());
+        let results = self.experts_backward(experts, x_dtype, arrived, tape.received_tokens.as_ref());
         let (returned, ()) = self.exchange(STEP, [sent, received], results.map(|rows| (rows, ())))?;
 
         let finish = || {
-            let of_weights = scatter(device, &returned[0], by_rank)?;
+            let grad_weights = scatter(device, &returned[0], by_rank)?;
             if let Some(out) = &mut input {
                 combine_into(device, out.view_mut(), &returned[1], None, by_rank)?;
             }
@@ -91,7 +97,7 @@ impl<B: Backend> ParallelLayer<B> {
             for ((parameter, _), share) in replicated.iter().zip(&mut shares) {
                 wanted = wanted.parameter(*parameter, share);
             }
-            steps.replicated_backward(wanted, of_weights.view(), inputs, logits_gradient, &tape.own)?;
+            steps.replicated_backward(wanted, grad_weights.view(), inputs, logits_gradient, &tape.own)?;
             Ok(shares)
         };
         let mut sums = self.agree(STEP, finish())?;
@@ -100,27 +106,27 @@ impl<B: Backend> ParallelLayer<B> {
         self.agree(STEP, both.try_for_each(|((_, out), sum)| store(out.view_mut(), sum, accumulate)))
     }
 
-    /// From the output's gradient that `arrived`, those of the guests' routing weights and, in the dtype `of_x`, of
+    /// From the output's gradient that `arrived`, those of the received tokens' routing weights and, in the dtype `x_dtype`, of
     /// their tokens. The experts' own go to `gradients`.
     fn experts_backward(
         &self,
         gradients: Gradients<'_, B>,
-        of_x: Option<DType>,
+        x_dtype: Option<DType>,
         arrived: Vec<Tensor<B>>,
-        guests: Option<&Guests<B>>,
+        received_tokens: Option<&ReceivedTokens<B>>,
     ) -> Result<Vec<Tensor<B>>> {
         let (device, experts, gradient) = (self.shard.device(), self.shard.experts(), &arrived[0]);
-        let mut of_weights =
+        let mut grad_weights =
             Tensor::empty(device, DType::F32, &[gradient.shape()[0], self.shard.gate().top_k()])?;
-        let mut of_x = of_x.map(|dtype| Tensor::empty(device, dtype, gradient.shape())).transpose()?;
-        if let Some(Guests { x, weights, routing, pre_activation }) = guests {
+        let mut grad_x = x_dtype.map(|dtype| Tensor::empty(device, dtype, gradient.shape())).transpose()?;
+        if let Some(ReceivedTokens { x, weights, routing, pre_activation }) = received_tokens {
             let mut scratch = Scratch::for_training(device, &experts, routing.rows(), x.dtype())?;
             let gradients =
-                of_x.iter_mut().fold(gradients.routing_weights(&mut of_weights), Gradients::input);
+                grad_x.iter_mut().fold(gradients.routing_weights(&mut grad_weights), Gradients::input);
             let pass = ExpertsPass::new(device, x, &experts, weights, routing)?;
             pass.backward_into(gradients, gradient, pre_activation, &mut scratch)?;
         }
-        Ok([of_weights].into_iter().chain(of_x).collect())
+        Ok([grad_weights].into_iter().chain(grad_x).collect())
     }
 }
 

@@ -1,12 +1,12 @@
 //! The forward pass: route, exchange counts, dispatch, run the experts, return, combine.
 
+use moe_core::internal::LayerSteps;
 use moe_core::{
-    Backend, ExpertsPass, LayerSteps, Result, RoutingSpec, Scratch, Tensor, View, experts_into, gather,
-    scatter,
+    Backend, Error, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, experts_into, gather, scatter,
 };
 
 use super::plan::read_counts;
-use super::tape::Guests;
+use super::tape::ReceivedTokens;
 use super::{ParallelLayer, ParallelTape};
 use crate::agreement::{Statement, decode, encode, settle};
 
@@ -34,10 +34,12 @@ impl<B: Backend> ParallelLayer<B> {
         self.run(x.into(), true)
     }
 
-    fn run(&self, x: View<'_, B>, keeps: bool) -> Result<(Tensor<B>, ParallelTape<B>)> {
+    fn run(&self, x: View<'_, B>, saves: bool) -> Result<(Tensor<B>, ParallelTape<B>)> {
         let (device, steps) = (self.shard.device(), LayerSteps(&self.shard));
+        let copy = steps.evenly_spaced_copy("x", x);
         let route = || {
-            let (rows, own) = steps.route(x, keeps)?;
+            let x = copy.as_ref().map_err(Error::clone)?.as_ref().map_or(x, Tensor::view);
+            let (rows, own) = steps.route(x, saves)?;
             let dispatch = self.tables.dispatch(own.routing())?;
             let counts =
                 [&rows.shape()[..1], &dispatch.sent[..], &read_counts(device, own.routing())?].concat();
@@ -56,20 +58,29 @@ impl<B: Backend> ParallelLayer<B> {
             Ok((parts.into_iter().collect::<Result<_>>()?, ()))
         };
         let (arrived, ()) = self.exchange(STEP, [&totals.received, &dispatch.sent], pack())?;
-        let results = self.run_experts(arrived, &totals, keeps).map(|(sums, guests)| (vec![sums], guests));
-        let (returned, guests) = self.exchange(STEP, [&dispatch.sent, &totals.received], results)?;
+        let results = self
+            .run_experts(arrived, &totals, saves)
+            .map(|(sums, received_tokens)| (vec![sums], received_tokens));
+        let (returned, received_tokens) = self.exchange(STEP, [&dispatch.sent, &totals.received], results)?;
 
         let combine = || {
             let mut out = scatter(device, &returned[0], &dispatch.routing)?;
             drop(returned);
-            steps.add_shared_expert(out.view_mut(), rows, &mut own, keeps)?;
+            steps.add_shared_expert(out.view_mut(), rows, &mut own, saves)?;
             out.reshape(x.shape())
         };
         let out = self.agree(STEP, combine())?;
         let origin = (self.fingerprint.clone(), self.forward_passes.get());
         Ok((
             out,
-            ParallelTape { origin, own, dispatch, received: totals.received, load: totals.load, guests },
+            ParallelTape {
+                origin,
+                own,
+                dispatch,
+                received: totals.received,
+                load: totals.load,
+                received_tokens,
+            },
         ))
     }
 
@@ -90,8 +101,8 @@ impl<B: Backend> ParallelLayer<B> {
         &self,
         arrived: Vec<Tensor<B>>,
         totals: &Totals,
-        keeps: bool,
-    ) -> Result<(Tensor<B>, Option<Guests<B>>)> {
+        saves: bool,
+    ) -> Result<(Tensor<B>, Option<ReceivedTokens<B>>)> {
         let [x, ids, weights] = arrived.try_into().unwrap_or_else(|_| unreachable!("three were sent"));
         let (device, experts, dtype) = (self.shard.device(), self.shard.experts(), x.dtype());
         let mut out = Tensor::empty(device, dtype, x.shape())?;
@@ -101,14 +112,14 @@ impl<B: Backend> ParallelLayer<B> {
         let routing = self.tables.local_routing(&ids, self.local_spec(totals)?)?;
         let (rows, projected) = (routing.rows(), experts.activation().operands() * experts.width());
         let mut scratch = Scratch::for_experts(device, &experts, rows, dtype)?;
-        let mut pre_activation = Tensor::empty(device, dtype, &[if keeps { rows } else { 0 }, projected])?;
-        if keeps {
+        let mut pre_activation = Tensor::empty(device, dtype, &[if saves { rows } else { 0 }, projected])?;
+        if saves {
             let pass = ExpertsPass::new(device, &x, &experts, &weights, &routing)?;
             pass.forward_into(&mut out, &mut pre_activation, &mut scratch)?;
         } else {
             experts_into(device, &mut out, &x, &experts, &weights, &routing, &mut scratch)?;
         }
-        Ok((out, keeps.then_some(Guests { x, weights, routing, pre_activation })))
+        Ok((out, saves.then_some(ReceivedTokens { x, weights, routing, pre_activation })))
     }
 
     /// Tokens arrive in the order of their ranks, so a capacity drops the same pairs as in one process.

@@ -9,7 +9,8 @@ use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 
-use moe_core::{Backend, Error, ErrorKind, Layer, LayerSteps, Parameter, Result, Tensor, View, ViewMut};
+use moe_core::internal::LayerSteps;
+use moe_core::{Backend, Error, ErrorKind, Layer, Parameter, Result, Tensor, View, ViewMut};
 use sha2::{Digest, Sha256};
 
 use crate::agreement::{Statement, decode, encode, settle};
@@ -53,9 +54,9 @@ impl<B: Backend> ParallelLayer<B> {
                     format!("the gate chooses {top_k} experts, above the limit of {}", plan::MAX_TOP_K);
                 return Err(Error::new(ErrorKind::Unsupported, OP, message));
             }
-            let ([of_router, of_shared], mut terms) = (steps.replicated(), steps.settings());
-            terms.push(("the router's weights", checksum(shard.device(), &of_router)?));
-            terms.push(("the shared expert's weights", checksum(shard.device(), &of_shared)?));
+            let ([router, shared], mut terms) = (steps.replicated(), steps.settings());
+            terms.push(("the router's weights", checksum(shard.device(), &router)?));
+            terms.push(("the shared expert's weights", checksum(shard.device(), &shared)?));
             Ok((format!("{terms:?}"), Statement { terms, data: encode([held.start, held.end]) }))
         };
         let (terms, data) = settle(&*collectives, STEP, statement())?;

@@ -71,8 +71,8 @@ impl<B: Backend> Tables<B> {
 
 /// `[T, K]`: the entry of `table` for each pair's group. Going through a routing makes any id safe.
 fn look_up<B: Backend>(table: &Tensor<B>, routing: &Routing<B>) -> Result<Tensor<B>> {
-    let of_rows = replicate(table.device(), table, routing.groups())?.reshape(&[routing.rows()])?;
-    scatter_weights(table.device(), &of_rows, routing)
+    let row_entries = replicate(table.device(), table, routing.groups())?.reshape(&[routing.rows()])?;
+    scatter_weights(table.device(), &row_entries, routing)
 }
 
 /// The pairs that chose each group.

@@ -7,7 +7,7 @@ use moe_core::{Backend, Routing, Tape, Tensor, View};
 use super::plan::Dispatch;
 use crate::transfer::row_bytes;
 
-/// What a forward pass keeps for the backward one: the routing of this rank's tokens, and the tokens that it
+/// What a forward pass saves for the backward one: the routing of this rank's tokens, and the tokens that it
 /// received with their pre-activation.
 pub struct ParallelTape<B: Backend> {
     /// The layer's fingerprint, and the number of the pass.
@@ -18,11 +18,11 @@ pub struct ParallelTape<B: Backend> {
     pub(super) received: Vec<usize>,
     pub(super) load: Vec<usize>,
     /// Absent on a rank without experts.
-    pub(super) guests: Option<Guests<B>>,
+    pub(super) received_tokens: Option<ReceivedTokens<B>>,
 }
 
 /// The tokens that came to this rank's experts, its own among them.
-pub(super) struct Guests<B: Backend> {
+pub(super) struct ReceivedTokens<B: Backend> {
     pub x: Tensor<B>,
     pub weights: Tensor<B>,
     pub routing: Routing<B>,
@@ -58,11 +58,13 @@ impl<B: Backend> ParallelTape<B> {
 
     /// The bytes held on the device.
     pub fn byte_count(&self) -> usize {
-        let of_guests = |Guests { x, weights, routing, pre_activation }: &Guests<B>| {
+        let received_bytes = |ReceivedTokens { x, weights, routing, pre_activation }: &ReceivedTokens<B>| {
             let tensors = [x, weights, pre_activation].map(|tensor| tensor.shape()[0] * row_bytes(tensor));
             routing.byte_count() + tensors.iter().sum::<usize>()
         };
-        self.own.byte_count() + self.dispatch.routing.byte_count() + self.guests.as_ref().map_or(0, of_guests)
+        self.own.byte_count()
+            + self.dispatch.routing.byte_count()
+            + self.received_tokens.as_ref().map_or(0, received_bytes)
     }
 }
 

@@ -93,31 +93,36 @@ impl<B: Backend> Pair<'_, B> {
             if is_parallel {
                 pool_losses(self.ranks, &mut losses).unwrap();
             }
-            let of_logits = losses.gradient(logits, None, 3.0, 0.5).unwrap();
-            (losses, of_logits)
+            let grad_logits = losses.gradient(logits, None, 3.0, 0.5).unwrap();
+            (losses, grad_logits)
         };
-        let (all, of_logits) = losses(tape.logits(), tape.expert_ids(), false);
-        let (pooled, of_own_logits) = losses(own_tape.logits(), own_tape.expert_ids(), true);
+        let (all, grad_logits) = losses(tape.logits(), tape.expert_ids(), false);
+        let (pooled, grad_own_logits) = losses(own_tape.logits(), own_tape.expert_ids(), true);
         self.expect_close("the balance loss", pooled.balance_loss(), all.balance_loss(), None);
         self.expect_close("the z-loss", pooled.z_loss(), all.z_loss(), None);
-        let [mut of_weights, mut of_own_weights] =
+        let [mut grad_weights, mut grad_own_weights] =
             [tape.routing_weights(), own_tape.routing_weights()].map(|like| copy(device, like));
         let mut scratch = self.whole.training_scratch(tape.routing().tokens(), x.dtype()).unwrap();
-        let wanted = Gradients::from(&mut expected).routing_weights(&mut of_weights).accumulate();
-        self.whole.backward_into(wanted, dy, Some(of_logits.view()), x, &tape, &mut scratch).unwrap();
-        let wanted = Gradients::from(&mut gradients).routing_weights(&mut of_own_weights).accumulate();
-        layer.backward_into(wanted, own_dy, Some(of_own_logits.view()), own_x, &own_tape).unwrap();
+        let wanted = Gradients::from(&mut expected).routing_weights(&mut grad_weights).accumulate();
+        self.whole.backward_into(wanted, dy, Some(grad_logits.view()), x, &tape, &mut scratch).unwrap();
+        let wanted = Gradients::from(&mut gradients).routing_weights(&mut grad_own_weights).accumulate();
+        layer.backward_into(wanted, own_dy, Some(grad_own_logits.view()), own_x, &own_tape).unwrap();
         self.expect_gradients(&gradients, &expected, &own);
-        self.expect_close("the weights' gradient", of_own_weights.view(), of_weights.view(), Some(&tokens));
+        self.expect_close(
+            "the weights' gradient",
+            grad_own_weights.view(),
+            grad_weights.view(),
+            Some(&tokens),
+        );
 
         // With all else frozen, no token's gradient travels.
-        let [(_, of_router), (_, of_own_router)] =
+        let [(_, grad_router), (_, grad_own_router)] =
             [&mut expected.parameters[0], &mut gradients.parameters[0]];
-        let wanted = Gradients::new().parameter(Parameter::Router, &mut *of_router);
+        let wanted = Gradients::new().parameter(Parameter::Router, &mut *grad_router);
         self.whole.backward_into(wanted, dy, None, x, &tape, &mut scratch).unwrap();
-        let wanted = Gradients::new().parameter(Parameter::Router, &mut *of_own_router);
+        let wanted = Gradients::new().parameter(Parameter::Router, &mut *grad_own_router);
         layer.backward_into(wanted, own_dy, None, own_x, &own_tape).unwrap();
-        self.expect_close("the router's alone", of_own_router.view(), of_router.view(), None);
+        self.expect_close("the router's alone", grad_own_router.view(), grad_router.view(), None);
         own_tape.received().iter().sum()
     }
 
@@ -126,7 +131,7 @@ impl<B: Backend> Pair<'_, B> {
         let ends = self.ranks.all_gather(&[self.parallel.shard().held_experts().end as u8]).unwrap().concat();
         let (rank, top_k) = (self.ranks.rank(), self.whole.gate().top_k());
         let row = self.whole.experts().hidden() * x.dtype().size();
-        let of_token = |(token, ids): (usize, &[i32])| {
+        let token_bytes = |(token, ids): (usize, &[i32])| {
             let owner = |&id: &i32| ends.iter().position(|&end| id < end.into()).unwrap();
             let mut needed: BTreeSet<_> = ids.iter().map(owner).collect();
             let needs_this_rank = needed.remove(&rank);
@@ -136,6 +141,6 @@ impl<B: Backend> Pair<'_, B> {
                 usize::from(needs_this_rank) * row
             }
         };
-        ids.chunks(top_k).enumerate().map(of_token).sum::<usize>() as u64
+        ids.chunks(top_k).enumerate().map(token_bytes).sum::<usize>() as u64
     }
 }

@@ -106,13 +106,14 @@ impl<B: SparseBackend> Attention<B> {
         let gradient =
             self.pattern.check_dense(check, "gradient", gradient.into(), Some(values.shape()[0]), axes)?;
 
-        let of_probabilities = sampled_product(device, [gradient, values], &self.pattern, DType::F32)?;
-        SparseView::alike(check, [("self", &of_probabilities.view()), ("probabilities", &probabilities)])?;
-        let of_scores = softmax_backward(device, &of_probabilities, &probabilities, self.options(queries))?;
-        drop(of_probabilities);
+        let grad_probabilities = sampled_product(device, [gradient, values], &self.pattern, DType::F32)?;
+        SparseView::alike(check, [("self", &grad_probabilities.view()), ("probabilities", &probabilities)])?;
+        let grad_scores =
+            softmax_backward(device, &grad_probabilities, &probabilities, self.options(queries))?;
+        drop(grad_probabilities);
         Ok(AttentionGradients {
-            queries: product(device, &of_scores.view(), keys, queries.dtype())?,
-            keys: product(device, &of_scores.view().transpose()?, queries, keys.dtype())?,
+            queries: product(device, &grad_scores.view(), keys, queries.dtype())?,
+            keys: product(device, &grad_scores.view().transpose()?, queries, keys.dtype())?,
             values: product(device, &probabilities.transpose()?, gradient, values.dtype())?,
         })
     }

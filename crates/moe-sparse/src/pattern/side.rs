@@ -20,7 +20,9 @@ pub(super) struct Side<B: Device> {
 }
 
 pub(super) fn upload<B: Device>(device: &B, indices: &[i32]) -> Result<Tensor<B>> {
-    Tensor::from_slice(device, indices, &[indices.len()])
+    let mut tensor = Tensor::from_slice(device, indices, &[indices.len()])?;
+    device.protect(tensor.view_mut().into_memory());
+    Ok(tensor)
 }
 
 impl<B: Device> Side<B> {

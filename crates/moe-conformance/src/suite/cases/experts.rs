@@ -1,3 +1,4 @@
+use moe_core::internal::scratch_buffers;
 use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Scratch, experts_into};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -137,7 +138,7 @@ impl Case for Experts {
             experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
         }
         let soil =
-            |scratch: &mut Scratch<B>| scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer));
+            |scratch: &mut Scratch<B>| scratch_buffers(scratch).try_for_each(|buffer| poison(device, buffer));
 
         let (output, mut scratch) = (
             (of_out, operands.x.shape(), at_out),

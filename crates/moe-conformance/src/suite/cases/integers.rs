@@ -1,3 +1,4 @@
+use moe_core::internal::scratch_buffers;
 use moe_core::{
     Backend, DType, Scratch, exclusive_cumsum_into, histogram_into, inclusive_cumsum_into, round_up_into,
     sort_into,
@@ -130,7 +131,7 @@ impl Integers {
         let outputs =
             [(self.dtype, &shape[..], self.placements[1]), (DType::I32, &shape[..], self.placements[2])];
         let [sorted, positions] = run_twice(device, outputs, |[sorted, positions]| {
-            scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer))?;
+            scratch_buffers(&mut scratch).try_for_each(|buffer| poison(device, buffer))?;
             sort_into(device, sorted, positions, placed.view().select(0)?, end_bit, &mut scratch)
         })?;
         let expected =

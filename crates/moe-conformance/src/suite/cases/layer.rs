@@ -1,3 +1,4 @@
+use moe_core::internal::scratch_buffers;
 use moe_core::{Activation, Backend, DType, Gate, Parameter, RoutingSpec, Tape};
 use moe_cpu::reference;
 use ndarray::{Array1, Array2, Axis, Ix2};
@@ -150,7 +151,7 @@ impl Case for Layer {
         let of_loss =
             Placed::optional(device, DType::F32, self.has_loss.then_some(&of_loss), self.placements[0])?;
         self.backward.check(device, expected, |gradients| {
-            scratch.buffers_mut().try_for_each(|buffer| poison(device, buffer))?;
+            scratch_buffers(&mut scratch).try_for_each(|buffer| poison(device, buffer))?;
             layer.backward_into(
                 gradients,
                 gradient.view(),

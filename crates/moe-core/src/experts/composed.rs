@@ -1,0 +1,155 @@
+//! Both passes of the experts, composed from the primitive ops. A back end gets these unless it fuses steps.
+
+use crate::contract::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, BiasGradientRequest, ConvertRequest, Device,
+    ExpertsBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, MatmulOps,
+    MatmulRequest, PermuteOps, PermuteRequest, PreActivationGradientRequest, RoutedRows, Runs,
+    WeightGradientRequest,
+};
+use crate::{DType, Error, Layout, Result, Routing, View, ViewMut, Weights};
+
+pub(crate) fn forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
+    // The pre-activation stays f32, as it does in a fused kernel's registers.
+    let projected = Layout::padded(DType::F32, shape.rows, shape.projected)?;
+    Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
+}
+
+pub(crate) fn forward<B: ExpertsOps>(device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
+    let ExpertsRequest { out, add, pre_activation, inputs, mut scratch } = request;
+    let ExpertsInputs { x, experts, weights, routing } = inputs;
+    let [activated, results, projected] = scratch.as_mut_slice() else { return Err(foreign_scratch()) };
+    let first = MatmulRequest::new(projected.into(), x, experts.gate_up(), Runs::Gathered(routing));
+    device.grouped_matmul(MatmulRequest { bias: experts.gate_up_bias(), ..first })?;
+    if let Some(out) = pre_activation {
+        device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
+    }
+    let activation = experts.activation();
+    device.activate(ActivateRequest { out: activated.into(), x: projected.view(), activation })?;
+    let second =
+        MatmulRequest::new(results.into(), activated.view(), experts.down(), Runs::Groups(routing.groups()));
+    device.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
+    device.combine(PermuteRequest { add, ..PermuteRequest::new(out, results.view(), Some(weights), routing) })
+}
+
+pub(crate) fn backward_scratch<B: ExpertsOps>(device: &B, shape: ExpertsShape) -> Result<Vec<Layout>> {
+    let sorted = if device.gathers_beforehand(shape) { shape.hidden } else { 0 };
+    let mut layouts = [shape.width, shape.width.max(shape.hidden), shape.projected, sorted]
+        .map(|columns| shape.rows_of(columns))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
+    layouts.push(Layout::contiguous(DType::F32, &[shape.rows, 1])?);
+    Ok(layouts)
+}
+
+/// The routing weight is applied after the gradient has gone back through `down`. A weight's own gradient is then a
+/// dot product with the activation, so the experts' outputs are never needed. The method is SonicMoE's.
+pub(crate) fn backward<B: ExpertsOps>(device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+    let ExpertsBackwardRequest { mut gradients, gradient, pre_activation, inputs, mut scratch } = request;
+    let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
+    let [weighted, shared, projected, sorted, offsets] = scratch.as_mut_slice() else {
+        return Err(foreign_scratch());
+    };
+    let (gathered, groups) = (Runs::Gathered(routing), Runs::Groups(routing.groups()));
+
+    // An expert's output holds its bias, so a routing weight's gradient holds `dot(bias, gradient)`.
+    let bias = experts.down_bias().filter(|_| gradients.weights.is_some());
+    if let Some(bias) = bias {
+        let columns = bias.broadcast(&[1, experts.count(), experts.hidden()])?.transpose(0, 1)?;
+        device.grouped_matmul(MatmulRequest::new(
+            offsets.into(),
+            gradient,
+            Weights::Dense(columns),
+            gathered,
+        ))?;
+    }
+    let (gradient_rows, runs) = rows_of(device, sorted, gradient, routing)?;
+    device.pre_activation_gradient(PreActivationGradientRequest {
+        out: projected.into(),
+        gradient: gradient_rows,
+        runs,
+        down: experts.down().transpose()?,
+        pre_activation,
+        activation: experts.activation(),
+        routed: RoutedRows {
+            routing,
+            weights,
+            weighted: gradients.down.is_some().then(|| weighted.view_mut()),
+            weights_gradient: gradients.weights.as_mut().map(ViewMut::view_mut),
+            offsets: bias.map(|_| offsets.view()),
+        },
+        scratch: narrowed(shared, experts.width())?,
+    })?;
+
+    let projected = projected.view();
+    if let Some(out) = gradients.down {
+        device.weight_gradient(WeightGradientRequest::new(
+            out,
+            [gradient_rows, weighted.view()],
+            runs,
+            add,
+        ))?;
+    }
+    if let Some(out) = gradients.down_bias {
+        let request = BiasGradientRequest::new(out, gradient, gathered, add);
+        device.bias_gradient(BiasGradientRequest { weights: Some(weights), ..request })?;
+    }
+    if let Some(out) = gradients.gate_up {
+        let (x, runs) = rows_of(device, sorted, x, routing)?;
+        // Only the first operand can be gathered, so this product is taken transposed.
+        device.weight_gradient(WeightGradientRequest::new(
+            out.transpose(1, 2)?,
+            [x, projected],
+            runs,
+            add,
+        ))?;
+    }
+    if let Some(out) = gradients.gate_up_bias {
+        device.bias_gradient(BiasGradientRequest::new(out, projected, groups, add))?;
+    }
+    let Some(out) = gradients.x else { return Ok(()) };
+    let mut rows = narrowed(shared, experts.hidden())?;
+    device.grouped_matmul(MatmulRequest::new(
+        rows.view_mut(),
+        projected,
+        experts.gate_up().transpose()?,
+        groups,
+    ))?;
+    device.combine(PermuteRequest {
+        add: gradients.add_to_x,
+        ..PermuteRequest::new(out, rows.view(), None, routing)
+    })
+}
+
+impl<B: MatmulOps + ActivationOps> PreActivationGradientRequest<'_, B> {
+    /// The product and then the activation's gradient, for an override to fall back on.
+    pub fn in_two_steps(self, device: &B) -> Result<()> {
+        let Self { out, gradient, runs, down, pre_activation: x, activation, routed, mut scratch } = self;
+        device.grouped_matmul(MatmulRequest::new(scratch.view_mut(), gradient, down, runs))?;
+        let (gradient, routed) = (scratch.view(), Some(routed));
+        device.activate_backward(ActivateBackwardRequest { out, gradient, x, activation, routed })
+    }
+}
+
+/// `tokens` as a product's operand: gathered into `sorted` if that has room for them, or else left to the product.
+fn rows_of<'a, B: PermuteOps>(
+    device: &B,
+    sorted: &'a mut ViewMut<'_, B>,
+    tokens: View<'a, B>,
+    routing: &'a Routing<B>,
+) -> Result<(View<'a, B>, Runs<'a, B>)> {
+    if sorted.shape()[1] == 0 || sorted.dtype() != tokens.dtype() {
+        return Ok((tokens, Runs::Gathered(routing)));
+    }
+    device.gather(PermuteRequest::new(sorted.view_mut(), tokens, None, routing))?;
+    Ok((sorted.view(), Runs::Groups(routing.groups())))
+}
+
+/// The memory of `matrix` as one that is no wider, without the gaps that narrowing it would leave.
+fn narrowed<'a, B: Device>(matrix: &'a mut ViewMut<'_, B>, columns: usize) -> Result<ViewMut<'a, B>> {
+    let layout = Layout::padded(matrix.dtype(), matrix.shape()[0], columns)?;
+    ViewMut::new(matrix.view_mut().into_memory(), layout)
+}
+
+fn foreign_scratch() -> Error {
+    Error::invalid("experts", "the back end overrides a method's scratch, but not the method")
+}

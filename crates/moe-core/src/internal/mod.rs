@@ -1,0 +1,13 @@
+//! What moekit's own crates share and nobody else should use. It may change in any release.
+//!
+//! The public enums are `non_exhaustive`, so a back end that matched on them would need a catch-all arm, and would
+//! still compile after a variant was added. [`Format`], [`ElementType`] and [`Nonlinearity`] are exhaustive instead.
+
+pub mod check;
+
+pub use crate::layer::steps::{Destinations, LayerSteps};
+pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
+pub use crate::quant::formats::{FactorType, Format, FormatRow, GgufBlock, GgufOrder, for_each_format};
+pub use crate::routing::losses::change_totals;
+pub use crate::tensor::dtype::{ElementType, WideFloat};
+pub use crate::tensor::scratch::scratch_buffers;

@@ -1,0 +1,75 @@
+//! Memory for an op's intermediate results.
+
+use crate::contract::Device;
+use crate::{Backend, DType, Error, Experts, Layout, Result, Tensor, ViewMut};
+
+/// Buffers that an op overwrites and the caller keeps between calls. They never grow or move.
+#[derive(Debug)]
+pub struct Scratch<B: Device> {
+    buffers: Vec<Tensor<B>>,
+}
+
+impl<B: Backend> Scratch<B> {
+    /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
+    pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
+        Self::allocate(device, &[experts.forward_scratch(device, rows, dtype)?])
+    }
+
+    /// Room for both passes of an [`ExpertsPass`](crate::ExpertsPass) on up to `rows` rows, with tokens of `dtype`.
+    pub fn for_training(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
+        Self::allocate(
+            device,
+            &[experts.forward_scratch(device, rows, dtype)?, experts.backward_scratch(device, rows, dtype)?],
+        )
+    }
+
+    /// Room for [`sort_into`](crate::sort_into) on up to `length` keys of `dtype`.
+    pub fn for_sort(device: &B, length: usize, dtype: DType) -> Result<Self> {
+        Self::allocate(device, &[device.sort_scratch(dtype, length)?])
+    }
+
+    /// Buffers that are large enough for each of `uses`, one at a time.
+    pub(crate) fn allocate(device: &B, uses: &[Vec<Layout>]) -> Result<Self> {
+        let buffers = (0..uses.iter().map(Vec::len).max().unwrap_or(0)).map(|index| {
+            let bytes = uses.iter().filter_map(|layouts| layouts.get(index)).map(Layout::byte_end).max();
+            Tensor::empty(device, DType::U8, &[bytes.unwrap_or(0)])
+        });
+        Ok(Self { buffers: buffers.collect::<Result<_>>()? })
+    }
+}
+
+impl<B: Device> Scratch<B> {
+    /// The bytes held on the device.
+    pub fn byte_count(&self) -> usize {
+        self.buffers.iter().map(|buffer| buffer.shape()[0]).sum()
+    }
+
+    /// A view for each layout, or an error if its buffer is too small.
+    pub(crate) fn views(
+        &mut self,
+        device: &B,
+        op: &'static str,
+        layouts: Vec<Layout>,
+    ) -> Result<Vec<ViewMut<'_, B>>> {
+        self.buffers
+            .iter()
+            .try_for_each(|buffer| device.check_memory(op, "scratch", buffer.view().memory()))?;
+        let fits = |(buffer, layout): (&Tensor<B>, &Layout)| layout.byte_end() <= buffer.shape()[0];
+        if self.buffers.len() < layouts.len() || !self.buffers.iter().zip(&layouts).all(fits) {
+            let present: Vec<_> = self.buffers.iter().map(|buffer| buffer.shape()[0]).collect();
+            let needed: Vec<_> = layouts.iter().map(Layout::byte_end).collect();
+            let message =
+                format!("`scratch` has buffers of {present:?} bytes, but this call needs {needed:?}");
+            return Err(Error::invalid(op, message));
+        }
+        scratch_buffers(self)
+            .zip(layouts)
+            .map(|(bytes, layout)| ViewMut::new(bytes.into_memory(), layout))
+            .collect()
+    }
+}
+
+/// Each buffer of `scratch` as bytes, for the conformance suite to fill with NaN.
+pub fn scratch_buffers<B: Device>(scratch: &mut Scratch<B>) -> impl Iterator<Item = ViewMut<'_, B>> {
+    scratch.buffers.iter_mut().map(Tensor::view_mut)
+}
