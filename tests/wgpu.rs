@@ -3,7 +3,10 @@
 use moe_conformance::bench::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F16, F32, I32, U8};
 use moekit::contract::{Device, Measure};
-use moekit::{ErrorKind, Tensor, Wgpu, convert, convert_into};
+use moekit::{
+    Activation, ErrorKind, Gate, Groups, Layout, Packed, Packing, Routing, RoutingSpec, Tensor, View, Wgpu,
+    convert, convert_into, f16,
+};
 use wgpu::{BufferUsages, Limits};
 
 /// An application's own adapter, device and queue.
@@ -52,8 +55,7 @@ fn an_applications_buffers_are_used_in_order() {
         Tensor::from_buffer(&own, F32, own.share_buffer(buffer).unwrap(), &[1, 2]).unwrap()
     };
     queue.write_buffer(&input, 0, &[3f32.to_le_bytes(), 4f32.to_le_bytes()].concat());
-    moekit::activate_into(&own, &mut shared(&output), &shared(&input), moekit::Activation::ReluSquared)
-        .unwrap();
+    moekit::activate_into(&own, &mut shared(&output), &shared(&input), Activation::ReluSquared).unwrap();
 
     let copy = Tensor::zeros(&own, F32, &[2]).unwrap();
     let mut encoder = device.create_command_encoder(&Default::default());
@@ -76,6 +78,48 @@ fn an_applications_buffers_are_used_in_order() {
         let error = outcome.unwrap_err();
         assert!(error.to_string().contains(words), "{error}");
     }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn codes_may_have_any_stride_along_an_axis_of_one_element() {
+    let device = Wgpu::new().unwrap();
+    let bytes = Tensor::from_slice(&device, &(0..32).collect::<Vec<u8>>(), &[32]).unwrap();
+    let layout = Layout::strided(U8, &[1, 1, 32], &[3, 5, 1], 0).unwrap();
+    let scales = Tensor::from_slice(&device, &[f16::from_f32(0.5)], &[1, 1, 1]).unwrap();
+    let weights =
+        Packed::new(Packing::Q8_0, View::new(bytes.view().memory(), layout).unwrap(), &scales).unwrap();
+    let x = Tensor::from_slice(&device, &[1f32; 32], &[1, 32]).unwrap();
+    let y =
+        moekit::grouped_matmul(&device, &x, weights, &Groups::from_sizes(&device, &[1], 1).unwrap()).unwrap();
+    assert_eq!(y.to_vec::<f32>().unwrap(), [248.0]);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn gradients_are_not_finite_where_the_reference_says_so() {
+    let (device, nan, infinity) = (Wgpu::new().unwrap(), f32::NAN, f32::INFINITY);
+    let row = |values: &[f32]| Tensor::from_slice(&device, values, &[1, values.len()]).unwrap();
+    let backward = |activation: Activation, x: &[f32]| {
+        let gradient = row(&vec![1.0; x.len() / activation.operands()]);
+        moekit::activate_backward(&device, &gradient, &row(x), activation).unwrap().to_vec::<f32>().unwrap()
+    };
+    let found = backward(Activation::GeluTanh, &[nan, infinity, -infinity, 1e30, -1e30]);
+    assert!(found[..3].iter().all(|value| value.is_nan()) && found[3..] == [1.0, 0.0], "{found:?}");
+    let found = backward(Activation::ClampedSwiGlu { limit: 7.0, alpha: 1.702 }, &[8.0, nan, nan, 8.0]);
+    assert!(found[0] == 0.0 && found[1].is_nan() && found[3] == 0.0, "{found:?}");
+
+    // A dropped choice has no gradient, whatever is given for it, and whatever the logits are.
+    let router = |gradient: &[f32], logits: &[f32], ids: [i32; 2]| {
+        let ids = Tensor::from_slice(&device, &ids, &[1, 2]).unwrap();
+        let gate = Gate::softmax(2);
+        moekit::top_k_backward(&device, &row(gradient), &row(logits), &ids, gate)
+            .unwrap()
+            .to_vec::<f32>()
+            .unwrap()
+    };
+    assert_eq!(router(&[1.0, nan], &[0.0, 0.0], [0, -1]), [0.25, -0.25]);
+    assert_eq!(router(&[1.0, 1.0], &[nan, 0.0], [-1, -1]), [0.0, 0.0]);
 }
 
 #[test]
@@ -114,7 +158,7 @@ fn an_output_may_take_any_number_of_bindings_and_an_input_may_not() {
     let x = Tensor::from_slice(&device, &values, &[2, 400]).unwrap();
     let ids =
         Tensor::from_slice(&device, &(0..32).map(|pair| pair % 16).collect::<Vec<i32>>(), &[2, 16]).unwrap();
-    let routing = moekit::Routing::new(&device, &ids, moekit::RoutingSpec::new(16)).unwrap();
+    let routing = Routing::new(&device, &ids, RoutingSpec::new(16)).unwrap();
     let rows = moekit::gather(&device, &x, &routing).unwrap();
     assert_eq!(rows.to_vec::<f32>().unwrap(), values.repeat(16));
 

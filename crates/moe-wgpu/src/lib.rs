@@ -9,22 +9,10 @@
 //! | `WGPU_BACKEND` | the APIs to try, such as `vulkan,dx12` |
 //! | `MOEKIT_WGSL_DIR` | a folder that gets a copy of each shader as it is compiled |
 
-mod activation;
 mod adapter;
-mod context;
-mod counting_sort;
-mod experts;
-mod index;
 mod launch;
-mod losses;
-mod matmul;
-mod measure;
-mod memory;
-mod operand;
-mod permute;
-mod pipelines;
-mod queue;
-mod routing;
+mod ops;
+mod runtime;
 mod shader;
 mod sparse;
 
@@ -34,8 +22,8 @@ use std::sync::Arc;
 
 use moe_core::{Error, ErrorKind, Result};
 
-use context::Context;
-pub use memory::{WgpuBuffer, WgpuMemory};
+use runtime::context::Context;
+pub use runtime::memory::{WgpuBuffer, WgpuMemory};
 
 /// One adapter's device and queue. Clones share both, and may be used from any thread.
 ///
@@ -45,7 +33,7 @@ pub use memory::{WgpuBuffer, WgpuMemory};
 pub struct Wgpu {
     context: Arc<Context>,
     /// Whether shaders may trust the built-ins that pack and unpack f16.
-    has_exact_halves: bool,
+    has_exact_f16: bool,
 }
 
 /// Settings for [`Wgpu::with_options`].
@@ -79,7 +67,7 @@ impl Wgpu {
     pub fn with_options(options: WgpuOptions) -> Result<Self> {
         let (adapter, device, queue) = adapter::open(options)?;
         let wgpu = Self::from_device(&adapter, &device, &queue)?;
-        Ok(Self { has_exact_halves: wgpu.has_exact_halves && !options.portable, ..wgpu })
+        Ok(Self { has_exact_f16: wgpu.has_exact_f16 && !options.portable, ..wgpu })
     }
 
     /// Runs on an application's `wgpu::Adapter`, `wgpu::Device` and `wgpu::Queue`, in order with its own submissions.
@@ -93,8 +81,8 @@ impl Wgpu {
             downcast(OP, "device", device)?,
             downcast(OP, "queue", queue)?,
         )?;
-        let wgpu = Self { context: Arc::new(context), has_exact_halves: false };
-        Ok(Self { has_exact_halves: adapter::probe(&wgpu)?, ..wgpu })
+        let wgpu = Self { context: Arc::new(context), has_exact_f16: false };
+        Ok(Self { has_exact_f16: adapter::probe(&wgpu)?, ..wgpu })
     }
 
     /// Whether the adapter runs on the CPU.

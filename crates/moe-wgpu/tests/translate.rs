@@ -20,8 +20,8 @@ fn translate(text: &str) -> Result<(), Box<dyn Error>> {
     let has_matrices = text.contains("enable wgpu_cooperative_matrix");
     // Metal's cooperative matrices are 8 by 8, and DX12 has none.
     let text = text.replace(
-        include_str!("../shaders/matmul/matrices_16.wgsl"),
-        include_str!("../shaders/matmul/matrices_8.wgsl"),
+        include_str!("../shaders/common/cooperative/matrices_16.wgsl"),
+        include_str!("../shaders/common/cooperative/matrices_8.wgsl"),
     );
     let module = naga::front::wgsl::parse_str(&text)?;
 
@@ -65,7 +65,11 @@ fn every_shader_translates() {
         let name = path.strip_prefix(&root).unwrap().to_str().unwrap().replace('\\', "/");
         let title = format!(
             "// ==== {}",
-            if name.starts_with("matmul/matrices_") { "matmul/matrices_" } else { &name }
+            if name.starts_with("common/cooperative/matrices_") {
+                "common/cooperative/matrices_"
+            } else {
+                &name
+            }
         );
         assert!(shaders.iter().any(|(text, _)| text.contains(&title)), "no test ran {name}");
     }

@@ -14,7 +14,7 @@ fn remainder_of(value: Integer, divisor: Integer) -> Integer {
 
 fn visit(row: u32, column: u32) {
     let value = x_integer(x_at(row, column));
-    let multiple = Integer(given.multiple_low, given.multiple_high);
+    let multiple = Integer(arguments.multiple_low, arguments.multiple_high);
     var added = remainder_of(select(value, negate(value), is_negative(value)), multiple);
     if !is_negative(value) && any(added != Integer()) { added = add_integers(multiple, negate(added)); }
     out_set_integer(out_at(row, column), add_integers(value, added));

@@ -2,13 +2,13 @@
 
 fn run(item: u32) {
     let chunk = chunk_of(item);
-    if chunk.token >= given.tokens { return; }
+    if chunk.token >= arguments.tokens { return; }
     var sums = array<vec4<f32>, DEPTH>();
     for (var slot = 0u; slot < DEPTH; slot++) {
         let column = chunk.columns[slot];
-        if ADD && column < given.columns { sums[slot] = out_quad(out_at(chunk.token, column), given.columns - column); }
+        if ADD && column < arguments.columns { sums[slot] = out_quad(out_at(chunk.token, column), arguments.columns - column); }
     }
-    for (var place = 0u; place < given.top_k; place++) {
+    for (var place = 0u; place < arguments.top_k; place++) {
         let pair = pair_at(chunk.token, place);
         if ends_list(pair) { break; }
         if pair.row < 0 { continue; }

@@ -5,14 +5,14 @@
 fn is_unused(row: u32) -> bool { return pair_of_row_int(row) < 0; }
 
 fn run(item: u32) {
-    if item < given.clearing_items {
+    if item < arguments.clearing_items {
         clear_unused_rows(item);
         return;
     }
-    let chunk = chunk_of(item - given.clearing_items);
-    if chunk.token >= given.tokens { return; }
+    let chunk = chunk_of(item - arguments.clearing_items);
+    if chunk.token >= arguments.tokens { return; }
     let packets = load_chunk(chunk.token, chunk);
-    for (var place = 0u; place < given.top_k; place++) {
+    for (var place = 0u; place < arguments.top_k; place++) {
         let pair = pair_at(chunk.token, place);
         if ends_list(pair) { break; }
         if pair.row < 0 { continue; }
@@ -21,8 +21,8 @@ fn run(item: u32) {
             let column = chunk.columns[slot];
             if !COPY {
                 store_real(u32(pair.row), column, weight * real_values(packets[slot], chunk.token, column));
-            } else if column < given.columns {
-                out_store(out_at(u32(pair.row), column), given.columns - column, packets[slot]);
+            } else if column < arguments.columns {
+                out_store(out_at(u32(pair.row), column), arguments.columns - column, packets[slot]);
             }
         }
     }

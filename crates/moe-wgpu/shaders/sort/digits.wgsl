@@ -2,7 +2,7 @@
 
 fn bucket_of(entry: u32) -> u32 {
     // Flipping the sign bit puts negative keys first.
-    return ((keys_integer(keys_at(0, entry))[given.shift / 32] >> (given.shift % 32)) ^ given.sign_bit) & (given.buckets - 1);
+    return ((keys_integer(keys_at(0, entry))[arguments.shift / 32] >> (arguments.shift % 32)) ^ arguments.sign_bit) & (arguments.buckets - 1);
 }
 
 fn prepare(position: u32, step: u32) {}

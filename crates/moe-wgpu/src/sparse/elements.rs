@@ -4,20 +4,12 @@ use moe_core::contract::Device;
 use moe_core::{Result, View};
 use moe_sparse::contract::{ElementwiseRequest, Index, MoveRequest, Movement, Operation};
 
-use crate::shader::sources;
+use crate::shader::{ShaderEnum, shader_enum, sources};
 use crate::{Wgpu, unsupported};
 
-/// The constants of elements.wgsl.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Map {
-    Clear,
-    Add,
-    Multiply,
-    Scale,
-    Keep,
-    Expand,
-    Sample,
-    Reorder,
+shader_enum! {
+    /// What elements.wgsl does with each element.
+    enum Map { Clear, Add, Multiply, Scale, Keep, Expand, Sample, Reorder }
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +32,8 @@ impl<'a> Elements<'a> {
         let walked = if map == Map::Expand { self.x } else { self.out };
         let [batches, matrices, height, width] = std::array::from_fn(|axis| walked.shape()[axis]);
         wgpu.launch(self.op, sources!["sparse/elements"])
-            .constant("MAP", map as u32)
+            .with_enum::<Map>()
+            .constant("MAP", map.code())
             .by_entry(self.index)
             .input("sources", self.sources)
             .input("x", (map != Map::Clear).then_some(self.x))

@@ -52,7 +52,7 @@ impl SparseOps for Wgpu {
 
     fn sparse_softmax(&self, request: SoftmaxRequest<'_, Self>) -> Result<()> {
         self.launch("softmax", sources!["sparse/softmax", "sparse/rows"])
-            .reducing()
+            .with_reductions()
             .by_line(request.index)
             .input("x", request.x)
             .output("out", request.out.view())
@@ -64,7 +64,7 @@ impl SparseOps for Wgpu {
 
     fn sparse_softmax_backward(&self, request: SoftmaxBackwardRequest<'_, Self>) -> Result<()> {
         self.launch("softmax_backward", sources!["sparse/softmax_backward", "sparse/rows"])
-            .reducing()
+            .with_reductions()
             .by_line(request.index)
             .input("gradient", request.gradient)
             .input("probabilities", request.probabilities)

@@ -5,17 +5,16 @@ use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
 
 use super::rows;
 use crate::Wgpu;
-use crate::launch::Launch;
-use crate::operand::has_quads;
+use crate::launch::operand::has_quads;
+use crate::launch::{Launch, SLICE_COLUMNS, THREADS};
 use crate::shader::sources;
 
-/// The columns of a workgroup of csr_matmul.wgsl, and the entries of one of csr_sampled.wgsl.
-const CSR_COLUMNS: usize = 128;
+/// The entries of a workgroup of csr_sampled.wgsl.
 const CSR_ENTRIES: usize = 32;
 
 impl<'a> Launch<'a> {
-    /// Adds squares.wgsl, for `out = left * transpose(right)`.
-    fn in_squares(
+    /// Adds fragments.wgsl, for `out = left * transpose(right)`.
+    fn with_fragments(
         self,
         out: View<'a, Wgpu>,
         [left, right]: [(&'static str, View<'a, Wgpu>); 2],
@@ -31,7 +30,7 @@ impl<'a> Launch<'a> {
             factors = [(left.1, false), (right.1, false)];
         }
         Ok(self
-            .with(sources!["sparse/squares"])
+            .with(sources!["sparse/fragments"])
             .input("left", factors[0].0)
             .called(left.0)
             .input("right", factors[1].0)
@@ -39,8 +38,8 @@ impl<'a> Launch<'a> {
             .output("out", out)
             .quads(&["left", "right"], in_quads)
             .quads(&["out"], in_quads)
-            .constant("LEFT_TURNED", factors[0].1)
-            .constant("RIGHT_TURNED", factors[1].1))
+            .constant("LEFT_TRANSPOSED", factors[0].1)
+            .constant("RIGHT_TRANSPOSED", factors[1].1))
     }
 }
 
@@ -53,15 +52,16 @@ pub(super) fn sparse_matmul(wgpu: &Wgpu, request: SparseMatmulRequest<'_, Wgpu>)
     if index.block > 1 {
         let factors = [("values", values), ("dense", x.transpose(2, 3)?)];
         return launch(sources!["sparse/block_matmul"])
-            .in_squares(out.view(), factors)?
+            .with_fragments(out.view(), factors)?
             .run_flat(rows / 4, width.div_ceil(4));
     }
-    launch(sources!["sparse/csr_matmul", "slices"])
+    launch(sources!["sparse/csr_matmul"])
+        .with_slices()
         .input("values", values)
         .input("dense", x)
         .output("out", out.view())
         .quads(&["dense", "out"], true)
-        .run(rows.saturating_mul(width.div_ceil(CSR_COLUMNS)))
+        .run(rows.saturating_mul(width.div_ceil(SLICE_COLUMNS)))
 }
 
 pub(super) fn sampled_matmul(wgpu: &Wgpu, request: SampledMatmulRequest<'_, Wgpu>) -> Result<()> {
@@ -72,10 +72,12 @@ pub(super) fn sampled_matmul(wgpu: &Wgpu, request: SampledMatmulRequest<'_, Wgpu
     if index.block > 1 {
         let factors = [("a", left), ("b", right)];
         return launch(sources!["sparse/block_sampled"])
-            .in_squares(out.view(), factors)?
+            .with_fragments(out.view(), factors)?
             .run_flat(count * quads, quads);
     }
     launch(sources!["sparse/csr_sampled"])
+        .threads(THREADS)
+        .size("SPAN", THREADS / CSR_ENTRIES)
         .input("left", left)
         .called("a")
         .input("right", right)

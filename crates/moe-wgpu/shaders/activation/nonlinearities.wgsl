@@ -1,0 +1,81 @@
+// The activations and their derivatives, for the passes of their own and for the matmuls' epilogue.
+//
+// The host defines GATED, and gives `nonlinearity`, `limit` and `alpha` in `arguments`. A result or a derivative is
+// NaN or infinite wherever the reference's is, so that a loss scaler sees an overflow.
+
+// Results, and their derivatives by the gate (or the only operand) and by the up value.
+struct Activated {
+    values: vec4<f32>,
+    derivatives: vec4<f32>,
+    up_derivatives: vec4<f32>,
+}
+
+fn gelu(x: vec4<f32>) -> Activated {
+    // The normal tail past |x| is `exp(-x^2 / 2) * t * P(t)`, with the fit of the CPU back end.
+    const FIT = array(0.035853103, -0.13796188, 0.14401126, -0.007802788, 0.107078984, 0.1091869, 0.12497663, 0.124657914);
+    let t = 1.0 / (1.0 + 0.3125 * abs(x));
+    let gaussian = exponentials(-0.5 * x * x);
+    var fit = vec4<f32>();
+    for (var power = 0; power < 8; power++) { fit = fma(fit, t, vec4<f32>(FIT[power])); }
+    let cdf = select(1.0 - gaussian * t * fit, gaussian * t * fit, x < vec4(0.0));
+    return Activated(x * cdf, cdf + x * gaussian * 0.39894228, vec4<f32>());
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u). Past 20 that is 0 or 1, and the square might overflow.
+fn gelu_tanh(x: vec4<f32>) -> Activated {
+    const LINEAR = 1.5957691216;
+    const CUBIC = 0.044715 * LINEAR;
+    let clamped = clamp(x, vec4(-20.0), vec4(20.0));
+    let cdf = sigmoids(clamped * (LINEAR + CUBIC * clamped * clamped));
+    let derivatives = cdf + clamped * cdf * (1.0 - cdf) * (LINEAR + 3.0 * CUBIC * clamped * clamped);
+    // The clamp makes infinities and NaN finite.
+    return Activated(x * cdf, select(nans(), derivatives, are_finite(x)), vec4<f32>());
+}
+
+fn silu(x: vec4<f32>, alpha: f32) -> Activated {
+    let sigmoid = sigmoids(alpha * x);
+    return Activated(x * sigmoid, sigmoid + x * sigmoid * (alpha * (1.0 - sigmoid)), vec4<f32>());
+}
+
+// False for NaN, so a clamp that is built on this lets NaN through.
+fn exceeds(values: vec4<f32>, limit: vec4<f32>) -> vec4<bool> { return (values > limit) & !are_nan(values); }
+
+fn relu(x: vec4<f32>) -> Activated {
+    let zeros = vec4<f32>();
+    return Activated(select(x, zeros, exceeds(-x, zeros)), vec4<f32>(exceeds(x, zeros)), zeros);
+}
+
+fn relu_squared(x: vec4<f32>) -> Activated {
+    let positive = relu(x).values;
+    return Activated(positive * positive, 2.0 * positive, vec4<f32>());
+}
+
+fn times_up(gate: Activated, up: vec4<f32>) -> Activated {
+    if !GATED { return gate; }
+    return Activated(gate.values * up, gate.derivatives * up, gate.values);
+}
+
+// The derivative by an operand that was clamped is zero, even if the other operand is NaN.
+fn clamped_swiglu(x: vec4<f32>, up: vec4<f32>) -> Activated {
+    let limit = vec4(arguments.limit);
+    let is_gate_clamped = exceeds(x, limit);
+    let is_up_clamped = exceeds(abs(up), limit);
+    let gate = silu(select(x, limit, is_gate_clamped), arguments.alpha);
+    let both = times_up(gate, select(up, sign(up) * limit, is_up_clamped) + 1.0);
+    return Activated(both.values, select(both.derivatives, vec4<f32>(), is_gate_clamped), select(both.up_derivatives, vec4<f32>(), is_up_clamped));
+}
+
+fn activate(x: vec4<f32>, up: vec4<f32>) -> Activated {
+    var result: Activated;
+    switch arguments.nonlinearity {
+        case Nonlinearity_Silu: { result = times_up(silu(x, 1.0), up); }
+        case Nonlinearity_ClampedSilu: { result = clamped_swiglu(x, up); }
+        case Nonlinearity_Gelu: { result = times_up(gelu(x), up); }
+        case Nonlinearity_GeluTanh: { result = times_up(gelu_tanh(x), up); }
+        case Nonlinearity_Relu: { result = times_up(relu(x), up); }
+        case Nonlinearity_ReluSquared: { result = times_up(relu_squared(x), up); }
+        // WGSL demands a default. A test checks that every nonlinearity has a case.
+        default: { result = Activated(nans(), nans(), nans()); }
+    }
+    return result;
+}

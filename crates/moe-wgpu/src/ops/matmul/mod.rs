@@ -1,0 +1,126 @@
+//! Grouped matmul and its gradients.
+
+mod kernel;
+mod problem;
+mod weights;
+
+use std::ops::Range;
+
+use moe_core::contract::{
+    BiasGradientRequest, Device, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
+};
+use moe_core::{OutputMode, Result, View};
+
+use crate::launch::{Launch, SLICE_COLUMNS, THREADS};
+use crate::ops::permute::clearing_items;
+use crate::shader::{ShaderEnum, shader_enum, sources};
+use crate::{Wgpu, unsupported};
+pub(crate) use problem::Problem;
+use problem::is_transposed;
+
+shader_enum! {
+    /// The operand whose rows are gathered through a routing.
+    enum Side { Neither, Left, Right }
+}
+
+impl<'a> Launch<'a> {
+    /// Adds groups.wgsl, for the `local` groups of `runs`.
+    pub(crate) fn with_groups(self, runs: Runs<'a, Wgpu>, local: Range<usize>) -> Result<Self> {
+        let (groups, rows) = match runs {
+            Runs::Groups(groups) => (Some(groups), groups.rows()),
+            Runs::Gathered(routing) => (Some(routing.groups()), routing.rows()),
+            Runs::Even { rows, .. } => (None, rows),
+        };
+        let own =
+            |all: Option<View<'a, Wgpu>>| all.map(|all| all.narrow(0, local.start, local.len())).transpose();
+        Ok(self
+            .with(sources!["common/groups"])
+            .input("starts", own(groups.map(|groups| groups.starts()))?)
+            .called("groups")
+            .input("lengths", own(groups.map(|groups| groups.lengths()))?)
+            .number("groups", local.len())
+            .number("rows", rows)
+            .number("first_group", local.start)
+            .number("even_length", rows.div_ceil(runs.count().max(1))))
+    }
+
+    fn with_gather(self, runs: Runs<'a, Wgpu>, side: Side) -> Self {
+        let routing = if let Runs::Gathered(routing) = runs { Some(routing) } else { None };
+        self.input("pair_of_row", routing.map(|routing| routing.pair_of_row()))
+            .called("routing")
+            .number("top_k", routing.map_or(1, |routing| routing.top_k()))
+            .with_enum::<Side>()
+            .bits("gathered", routing.map_or(Side::Neither, |_| side).code())
+    }
+}
+
+impl MatmulOps for Wgpu {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
+        let (out, has_gaps) = (out.view(), !matches!(runs, Runs::Even { .. }));
+        let op = if has_gaps { "grouped_matmul" } else { "linear" };
+        if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
+            return Err(unsupported(op, "this output mode"));
+        }
+        let problem = Problem::projection(op, [out, x], weights, bias, runs)?;
+        self.batch(|| {
+            Problem { local: local.clone(), add: mode == OutputMode::Add, ..problem }.run(self)?;
+            self.launch(op, sources!["matmul/zero_gaps"])
+                .threads(THREADS)
+                .with_clearing()
+                .with_groups(runs, local)?
+                .output("out", out)
+                .quads(&["out"], true)
+                .number("columns", out.shape()[1])
+                .run(if has_gaps && mode == OutputMode::Replace {
+                    clearing_items(out.shape()[0], THREADS)
+                } else {
+                    0
+                })
+        })
+    }
+
+    fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
+        let WeightGradientRequest { out, gradient, x, runs, local, add, .. } = request;
+        let (mut out, mut factors, mut gathered) =
+            (out.view(), [("gradient", gradient), ("x", x)], Side::Left);
+        // Results are stored along the right operand's lines.
+        if is_transposed(out) {
+            (out, gathered) = (out.transpose(1, 2)?, Side::Right);
+            factors.reverse();
+        }
+        let problem = Problem {
+            op: "weight_gradient",
+            out,
+            factors,
+            quantized: None,
+            is_weight_gradient: true,
+            is_right_transposed: true,
+            runs,
+            gathered,
+            local,
+            bias: None,
+            add,
+            activation: None,
+            pre_activation: None,
+        };
+        problem.run(self)
+    }
+
+    fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
+        let BiasGradientRequest { out, gradient, weights, runs, local, add, .. } = request;
+        let (groups, columns) = (local.len(), gradient.shape()[1]);
+        self.launch("bias_gradient", sources!["matmul/bias_gradient"])
+            .threads(THREADS)
+            .with_slices()
+            .with_groups(runs, local)?
+            .with_gather(runs, Side::Left)
+            .input("gradient", gradient)
+            .input("weights", weights)
+            .output("out", out.view())
+            .quads(&["gradient"], true)
+            .number("columns", columns)
+            .flag("add", add)
+            .run(groups * columns.div_ceil(SLICE_COLUMNS))
+    }
+}

@@ -1,0 +1,10 @@
+//! The core's ops, each as launches of shaders.
+
+mod activation;
+mod counting_sort;
+mod experts;
+mod index;
+mod losses;
+mod matmul;
+mod permute;
+mod routing;
