@@ -80,6 +80,68 @@ fn an_applications_buffers_are_used_in_order() {
     }
 }
 
+fn raw_buffer(view: View<'_, Wgpu>) -> wgpu::Buffer {
+    view.memory().raw_buffer().downcast_ref::<wgpu::Buffer>().unwrap().clone()
+}
+
+fn shared_indices(device: &Wgpu, buffer: &wgpu::Buffer) -> Tensor<Wgpu> {
+    Tensor::from_buffer(device, I32, device.share_buffer(buffer).unwrap(), &[buffer.size() as usize / 4])
+        .unwrap()
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn an_application_cannot_change_the_indices_that_shaders_trust() {
+    let (own, _, queue) = application(Limits::default());
+    let ids = Tensor::from_slice(&own, &[1, 0, 1], &[3, 1]).unwrap();
+    let routing = Routing::new(&own, &ids, RoutingSpec::new(2)).unwrap();
+    let groups = Groups::from_sizes(&own, &[1, 2], 3).unwrap();
+    let views = [
+        groups.starts(),
+        groups.lengths(),
+        routing.groups().starts(),
+        routing.groups().lengths(),
+        routing.row_of_pair(),
+        routing.pair_of_row(),
+        routing.counts(),
+        routing.planner_scratch(),
+    ];
+    for view in views {
+        let (before, buffer) = (view.to_vec::<i32>(&own).unwrap(), raw_buffer(view));
+        let mut shared = shared_indices(&own, &buffer);
+        assert_eq!(shared.to_vec::<i32>().unwrap(), before);
+
+        queue.write_buffer(&buffer, 0, &7i32.to_le_bytes());
+        assert_eq!(view.to_vec::<i32>(&own).unwrap(), before);
+        let nines = Tensor::from_slice(&own, &vec![9; before.len()], shared.shape()).unwrap();
+        moekit::round_up_into(&own, &mut shared, &nines, 1).unwrap();
+        assert_eq!(shared.to_vec::<i32>().unwrap(), vec![9; before.len()]);
+        assert_eq!(view.to_vec::<i32>(&own).unwrap(), before);
+    }
+    let x = Tensor::from_slice(&own, &[10f32, 20.0, 30.0], &[3, 1]).unwrap();
+    assert_eq!(moekit::gather(&own, &x, &routing).unwrap().to_vec::<f32>().unwrap(), [20.0, 10.0, 30.0]);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn an_applications_copy_of_a_routing_follows_each_new_plan() {
+    let own = application(Limits::default()).0;
+    let [first, second] = [[1, 0, 1], [0, 0, 0]].map(|ids| Tensor::from_slice(&own, &ids, &[3, 1]).unwrap());
+    let mut routing = Routing::new(&own, &first, RoutingSpec::new(2)).unwrap();
+    let read = |buffer| shared_indices(&own, buffer).to_vec::<i32>().unwrap();
+
+    // This copy is asked for before the plan is submitted.
+    let lengths =
+        own.batch(|| routing.replan(&second).map(|()| raw_buffer(routing.groups().lengths()))).unwrap();
+    assert_eq!(read(&lengths), [3, 0]);
+    routing.replan(&first).unwrap();
+    assert_eq!(read(&lengths), [1, 2]);
+
+    lengths.destroy();
+    routing.replan(&second).unwrap();
+    assert_eq!(routing.statistics().unwrap().load, [3, 0]);
+}
+
 #[test]
 #[ignore = "needs an adapter"]
 fn codes_may_have_any_stride_along_an_axis_of_one_element() {

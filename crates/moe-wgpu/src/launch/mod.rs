@@ -277,6 +277,9 @@ impl<'a> Launch<'a> {
         let bindings = context.guard(self.op, || context.device.create_bind_group(&group))?;
         let arguments =
             argument_words(operands().map(|(operand, pages)| operand.uniform(pages)), &self.numbers);
-        Ok(Dispatch { pipeline: pipeline.raw, bindings, arguments, grid })
+        let outputs = self.operands.iter().filter(|operand| operand.access != Access::Read);
+        let protected_outputs =
+            outputs.filter_map(|operand| operand.view?.memory().protected.clone()).collect();
+        Ok(Dispatch { pipeline: pipeline.raw, bindings, arguments, grid, protected_outputs })
     }
 }

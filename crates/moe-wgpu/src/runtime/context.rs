@@ -7,8 +7,8 @@ use moe_core::{Error, ErrorKind, Result};
 use wgpu::{BufferUsages, CooperativeScalarType, ErrorFilter, Features};
 
 use crate::adapter::unavailable;
-use crate::launch::MAX_OPERANDS;
 use crate::launch::operand::BINDING_ALIGNMENT;
+use crate::launch::{MAX_OPERANDS, THREADS};
 use crate::runtime::queue::Queue;
 use crate::shader::pipelines::Pipelines;
 
@@ -26,10 +26,10 @@ pub(crate) struct Context {
     pub last_timed: Mutex<Option<Instant>>,
 }
 
-/// Cooperative matrices of f16 with f32 sums.
+/// Cooperative matrices of f16 with f32 accumulators.
 #[derive(Clone, Copy)]
 pub(crate) struct CooperativeMatrices {
-    /// Of each side.
+    /// The rows and the columns of each.
     pub size: u32,
     /// The likely width of a subgroup. Only speed depends on it.
     pub subgroup_width: u32,
@@ -66,6 +66,11 @@ impl Context {
         guard(&self.device, op, calls)
     }
 
+    /// Runs calls into wgpu, and keeps their errors from the device's handler, which by default panics.
+    pub fn ignoring_errors<T>(&self, calls: impl FnOnce() -> T) -> T {
+        in_error_scopes(&self.device, calls).0
+    }
+
     /// Waits for all that has been submitted.
     pub fn wait(&self, op: &'static str) -> Result<()> {
         let all = wgpu::PollType::wait_indefinitely;
@@ -99,8 +104,8 @@ impl CooperativeMatrices {
 fn check_limits(name: &str, limits: &wgpu::Limits) -> Result<()> {
     let needs = [
         ("storage buffers in a shader", limits.max_storage_buffers_per_shader_stage, 8),
-        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, 256),
-        ("threads along a workgroup", limits.max_compute_workgroup_size_x, 256),
+        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, THREADS as u32),
+        ("threads along a workgroup", limits.max_compute_workgroup_size_x, THREADS as u32),
         ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 16 << 10),
         ("workgroups along a dispatch", limits.max_compute_workgroups_per_dimension, 1),
         (
@@ -117,12 +122,17 @@ fn check_limits(name: &str, limits: &wgpu::Limits) -> Result<()> {
     }
 }
 
-fn guard<T>(device: &wgpu::Device, op: &'static str, calls: impl FnOnce() -> T) -> Result<T> {
+fn in_error_scopes<T>(device: &wgpu::Device, calls: impl FnOnce() -> T) -> (T, Option<wgpu::Error>) {
     let filters = [ErrorFilter::Validation, ErrorFilter::Internal, ErrorFilter::OutOfMemory];
     let [validation, internal, memory] = filters.map(|filter| device.push_error_scope(filter));
     let result = calls();
     let errors = [memory, internal, validation].map(|scope| pollster::block_on(scope.pop()));
-    let (kind, message) = match errors.into_iter().flatten().next() {
+    (result, errors.into_iter().flatten().next())
+}
+
+fn guard<T>(device: &wgpu::Device, op: &'static str, calls: impl FnOnce() -> T) -> Result<T> {
+    let (result, error) = in_error_scopes(device, calls);
+    let (kind, message) = match error {
         Some(wgpu::Error::OutOfMemory { .. }) => {
             (ErrorKind::OutOfMemory, "the device is out of memory".into())
         }

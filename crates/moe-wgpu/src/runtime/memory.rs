@@ -9,6 +9,7 @@ use moe_core::{Error, ErrorKind, Result};
 use wgpu::BufferUsages;
 
 use crate::runtime::context::{Context, buffer};
+use crate::runtime::protected::Protected;
 use crate::{Wgpu, downcast};
 
 /// wgpu copies whole words.
@@ -21,6 +22,8 @@ pub struct WgpuMemory {
     pub(crate) buffer: wgpu::Buffer,
     bytes: usize,
     owner: Arc<Context>,
+    /// Set if it holds indices that shaders trust.
+    pub(crate) protected: Option<Arc<Protected>>,
 }
 
 /// Bytes on a GPU, which a tensor owns.
@@ -28,8 +31,11 @@ pub struct WgpuBuffer(WgpuMemory);
 
 impl WgpuMemory {
     /// The `wgpu::Buffer` that starts with these bytes, for an application's own passes. See [`Wgpu::from_device`].
+    ///
+    /// For the indices of a `Groups`, a `Routing` or a sparse pattern, this is a copy that follows the original, so
+    /// writing to it changes nothing that an op reads.
     pub fn raw_buffer(&self) -> &dyn Any {
-        &self.buffer
+        self.protected.as_ref().map_or(&self.buffer, |protected| protected.copy(&self.owner))
     }
 }
 
@@ -74,7 +80,12 @@ impl Wgpu {
             return Err(invalid(OP, "`buffer` lacks the usage STORAGE".into()));
         }
         let bytes = usize::try_from(buffer.size()).unwrap_or(usize::MAX) / WORD * WORD;
-        Ok(WgpuBuffer(WgpuMemory { buffer: buffer.clone(), bytes, owner: self.context.clone() }))
+        Ok(WgpuBuffer(WgpuMemory {
+            buffer: buffer.clone(),
+            bytes,
+            owner: self.context.clone(),
+            protected: None,
+        }))
     }
 
     /// The whole words around `length` bytes from `offset`, once earlier ops have been submitted.
@@ -157,7 +168,7 @@ impl Device for Wgpu {
                     _ => error,
                 },
             )?;
-        Ok(WgpuBuffer(WgpuMemory { buffer, bytes, owner: context.clone() }))
+        Ok(WgpuBuffer(WgpuMemory { buffer, bytes, owner: context.clone(), protected: None }))
     }
 
     fn check_memory(&self, op: &'static str, name: &str, memory: &WgpuMemory) -> Result<()> {
@@ -165,6 +176,10 @@ impl Device for Wgpu {
             return Ok(());
         }
         Err(invalid(op, format!("`{name}` belongs to another `Wgpu`")))
+    }
+
+    fn protect(&self, memory: &mut WgpuMemory) {
+        memory.protected.get_or_insert_with(|| Arc::new(Protected::new(&memory.buffer)));
     }
 
     fn batch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -199,6 +214,7 @@ impl Device for Wgpu {
                 self.synchronize()?;
             }
         }
+        memory.protected.iter().for_each(|protected| protected.refresh(context));
         Ok(())
     }
 

@@ -3,4 +3,5 @@
 pub(crate) mod context;
 mod measure;
 pub(crate) mod memory;
+pub(crate) mod protected;
 pub(crate) mod queue;

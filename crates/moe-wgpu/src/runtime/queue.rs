@@ -1,13 +1,14 @@
 //! Dispatches, from the batch that a thread holds them in to their submission.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 use moe_core::Result;
 use wgpu::BufferUsages;
 
 use crate::runtime::context::{Context, buffer, lock};
+use crate::runtime::protected::Protected;
 
 /// The room for one dispatch's arguments, a multiple of any device's alignment.
 pub(crate) const ARGUMENT_BYTES: usize = 512;
@@ -19,6 +20,8 @@ pub(crate) struct Dispatch {
     pub bindings: wgpu::BindGroup,
     pub arguments: Vec<u32>,
     pub grid: [u32; 2],
+    /// Their copies are refreshed once this is submitted.
+    pub protected_outputs: Vec<Arc<Protected>>,
 }
 
 pub(crate) struct Queue {
@@ -111,7 +114,12 @@ impl Context {
             let (queue, _submitting) = (&self.queue, lock(&self.queue.submitting));
             // Checked apart, so that no shader runs on the arguments of another.
             self.guard(op, || queue.raw.write_buffer(&queue.arguments, 0, bytemuck::cast_slice(&arguments)))?;
-            self.guard(op, || queue.raw.submit([commands])).map(|_| ())
+            self.guard(op, || queue.raw.submit([commands]))?;
+            dispatches
+                .iter()
+                .flat_map(|dispatch| &dispatch.protected_outputs)
+                .for_each(|output| output.refresh(self));
+            Ok(())
         })
     }
 
