@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, PoisonError};
 
-use moe_core::{Error, ErrorKind, Layout, Result, View, ViewMut};
+use moe_core::{Layout, Result, View, ViewMut};
 use moe_cpu::Cpu;
 use moe_cuda::{Cuda, CudaBuffer};
 use moe_sparse::SparseBackend;
@@ -12,13 +12,14 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::error::{from_allocator, invalid, to_python};
 use crate::tensor::{Foreign, Place};
-use crate::{invalid, to_python};
 
 /// A call's small buffers share one allocation of this size, since each costs a trip into Python.
 const CHUNK_BYTES: usize = 256 << 10;
 const ALIGNMENT: usize = 256;
 
+/// A back end that can work in torch's memory.
 pub trait Host: SparseBackend {
     type Borrowed: DerefMut<Target = Self::Memory>;
 
@@ -26,7 +27,7 @@ pub trait Host: SparseBackend {
     /// The tensor must be on this device, and outlive the result.
     unsafe fn borrow(&self, tensor: &Foreign) -> Result<Self::Borrowed>;
 
-    /// Told of memory that is about to be written for the first time.
+    /// A hint that this memory is about to be written for the first time.
     fn expect_writes(_: &Self::Memory) {}
 }
 
@@ -59,7 +60,8 @@ impl Host for Cpu {
         )))
     }
 
-    /// torch maps each large tensor afresh. To fault in a weight gradient by small pages takes longer than to compute it.
+    /// torch maps each large tensor afresh, and the page faults of a weight gradient take longer than computing it.
+    /// Huge pages avoid most of them.
     #[cfg(target_os = "linux")]
     fn expect_writes(memory: &[u8]) {
         const HUGE_PAGE: usize = 2 << 20;
@@ -89,6 +91,7 @@ pub struct Call<B> {
     pub place: Place,
 }
 
+/// A tensor of the call, checked and borrowed as the back end's memory.
 pub struct Lent<B: Host>(B::Borrowed, Layout);
 
 impl<B: Host> Call<B> {
@@ -127,15 +130,14 @@ macro_rules! on_device {
         match $tensor.place {
             place @ $crate::tensor::Place::Cpu => {
                 let $call = &$crate::device::Call { device: moe_cpu::Cpu::new(), place };
-                $py.detach(|| -> moe_core::Result<()> { $body })
+                $crate::pool::run($py, || -> moe_core::Result<()> { $body }).map_err($crate::error::to_python)
             }
             place @ $crate::tensor::Place::Cuda(ordinal) => {
                 let $call =
                     &$crate::device::Call { device: $crate::device::current_cuda($py, ordinal)?, place };
-                $py.detach(|| -> moe_core::Result<()> { $body })
+                $crate::error::finish($py.detach(|| -> moe_core::Result<()> { $body }))
             }
         }
-        .map_err($crate::to_python)
     };
 }
 pub(crate) use on_device;
@@ -175,7 +177,7 @@ fn helpers(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
 
 /// GPU number `ordinal`, on torch's current stream and allocator.
 pub fn current_cuda(py: Python<'_>, ordinal: usize) -> PyResult<Cuda> {
-    // Each keeps its compiled kernels for good. No Python runs under the lock.
+    // Each device caches its compiled kernels for the life of the process. No Python runs under the lock.
     static OPEN: Mutex<BTreeMap<usize, Cuda>> = Mutex::new(BTreeMap::new());
     let open = || OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     let known = open().get(&ordinal).cloned();
@@ -191,7 +193,7 @@ pub fn current_cuda(py: Python<'_>, ordinal: usize) -> PyResult<Cuda> {
     let arena = Mutex::new(Arena::default());
     let allocate = move |bytes| {
         let address = arena.lock().unwrap_or_else(PoisonError::into_inner).take(ordinal, bytes);
-        address.map_err(|error| Error::new(ErrorKind::OutOfMemory, "allocate", error.to_string()))
+        address.map_err(from_allocator)
     };
     // SAFETY: torch never destroys its streams. Its allocations start on 512 bytes and belong to the current stream.
     unsafe {

@@ -1,10 +1,10 @@
 //! Ops on keys, counts and single values.
 
-use moe_core::{Groups, Scratch};
+use moe_core::{Groups, Result, Scratch};
 use pyo3::prelude::*;
 
 use crate::count;
-use crate::device::on_device;
+use crate::device::{Call, Host, on_device};
 use crate::tensor::Foreign;
 
 #[pyfunction]
@@ -60,10 +60,18 @@ pub fn round_up(py: Python<'_>, out: Foreign, x: Foreign, multiple: i64) -> PyRe
     })
 }
 
+/// The groups of `columns` that end at `bins`.
+fn groups<B: Host>(call: &Call<B>, bins: &Foreign, columns: usize) -> Result<Groups<B>> {
+    let bins = call.lend("bins", bins)?;
+    let groups = Groups::from_device_ends(&call.device, bins.view(), columns)?;
+    call.check_ends("bins", bins.view(), columns)?;
+    Ok(groups)
+}
+
 #[pyfunction]
 pub fn replicate(py: Python<'_>, out: Foreign, x: Foreign, bins: Foreign, columns: usize) -> PyResult<()> {
     on_device!(py, x, |call| {
-        let groups = Groups::from_device_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
+        let groups = groups(call, &bins, columns)?;
         let (mut out, x) = (call.lend("out", &out)?, call.lend("x", &x)?);
         moe_core::replicate_into(&call.device, out.output()?, x.view(), &groups)
     })
@@ -73,7 +81,7 @@ pub fn replicate(py: Python<'_>, out: Foreign, x: Foreign, bins: Foreign, column
 pub fn replicate_backward(py: Python<'_>, out: Foreign, gradient: Foreign, bins: Foreign) -> PyResult<()> {
     on_device!(py, gradient, |call| {
         let columns = gradient.layout.shape().last().copied().unwrap_or(0);
-        let groups = Groups::from_device_ends(&call.device, call.lend("bins", &bins)?.view(), columns)?;
+        let groups = groups(call, &bins, columns)?;
         let (mut out, gradient) = (call.lend("out", &out)?, call.lend("grad", &gradient)?);
         moe_core::replicate_backward_into(&call.device, out.output()?, gradient.view(), &groups)
     })

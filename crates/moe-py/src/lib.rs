@@ -6,42 +6,35 @@
 
 #![expect(clippy::too_many_arguments, reason = "they are those of the ops' schemas")]
 
+mod bounds;
 mod device;
+mod error;
 mod experts;
 mod index;
 mod matmul;
 mod permute;
+mod pool;
 mod sparse;
 mod tensor;
 mod top_k;
 
-use moe_core::{Error, ErrorKind};
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+
+use crate::error::invalid;
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
-        experts::{experts, experts_backward},
+        experts::{experts, experts_backward, is_gated},
         index::{cumsum, histogram, replicate, replicate_backward, round_up, sort},
         matmul::{bias_gradient, grouped_matmul, linear, weight_gradient},
         permute::{combine, combine_backward, gather},
+        pool::after_fork,
         sparse::{Pattern, masked_matmul, sample, softmax, softmax_backward, sparse_matmul, to_dense},
         tensor::check,
         top_k::{top_k, top_k_backward},
     };
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, "moekit", message)
-}
-
-fn to_python(error: Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
-        _ => PyRuntimeError::new_err(error.to_string()),
-    }
 }
 
 /// Python's integers may be negative, or huge.

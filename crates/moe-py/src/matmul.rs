@@ -15,7 +15,9 @@ fn shard<'a, B: Host>(
     offset: Option<i64>,
 ) -> Result<(Groups<B>, MatmulOptions<'a, B>)> {
     let rows = x.layout.shape().first().copied().unwrap_or(0);
-    let groups = Groups::from_device_sizes(&call.device, call.lend("group_sizes", sizes)?.view(), rows)?;
+    let sizes = call.lend("group_sizes", sizes)?;
+    let groups = Groups::from_device_sizes(&call.device, sizes.view(), rows)?;
+    call.check_sizes("group_sizes", sizes.view(), rows)?;
     let offset = offset.map(|offset| count("group_offset", offset)).transpose()?;
     Ok((groups, offset.into_iter().fold(MatmulOptions::new(), MatmulOptions::group_offset)))
 }

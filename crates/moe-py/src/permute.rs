@@ -7,7 +7,7 @@ use crate::count;
 use crate::device::{Call, Host, Lent, on_device};
 use crate::tensor::Foreign;
 
-/// `Layout` of _permute.py.
+/// `Routing.layout` of _permute.py: experts, top-k, rows, the multiple to pad to, and the capacity or -1.
 type Sizes = [i64; 5];
 
 /// `choices` are MegaBlocks' indices if there are `bins`, and otherwise a mask or ids.
@@ -18,16 +18,19 @@ fn plan<B: Host>(
     sizes: Sizes,
 ) -> Result<Routing<B>> {
     let [experts, top_k, rows, multiple, capacity] = sizes;
-    let (packed, rows) = (RoutingSpec::new(count("experts", experts)?), count("rows", rows)?);
+    let (spec, rows) = (RoutingSpec::new(count("experts", experts)?), count("rows", rows)?);
     let spec = match (capacity, multiple) {
-        (0.., _) => packed.capacity(capacity as usize),
-        (_, 2..) => packed.pad_to(multiple as usize),
-        _ => packed.max_pairs(rows),
+        (0.., _) => spec.capacity(capacity as usize),
+        (_, 2..) => spec.pad_to(multiple as usize),
+        _ => spec.max_pairs(rows),
     };
     let (device, choices) = (&call.device, call.lend("indices", choices)?);
     let mut routing = match call.optional("bins", bins)? {
         Some(bins) => {
-            Routing::from_indices(device, choices.view(), bins.view(), count("top_k", top_k)?, spec)?
+            let routing =
+                Routing::from_indices(device, choices.view(), bins.view(), count("top_k", top_k)?, spec)?;
+            call.check_ends("bins", bins.view(), choices.view().layout().element_count())?;
+            routing
         }
         None if choices.view().dtype() == DType::U8 => Routing::from_mask(device, choices.view(), spec)?,
         None => Routing::new(device, choices.view(), spec)?,
@@ -47,11 +50,11 @@ pub fn gather(
     choices: Foreign,
     bins: Option<Foreign>,
     sizes: Sizes,
-    gives_map: bool,
+    returns_map: bool,
 ) -> PyResult<()> {
     on_device!(py, x, |call| {
         let routing = plan(call, &choices, &bins, sizes)?;
-        if gives_map {
+        if returns_map {
             convert_into(&call.device, call.lend("map", &row_of_pair)?.output()?, routing.row_of_pair())?;
         }
         let (mut out, x) = (call.lend("out", &out)?, call.lend("x", &x)?);
@@ -85,8 +88,8 @@ pub fn combine(
 #[pyfunction]
 pub fn combine_backward(
     py: Python<'_>,
-    of_rows: Foreign,
-    of_weights: Foreign,
+    grad_rows: Foreign,
+    grad_weights: Foreign,
     gradient: Foreign,
     rows: Foreign,
     weights: Foreign,
@@ -97,8 +100,8 @@ pub fn combine_backward(
     on_device!(py, rows, |call| {
         moe_core::combine_backward_into(
             &call.device,
-            call.lend("out", &of_rows)?.output()?,
-            call.lend("out", &of_weights)?.output()?,
+            call.lend("out", &grad_rows)?.output()?,
+            call.lend("out", &grad_weights)?.output()?,
             call.lend("gradient", &gradient)?.view(),
             call.lend("x", &rows)?.view(),
             call.lend("weights", &weights)?.view(),

@@ -10,8 +10,9 @@ use moe_sparse::{Format, SoftmaxOptions, SparseView};
 use pyo3::prelude::*;
 
 use crate::device::{Call, Host, on_device};
+use crate::error::to_python;
+use crate::pool;
 use crate::tensor::{Foreign, Place};
-use crate::to_python;
 
 /// A checked pattern, with a copy on each GPU that has used it.
 #[pyclass(frozen, module = "moekit._native")]
@@ -34,7 +35,7 @@ impl Pattern {
         let call = Call { device: Cpu::new(), place: Place::Cpu };
         let format = if block == 1 { Format::Csr } else { Format::Blocks(block) };
         let read = |name, tensor| call.lend(name, tensor)?.view().to_vec::<i64>(&call.device);
-        let host = py.detach(|| {
+        let host = pool::run(py, || {
             moe_sparse::Pattern::new(
                 &call.device,
                 format,

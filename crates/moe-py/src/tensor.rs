@@ -8,7 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::to_python;
+use crate::error::to_python;
 
 const DTYPES: [(&str, DType); 10] = [
     ("bfloat16", DType::BF16),

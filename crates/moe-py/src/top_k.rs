@@ -3,11 +3,12 @@
 use moe_core::{BiasedGate, Gate, GroupScore, Result, top_k_backward_into, top_k_into};
 use pyo3::prelude::*;
 
+use crate::count;
 use crate::device::on_device;
+use crate::error::invalid;
 use crate::tensor::Foreign;
-use crate::{count, invalid};
 
-fn gate_of(k: i64, score: &str, renormalize: bool, scale: f32) -> Result<Gate> {
+fn parse_gate(k: i64, score: &str, renormalize: bool, scale: f32) -> Result<Gate> {
     let gate = match score {
         "softmax" => Gate::softmax(count("k", k)?),
         "sigmoid" => Gate::sigmoid(count("k", k)?),
@@ -41,7 +42,7 @@ pub fn top_k(
                 )));
             }
         };
-        let mut gate = gate_of(k, score, renormalize, scale)?;
+        let mut gate = parse_gate(k, score, renormalize, scale)?;
         if groups != 1 {
             gate = gate.groups(count("groups", groups)?, count("kept_groups", kept_groups)?, group_score);
         }
@@ -67,7 +68,7 @@ pub fn top_k_backward(
     on_device!(py, logits, |call| {
         let (gradient, logits, ids) =
             (call.lend("gradient", &gradient)?, call.lend("logits", &logits)?, call.lend("ids", &ids)?);
-        let (mut out, gate) = (call.lend("out", &out)?, gate_of(k, score, renormalize, scale)?);
+        let (mut out, gate) = (call.lend("out", &out)?, parse_gate(k, score, renormalize, scale)?);
         top_k_backward_into(&call.device, out.output()?, gradient.view(), logits.view(), ids.view(), gate)
     })
 }

@@ -85,3 +85,16 @@ def test_a_captured_step_follows_its_input():
     x.detach().normal_()
     graph.replay()
     assert all(map(torch.equal, captured, step(module, module, x)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_trains(mode, strict):
+    module, x = moekit.MoE(32, 16, 4, 2), leaf(9, 32)
+    with mode():
+        exported = torch.export.export(module, (x.detach(),), strict=strict).module()
+    parameters = dict(exported.named_parameters())
+    y = exported(x)
+    gradients = torch.autograd.grad(y.square().sum(), [x, *(parameters[name] for name, _ in module.named_parameters())])
+    for actual, expected in zip((y, *gradients), step(module, module, x), strict=True):
+        assert_near(actual, expected)

@@ -4,18 +4,7 @@ import pytest
 import torch
 from oracle import assert_agrees, assert_near
 
-from moekit.compat.xformers import BlockSparseTensor, SparseCSRTensor, masked_matmul
-
-
-@pytest.fixture(params=["csr", "blocks"])
-def pair(request, device):
-    """A sparse tensor with an entry in every row, and the same as a dense one."""
-    if request.param == "csr":
-        dense = torch.randn(2, 20, 31) * ((torch.rand(20, 31) < 0.3) | torch.eye(20, 31, dtype=torch.bool))
-        return SparseCSRTensor.from_dense(dense), dense
-    layout = (torch.rand(3, 2, 4) < 0.4) | torch.eye(2, 4, dtype=torch.bool)
-    blocks = torch.randn(2, 3, 2, 4, 16, 16) * layout[..., None, None]
-    return BlockSparseTensor(blocks[:, layout], layout), blocks.transpose(3, 4).reshape(2, 3, 32, 64)
+from moekit.compat.xformers import SparseCSRTensor, masked_matmul
 
 
 def test_attention(pair):
@@ -62,6 +51,9 @@ def test_what_would_be_dense_is_refused(pair):
         pair[0] + 1
     with pytest.raises(RuntimeError, match="does not support"):
         pair[0].exp()
+    q, k = pair[1], pair[1].mT @ pair[1]
+    with pytest.raises(RuntimeError, match="does not support scaled_dot_product_attention"):
+        torch.nn.functional.scaled_dot_product_attention(q, k, k, pair[0])
 
 
 def test_a_column_out_of_range_is_refused():

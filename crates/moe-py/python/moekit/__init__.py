@@ -3,9 +3,10 @@
 `moekit.hf` plugs them into transformers, and `moekit.compat` has the names of the libraries that they replace.
 """
 
+import os
 from importlib.metadata import version
 
-from . import compat, hf
+from . import _native, compat, hf
 from ._experts import experts
 from ._matmul import grouped_matmul
 from ._module import MoE
@@ -13,3 +14,7 @@ from ._top_k import top_k
 
 __all__ = ["MoE", "compat", "experts", "grouped_matmul", "hf", "top_k"]
 __version__ = version("moekit")
+
+# Windows has no fork.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.after_fork)

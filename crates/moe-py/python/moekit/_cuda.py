@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from . import _torch_private
+
 
 @functools.cache
 def _device(ordinal: int) -> torch.device:
@@ -18,8 +20,7 @@ def allocate(size: int, ordinal: int) -> torch.Tensor:
 
 
 def current_stream(ordinal: int) -> int:
-    # `torch.cuda.current_stream` takes ten times as long.
-    return int(torch._C._cuda_getCurrentRawStream(ordinal))
+    return int(_torch_private.raw_stream(ordinal))
 
 
 def load_nvrtc() -> None:

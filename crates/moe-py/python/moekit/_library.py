@@ -1,17 +1,18 @@
 """Registering an op with `torch.library`, and calling it with little overhead."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.utils.flop_counter import register_flop_formula
 
-from . import _native
+from . import _native, _torch_private
 
 Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 Function = TypeVar("Function", bound=Callable[..., object])
-# Autograd's context, whose attributes are whatever an op keeps.
+# Autograd's context, whose attributes are whatever an op saves for backward.
 Context = Any
 
 _LIBRARY = torch.library.Library("moekit", "DEF")
@@ -34,7 +35,7 @@ class Op(Generic[Result]):
         def shapes(*arguments: object) -> Result:
             # One tensor on the meta device sends a call here, and a real output would be left unwritten.
             named = zip(self.formals, arguments, strict=False)
-            devices = {formal.name: value.device for formal, value in named if isinstance(value, Tensor)}
+            devices = {name: value.device for (_, name), value in named if isinstance(value, Tensor)}
             if len(set(devices.values())) > 1:
                 places = ", ".join(f"`{name}` is on {device}" for name, device in devices.items())
                 raise ValueError(f"the tensors must share a device, but {places}")
@@ -46,22 +47,27 @@ class Op(Generic[Result]):
         _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         _LIBRARY.impl(self.name, compute, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moekit::{self.name}", shapes, lib=_LIBRARY)
-        overload = getattr(torch.ops.moekit, self.name).default
-        self.registered: Callable[..., Result] = overload
-        self.formals = overload._schema.arguments
+        self.registered: Callable[..., Result] = getattr(torch.ops.moekit, self.name).default
+        # The type and the name of each argument.
+        self.formals: list[tuple[str, str]] = re.findall(r"([^\s(]+) (\w+)[,)]", schema.partition("->")[0])
 
-    def differentiate(self, keep: Callable[..., None], backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
-        """`keep(context, results, *arguments)` saves what `backward(context, *gradients)` needs.
+    def count_flops(self, formula: Callable[..., int]) -> None:
+        """Tells `FlopCounterMode` of `formula(outputs, *arguments)`, in which each tensor stands as its shape."""
+        register = register_flop_formula(getattr(torch.ops.moekit, self.name))
+        register(lambda *arguments, out_shape: formula(out_shape, *arguments))
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., tuple[Tensor | None, ...]]) -> None:
+        """`save(context, results, *arguments)` saves what `backward(context, *gradients)` needs.
 
         Trailing arguments without a gradient may be left out of its result.
         """
 
         def setup(ctx: Context, inputs: tuple[object, ...], output: Result) -> None:
-            keep(ctx, output, *inputs)
+            save(ctx, output, *inputs)
 
         def forward(context: Context, *arguments: object) -> Result:
             results = self.compute(*arguments)
-            keep(context, results, *arguments)
+            save(context, results, *arguments)
             return results
 
         def padded(context: Context, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,11 +83,11 @@ class Op(Generic[Result]):
         if torch.compiler.is_compiling():
             return self.registered(*arguments)
         # torch would take a missing rule for a tangent of zero.
-        if forward_ad._current_level >= 0:
+        if _torch_private.is_forward_mode(arguments):
             raise RuntimeError(f"moekit::{self.name} has no forward-mode derivative")
-        if _is_watched():
+        if _torch_private.is_observed():
             return self._dispatch(arguments)
-        # On plain tensors the dispatcher would add nothing but its own time, which is more than all of ours.
+        # On plain tensors the dispatcher would add nothing but overhead, more than the rest of the call has.
         needs_gradients = False
         for argument in arguments:
             if isinstance(argument, Tensor):
@@ -101,59 +107,27 @@ class Op(Generic[Result]):
 
     def _name_unreadable(self, arguments: tuple[object, ...]) -> None:
         """The native side does not know whose tensor it could not read, and may have met our output first."""
-        for formal, argument in zip(self.formals, arguments, strict=True):
+        for (kind, name), argument in zip(self.formals, arguments, strict=True):
             if isinstance(argument, torch.dtype):
                 argument = torch.empty(0, dtype=argument)
-            elif "Tensor" not in str(formal.type) or (argument is None and "Optional" in str(formal.type)):
+            elif not kind.startswith("Tensor") or (argument is None and kind.endswith("?")):
                 continue
             if not isinstance(argument, Tensor) or argument.layout != torch.strided:
                 found = argument.layout if isinstance(argument, Tensor) else type(argument).__name__
-                raise ValueError(f"`{formal.name}` is {found}, expected a strided tensor") from None
+                raise ValueError(f"`{name}` is {found}, expected a strided tensor") from None
             try:
                 _native.check(argument)
             except ValueError as error:
-                raise ValueError(f"`{formal.name}`: {error}") from None
+                raise ValueError(f"`{name}`: {error}") from None
 
     def _refuse_gradients(self, *_: object) -> Result:
         raise RuntimeError(f"moekit::{self.name} has no gradient, so second derivatives are not supported here")
-
-
-def _is_watched() -> bool:
-    """Whether a mode, a transform, a tracer or the profiler expects to see each op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or torch._C._autograd._profiler_enabled()
-    )
 
 
 def uncompiled(function: Function) -> Function:
     """`torch.compile` breaks its graph here, and runs `function` as it is."""
     disable: Callable[[Function], Function] = torch.compiler.disable
     return disable(function)
-
-
-def expect_axes(count: int, **tensors: Tensor) -> None:
-    """Shape functions run before the native checks, and need this much."""
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.dim() != count:
-            found = f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"is {type(tensor).__name__}"
-            raise ValueError(f"`{name}` {found}, expected a tensor of {count} axes")
-
-
-def expect_count(**numbers: int) -> None:
-    for name, number in numbers.items():
-        if number < 0:
-            raise ValueError(f"`{name}` is {number}, expected 0 or more")
-
-
-def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The operands of a matmul, in the dtype that autocast asks for, if it is on."""
-    kind = "cuda" if tensors[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
-        return tensors
-    return tuple(tensor.to(torch.get_autocast_dtype(kind)) for tensor in tensors)
 
 
 def like(tensor: Tensor) -> Tensor:

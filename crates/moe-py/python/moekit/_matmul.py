@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._library import Context, Op, autocast, expect_axes
+from ._arguments import as_indices, autocast, expect_axes
+from ._library import Context, Op
 
 _SHARD = "SymInt? offset, SymInt matrices, ScalarType dtype"
 
@@ -34,25 +35,25 @@ linear: Op[Tensor] = Op(
 )
 
 
-def _keep_product(
+def _save_product(
     context: Context, _: Tensor, x: Tensor, weights: Tensor, sizes: Tensor, bias: Tensor | None, *rest: object
 ) -> None:
     context.save_for_backward(x, weights, sizes, bias)
     context.offset = rest[1]
 
 
-def _through_product(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _product_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (x, weights, sizes, bias), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
     gradient, matrices = gradient.contiguous(), weights.shape[0]
-    of_weights = None
+    grad_weights = None
     if needs[1] and weights.stride(1) == 1:
         # In the weights' own layout, or autograd would copy it into that.
-        of_weights = weight_gradient(x, gradient, sizes, None, offset, matrices, weights.dtype).mT
+        grad_weights = weight_gradient(x, gradient, sizes, None, offset, matrices, weights.dtype).mT
     elif needs[1]:
-        of_weights = weight_gradient(gradient, x, sizes, None, offset, matrices, weights.dtype)
+        grad_weights = weight_gradient(gradient, x, sizes, None, offset, matrices, weights.dtype)
     return (
         product(gradient, weights.mT, sizes, None, None, offset, x.dtype) if needs[0] else None,
-        of_weights,
+        grad_weights,
         None,
         _bias_gradient(gradient, sizes, offset, matrices, bias.dtype) if needs[3] else None,
         _outside(gradient, sizes, offset or 0, matrices) if needs[4] else None,
@@ -65,12 +66,14 @@ def _outside(rows: Tensor, sizes: Tensor, offset: int, matrices: int) -> Tensor:
     return rows.masked_fill((numbers >= sizes[:offset].sum()) & (numbers < sizes[: offset + matrices].sum()), 0)
 
 
-def _keep_outer(context: Context, _: Tensor, left: Tensor, right: Tensor, sizes: Tensor, *rest: object) -> None:
+def _save_weight_gradient(
+    context: Context, _: Tensor, left: Tensor, right: Tensor, sizes: Tensor, *rest: object
+) -> None:
     context.save_for_backward(left, right, sizes)
     context.offset = rest[1]
 
 
-def _through_outer(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _weight_gradient_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (left, right, sizes), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
     return (
         product(right, gradient, sizes, None, None, offset, left.dtype) if needs[0] else None,
@@ -80,14 +83,18 @@ def _through_outer(context: Context, gradient: Tensor) -> tuple[Tensor | None, .
     )
 
 
-def _through_linear(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _linear_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight), needs = context.saved_tensors, context.needs_input_grad
     return gradient.to(weight.dtype) @ weight if needs[0] else None, gradient.T.to(x.dtype) @ x if needs[1] else None
 
 
-product.differentiate(_keep_product, _through_product)
-weight_gradient.differentiate(_keep_outer, _through_outer)
-linear.differentiate(lambda context, _, *operands: context.save_for_backward(*operands), _through_linear)
+product.differentiate(_save_product, _product_backward)
+weight_gradient.differentiate(_save_weight_gradient, _weight_gradient_backward)
+linear.differentiate(lambda context, _, *operands: context.save_for_backward(*operands), _linear_backward)
+# Every row counts, whether or not it is in a local group: the sizes may be on a GPU.
+product.count_flops(lambda out, x, *_: 2 * out[0] * out[1] * x[1])
+weight_gradient.count_flops(lambda _, gradient, x, *__: 2 * x[0] * gradient[1] * x[1])
+linear.count_flops(lambda out, x, _: 2 * out[0] * out[1] * x[1])
 
 
 def grouped_matmul(
@@ -101,10 +108,11 @@ def grouped_matmul(
 ) -> Tensor:
     """`x[r] @ weights[g].T + bias[g]` for each row `r` of each group `g`. Rows in no group are zero.
 
-    `x` is [rows, inputs], `weights` is [groups, outputs, inputs], and `group_sizes` is int32 or int64 on their device.
+    `x` is [rows, inputs], `weights` is [groups, outputs, inputs], and `group_sizes` holds integers on their device.
+    On the CPU, sizes that are negative or pass the rows are refused. On a GPU they are clamped, to avoid a read-back.
     With `group_offset` the weights are a shard, whose first matrix is that group's.
     """
     expect_axes(2, x=x)
     expect_axes(3, weights=weights)
     x, weights = autocast(x, weights)
-    return product(x, weights, group_sizes, bias, None, group_offset, out_dtype or x.dtype)
+    return product(x, weights, as_indices(group_sizes), bias, None, group_offset, out_dtype or x.dtype)

@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
+from . import _native
+from ._arguments import autocast
 from ._experts import experts
-from ._library import autocast
 from ._matmul import linear
 from ._top_k import top_k
-
-_GATED = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 
 
 class MoE(torch.nn.Module):
@@ -35,6 +34,9 @@ class MoE(torch.nn.Module):
         super().__init__()
         if min(hidden, width) < 1 or not 1 <= top_k <= experts:
             raise ValueError(f"`hidden` and `width` must be above 0, and `top_k` from 1 to `experts`, {experts}")
+        if score not in ("softmax", "sigmoid"):
+            raise ValueError(f'`score` is {score!r}, expected "softmax" or "sigmoid"')
+        is_gated = _native.is_gated(activation)
         self.top_k, self.activation = top_k, activation
         self.score, self.renormalize, self.scale = score, renormalize, scale
 
@@ -42,7 +44,7 @@ class MoE(torch.nn.Module):
             return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.router = parameter(experts, hidden)
-        self.gate_up = parameter(experts, 2 * width if activation in _GATED else width, hidden)
+        self.gate_up = parameter(experts, 2 * width if is_gated else width, hidden)
         self.down = parameter(experts, hidden, width)
         self.reset_parameters()
 

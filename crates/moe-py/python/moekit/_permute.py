@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _native
+from ._arguments import as_indices
 from ._library import Context, Op, like
 
 _ROUTING = "Tensor choices, Tensor? bins, SymInt[] layout"
@@ -22,8 +23,11 @@ class Routing(NamedTuple):
 def routing(
     choices: Tensor, bins: Tensor | None, experts: int, top_k: int, rows: int, multiple: int = 1, capacity: int = -1
 ) -> Routing:
-    """Rows are packed and cut to `rows`, unless each expert is padded to a `multiple` or has a `capacity`."""
-    return Routing(choices, bins, [experts, top_k, rows, multiple, capacity])
+    """Rows have no gaps and are cut to `rows`, unless each expert is padded to a `multiple` or has a `capacity`."""
+    # uint8 ids are widened too, so only a bool tensor is taken for a mask.
+    return Routing(
+        as_indices(choices), None if bins is None else as_indices(bins), [experts, top_k, rows, multiple, capacity]
+    )
 
 
 def _tokens(choices: Tensor, bins: Tensor | None, layout: list[int]) -> int:
@@ -35,7 +39,7 @@ def _gathered(x: Tensor, _: Tensor, __: Tensor | None, layout: list[int], gives_
     return x.new_empty((layout[2], x.shape[1])), x.new_empty(pairs, dtype=torch.int32)
 
 
-# Its second result is each pair's row or -1, if that is asked for.
+# Its second result is the row of each token-expert pair, or -1, if that is asked for.
 gather: Op[tuple[Tensor, Tensor]] = Op(
     f"gather(Tensor x, {_ROUTING}, bool gives_map) -> (Tensor, Tensor)", _gathered, _native.gather
 )
@@ -51,12 +55,12 @@ _combine_backward: Op[tuple[Tensor, Tensor]] = Op(
 )
 
 
-def _keep_gather(context: Context, _: object, __: Tensor, choices: Tensor, bins: Tensor | None, *rest: object) -> None:
+def _save_gather(context: Context, _: object, __: Tensor, choices: Tensor, bins: Tensor | None, *rest: object) -> None:
     context.save_for_backward(choices, bins)
     context.layout = rest[0]
 
 
-def _keep_combine(
+def _save_combine(
     context: Context,
     _: Tensor,
     rows: Tensor,
@@ -69,7 +73,7 @@ def _keep_combine(
     context.layout = layout
 
 
-def _through_combine(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_combine(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     rows, weights, choices, bins = context.saved_tensors
     if weights is None:
         return gather(gradient, choices, bins, context.layout, False)[:1]
@@ -77,6 +81,6 @@ def _through_combine(context: Context, gradient: Tensor) -> tuple[Tensor | None,
 
 
 gather.differentiate(
-    _keep_gather, lambda context, gradient, _: (combine(gradient, None, *context.saved_tensors, context.layout),)
+    _save_gather, lambda context, gradient, _: (combine(gradient, None, *context.saved_tensors, context.layout),)
 )
-combine.differentiate(_keep_combine, _through_combine)
+combine.differentiate(_save_combine, _differentiate_combine)

@@ -1,6 +1,7 @@
 """Sparse patterns, and the ops on their values. An op knows its pattern by a number, which a graph can hold."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -28,7 +29,7 @@ class Pattern:
         _PATTERNS[self.number] = self
 
     @classmethod
-    def of_flags(cls, block: int, flags: Tensor) -> "Pattern":
+    def from_mask(cls, block: int, flags: Tensor) -> "Pattern":
         """An entry for each of `flags` that is set."""
         lines = flags.flatten(0, -2) != 0
         offsets = torch.nn.functional.pad(lines.sum(1).cumsum(0), (1, 0))
@@ -53,10 +54,12 @@ class Pattern:
         """The transpose, and where each of its entries is in this pattern."""
         *heads, height, width = self.shape
         rows, columns = max(height // self.block, 1), width // self.block
-        lines = torch.repeat_interleave(self.offsets.diff())
-        keys, order = (lines // rows * columns + self.columns).sort(stable=True)
-        offsets = torch.searchsorted(keys, torch.arange((heads[0] if heads else 1) * columns + 1))
-        return Pattern(self.block, (*heads, width, height), offsets, lines[order] % rows), order
+        # The result is cached, and autograd could not save the order if it were an inference tensor.
+        with torch.inference_mode(False):
+            lines = torch.repeat_interleave(self.offsets.diff())
+            keys, order = (lines // rows * columns + self.columns).sort(stable=True)
+            offsets = torch.searchsorted(keys, torch.arange((heads[0] if heads else 1) * columns + 1, device="cpu"))
+            return Pattern(self.block, (*heads, width, height), offsets, lines[order] % rows), order
 
 
 def _with_pattern(run: Callable[..., None]) -> Callable[..., None]:
@@ -78,10 +81,10 @@ to_dense: Op[Tensor] = Op(
     _with_pattern(_native.to_dense),
 )
 sample: Op[Tensor] = Op("sparse_sample(Tensor dense, int pattern) -> Tensor", _values, _with_pattern(_native.sample))
-_sampled: Op[Tensor] = Op(
+_sddmm: Op[Tensor] = Op(
     "masked_matmul(Tensor a, Tensor b, int pattern) -> Tensor", _values, _with_pattern(_native.masked_matmul)
 )
-_times: Op[Tensor] = Op(
+_spmm: Op[Tensor] = Op(
     "sparse_matmul(Tensor values, Tensor b, bool is_transposed, int pattern) -> Tensor",
     _product,
     _with_pattern(_native.sparse_matmul),
@@ -104,25 +107,25 @@ def _in_rows(matrices: Tensor) -> Tensor:
 
 
 def masked_matmul(a: Tensor, b: Tensor, pattern: int) -> Tensor:
-    return _sampled(_in_rows(a), _in_rows(b.mT).mT, pattern)
+    return _sddmm(_in_rows(a), _in_rows(b.mT).mT, pattern)
 
 
 def matmul(values: Tensor, b: Tensor, is_transposed: bool, pattern: int) -> Tensor:
-    return _times(values, _in_rows(b), is_transposed, pattern)
+    return _spmm(values, _in_rows(b), is_transposed, pattern)
 
 
-def _keep(context: Context, pattern: int, *tensors: Tensor) -> None:
+def _save(context: Context, pattern: int, *tensors: Tensor) -> None:
     context.save_for_backward(*tensors)
     # The object too, so that it outlives its tensors' wrappers.
     context.pattern, context.held = pattern, _PATTERNS[pattern]
 
 
-def _keep_product(context: Context, _: Tensor, values: Tensor, b: Tensor, is_transposed: bool, pattern: int) -> None:
-    _keep(context, pattern, values, b)
+def _save_product(context: Context, _: Tensor, values: Tensor, b: Tensor, is_transposed: bool, pattern: int) -> None:
+    _save(context, pattern, values, b)
     context.is_transposed = is_transposed
 
 
-def _through_product(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _product_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (values, b), needs = context.saved_tensors, context.needs_input_grad
     left, right = (b, gradient) if context.is_transposed else (gradient, b)
     return (
@@ -131,7 +134,7 @@ def _through_product(context: Context, gradient: Tensor) -> tuple[Tensor | None,
     )
 
 
-def _through_sampled(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _sddmm_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), needs = context.saved_tensors, context.needs_input_grad
     return (
         matmul(gradient, b.mT, False, context.pattern) if needs[0] else None,
@@ -141,12 +144,15 @@ def _through_sampled(context: Context, gradient: Tensor) -> tuple[Tensor | None,
 
 for _op, _inverse in ((to_dense, sample), (sample, to_dense)):
     _op.differentiate(
-        lambda context, _, __, pattern: _keep(context, pattern),
+        lambda context, _, __, pattern: _save(context, pattern),
         lambda context, gradient, inverse=_inverse: (inverse(gradient, context.pattern),),
     )
-_sampled.differentiate(lambda context, _, a, b, pattern: _keep(context, pattern, a, b), _through_sampled)
-_times.differentiate(_keep_product, _through_product)
+_sddmm.differentiate(lambda context, _, a, b, pattern: _save(context, pattern, a, b), _sddmm_backward)
+_spmm.differentiate(_save_product, _product_backward)
+# Only the entries of the pattern count.
+_sddmm.count_flops(lambda values, a, *_: 2 * math.prod(values) * a[-1])
+_spmm.count_flops(lambda _, values, b, *__: 2 * math.prod(values) * b[-1])
 softmax.differentiate(
-    lambda context, results, _, pattern: _keep(context, pattern, results),
+    lambda context, results, _, pattern: _save(context, pattern, results),
     lambda context, gradient: (_softmax_backward(gradient, *context.saved_tensors, context.pattern),),
 )

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from . import _native
-from ._library import Context, Op, expect_axes, like
+from ._arguments import expect_axes
+from ._library import Context, Op, like
 
 _RULE = "int k, str score, bool renormalize, float scale"
 
@@ -23,13 +24,13 @@ _backward: Op[Tensor] = Op(
 )
 
 
-def _keep(context: Context, results: tuple[Tensor, Tensor], logits: Tensor, _: object, *rule: object) -> None:
+def _save(context: Context, results: tuple[Tensor, Tensor], logits: Tensor, _: object, *rule: object) -> None:
     context.save_for_backward(logits, results[1])
     context.rule = rule[:4]
 
 
 _forward.differentiate(
-    _keep, lambda context, gradient, _: (_backward(gradient, *context.saved_tensors, *context.rule),)
+    _save, lambda context, gradient, _: (_backward(gradient, *context.saved_tensors, *context.rule),)
 )
 
 
@@ -48,10 +49,12 @@ def top_k(
     """Each token's `k` best experts, from `logits` [T, E]: float32 weights and int32 ids, both [T, k] and best first.
 
     `score` is "softmax" or "sigmoid". `renormalize` divides a token's weights by their sum, before `scale`.
-    `bias`, float32 [E], is added to the scores for the choice alone. With `groups`, only the `kept_groups` best runs of
-    experts compete, ranked by their "best" score or their "best_two".
+    `bias` [E] is added to the scores for the choice alone. With `groups`, only the `kept_groups` best groups of
+    consecutive experts compete, ranked by their "best" score or their "best_two".
     """
     expect_axes(2, logits=logits)
     if not 1 <= k <= logits.shape[1]:
         raise ValueError(f"`k` is {k}, expected 1 to the number of experts, {logits.shape[1]}")
+    if isinstance(bias, Tensor) and bias.dtype in (torch.float16, torch.bfloat16):
+        bias = bias.float()
     return _forward(logits, bias, k, score, renormalize, float(scale), groups, kept_groups, group_score)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from . import _index, _permute
+from ._arguments import as_indices
 from ._experts import experts
 from ._matmul import grouped_matmul
 
@@ -67,7 +68,7 @@ def _forward(module: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_
 
     count = first.shape[0]
     routing = _permute.routing(top_k_index, None, count, top_k_index.shape[1], top_k_index.numel())
-    sizes = _index.histogram(top_k_index.reshape(-1), count)
+    sizes = _index.histogram(as_indices(top_k_index).reshape(-1), count)
     rows = grouped_matmul(_permute.gather(hidden_states, *routing, False)[0], first, sizes, bias=first_bias)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
     rows = grouped_matmul(rows, second, sizes, bias=second_bias)

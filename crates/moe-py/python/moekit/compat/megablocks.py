@@ -1,4 +1,8 @@
-"""`megablocks.ops`. `bins` are inclusive ends, and `indices[i]` is the pair at sorted position `i`."""
+"""`megablocks.ops`. `bins` are inclusive ends, and `indices[i]` is the pair at sorted position `i`.
+
+A pair is one choice of one token, numbered `token * top_k + choice`. Integers may have any dtype. Results that
+MegaBlocks gives in the dtype of `x` keep it for int16, int32 and int64, and are otherwise int32 or int64.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .. import _index, _permute
-from .._library import expect_axes, expect_count, uncompiled
+from .._arguments import as_indices, expect_axes, expect_count
+from .._library import uncompiled
 
 __all__ = [
     "binned_gather",
@@ -30,19 +35,24 @@ __all__ = [
 ]
 
 
+def _as_signed(x: Tensor) -> Tensor:
+    """The index ops take int16 as it is."""
+    return x if isinstance(x, Tensor) and x.dtype == torch.int16 else as_indices(x)
+
+
 def sort(x: Tensor, end_bit: int | None = None) -> tuple[Tensor, Tensor]:
     """The keys in stable order of their low bits, and their positions, both in the dtype of `x`."""
     expect_axes(1, x=x)
     if x.dtype == torch.int16 and x.shape[0] > 1 << 15:
         raise ValueError(f"`x` has {x.shape[0]} keys, whose positions do not fit its int16")
-    keys, positions = _index.sort(x, end_bit)
-    return keys, positions.to(x.dtype)
+    keys, positions = _index.sort(_as_signed(x), end_bit)
+    return keys, positions.to(keys.dtype)
 
 
 def histogram(x: Tensor, max_val: int) -> Tensor:
     """How often each of `0..max_val` occurs along the last axis, as int32."""
     expect_count(max_val=max_val)
-    return _index.histogram(x, max_val)
+    return _index.histogram(_as_signed(x), max_val)
 
 
 def repeat(x: Tensor, tiling: Sequence[int]) -> Tensor:
@@ -56,7 +66,7 @@ def sum(x: Tensor, dim: int = 0) -> Tensor:
 def _cumsum(x: Tensor, dim: int, inclusive: bool) -> Tensor:
     if not -x.dim() <= dim < x.dim():
         raise ValueError(f"`dim` is {dim}, but `x` has {x.dim()} axes")
-    return _index.cumsum(x.transpose(dim, -1), inclusive).transpose(dim, -1)
+    return _index.cumsum(_as_signed(x).transpose(dim, -1), inclusive).transpose(dim, -1)
 
 
 def inclusive_cumsum(x: Tensor, dim: int) -> Tensor:
@@ -68,14 +78,14 @@ def exclusive_cumsum(x: Tensor, dim: int) -> Tensor:
 
 
 def round_up(x: Tensor, value: int) -> Tensor:
-    return _index.round_up(x, value)
+    return _index.round_up(_as_signed(x), value)
 
 
 def replicate(x: Tensor, bins: Tensor, num_outputs: int) -> Tensor:
     """From [B, E] to [B, num_outputs]: the columns of bin `e` get `x[b, e]`."""
     expect_axes(2, x=x)
     expect_count(num_outputs=num_outputs)
-    return _index.replicate(x, bins, num_outputs)
+    return _index.replicate(x, as_indices(bins), num_outputs)
 
 
 def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> None:
@@ -84,7 +94,7 @@ def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor) -> None:
     expect_axes(1, bins=bins)
     if out.shape != (grad.shape[0], bins.shape[0]):
         raise ValueError(f"`out` has shape {list(out.shape)}, expected {[grad.shape[0], bins.shape[0]]}")
-    out.copy_(_index.replicate_backward(grad.detach(), bins))
+    out.copy_(_index.replicate_backward(grad.detach(), as_indices(bins)))
 
 
 def _routing(indices: Tensor, bins: Tensor, top_k: int, rows: int | None = None, **layout: Any) -> _permute.Routing:  # noqa: ANN401
@@ -164,6 +174,10 @@ def topology(padded_bins: Tensor, block_size: int, output_block_rows: int, outpu
         raise ValueError("`padded_bins` is empty")
     if experts * output_block_columns > 1 << 15:
         raise ValueError(f"{experts} experts of `output_block_columns` = {output_block_columns} do not fit int16")
+    padded_bins = as_indices(padded_bins)
+    if padded_bins.is_cpu and not torch.compiler.is_compiling():
+        if padded_bins[0] < 0 or (padded_bins.diff() < 0).any():
+            raise ValueError("`padded_bins` must be 0 or more, and must not decrease")
     starts = torch.arange(output_block_rows, device=device, dtype=padded_bins.dtype) * block_size
     owners = torch.searchsorted(padded_bins.contiguous(), starts, right=True).clamp(max=experts - 1)
     return (

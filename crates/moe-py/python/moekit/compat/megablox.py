@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import _matmul
-from .._library import expect_axes, expect_count
+from .._arguments import as_indices, expect_axes, expect_count
 
 __all__ = ["gmm", "tgmm"]
 
@@ -27,7 +27,7 @@ def gmm(
     expect_axes(2, lhs=lhs)
     expect_axes(3, rhs=rhs)
     weights, offset = rhs if transpose_rhs else rhs.mT, 0 if group_offset is None else int(group_offset)
-    return _matmul.product(lhs, weights, group_sizes, None, existing_out, offset, preferred_element_type)
+    return _matmul.product(lhs, weights, as_indices(group_sizes), None, existing_out, offset, preferred_element_type)
 
 
 def tgmm(
@@ -47,4 +47,6 @@ def tgmm(
     offset = 0 if group_offset is None else int(group_offset)
     count = group_sizes.shape[0] - offset if num_actual_groups is None else num_actual_groups
     expect_count(num_actual_groups=count)
-    return _matmul.weight_gradient(lhs.T, rhs, group_sizes, existing_out, offset, count, preferred_element_type)
+    return _matmul.weight_gradient(
+        lhs.T, rhs, as_indices(group_sizes), existing_out, offset, count, preferred_element_type
+    )

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _permute
-from .._library import expect_axes
+from .. import _permute, _torch_private
+from .._arguments import as_indices, expect_axes
 
 __all__ = ["moe_permute", "moe_permute_with_probs", "moe_sort_chunks_by_index", "moe_unpermute"]
 
@@ -24,6 +24,7 @@ def _is_mask(map_type: str) -> bool:
 
 def _pair_of_row(row_of_pair: Tensor, rows: int) -> Tensor:
     """The inverse map. An unused row has -1."""
+    row_of_pair = as_indices(row_of_pair)
     places = torch.where((row_of_pair >= 0) & (row_of_pair < rows), row_of_pair, rows).flatten().long()
     pairs = torch.arange(places.shape[0], device=places.device, dtype=torch.int32)
     return pairs.new_full((rows + 1,), -1).scatter(0, places, pairs)[:rows]
@@ -31,7 +32,7 @@ def _pair_of_row(row_of_pair: Tensor, rows: int) -> Tensor:
 
 def _in_order(pair_of_row: Tensor, top_k: int, rows: int) -> _permute.Routing:
     """Rows as they are listed, all of one expert."""
-    return _permute.routing(pair_of_row, pair_of_row.new_full((1,), rows), 1, top_k, rows)
+    return _permute.routing(pair_of_row, pair_of_row.new_full((1,), min(rows, pair_of_row.shape[0])), 1, top_k, rows)
 
 
 def moe_permute(
@@ -50,8 +51,11 @@ def moe_permute(
         routing_map, experts = routing_map if routing_map.dtype == torch.bool else routing_map != 0, columns
         rows = min(num_out_tokens, pairs) if num_out_tokens > 0 else int(routing_map.sum())
     else:
+        if routing_map.dtype == torch.bool:
+            raise ValueError('`routing_map` is a mask, but `map_type` is "index"')
+        routing_map = as_indices(routing_map)
         experts, rows = _MAX_EXPERTS, min(num_out_tokens, pairs) if num_out_tokens > 0 else pairs
-        torch._assert_async((routing_map < experts).all(), f"`routing_map` has an id of {experts} or more")
+        _torch_private.assert_async((routing_map < experts).all(), f"`routing_map` has an id of {experts} or more")
     out, row_of_pair = _permute.gather(inp, *_permute.routing(routing_map, None, experts, columns, rows), True)
     return out, row_of_pair if map_type == "mask" else row_of_pair.T.flatten()
 
@@ -103,6 +107,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
     expect_axes(1, split_sizes=split_sizes, sorted_index=sorted_index)
     if split_sizes.shape != sorted_index.shape or split_sizes.shape[0] == 0:
         raise ValueError("`split_sizes` and `sorted_index` must have one length, above 0")
+    split_sizes, sorted_index = as_indices(split_sizes), as_indices(sorted_index)
     if split_sizes.is_cpu and sorted_index.is_cpu and not torch.compiler.is_compiling():
         if split_sizes.min() < 0 or split_sizes.sum() != inp.shape[0]:
             raise ValueError(f"`split_sizes` must be 0 or more, and add up to the {inp.shape[0]} rows of `inp`")
