@@ -35,13 +35,39 @@ pub(crate) fn open(options: WgpuOptions) -> Result<(Adapter, wgpu::Device, wgpu:
     Ok((adapter, device, queue))
 }
 
+#[cfg(not(target_os = "linux"))]
+fn create_instance(descriptor: wgpu::InstanceDescriptor) -> wgpu::Instance {
+    wgpu::Instance::new(descriptor)
+}
+
+/// wgpu always asks Vulkan for Wayland surfaces. Mesa then looks for a compositor, and on a machine with no desktop
+/// libwayland prints "XDG_RUNTIME_DIR is invalid or not set". We draw nothing, so we leave that extension out.
+#[cfg(target_os = "linux")]
+fn create_instance(descriptor: wgpu::InstanceDescriptor) -> wgpu::Instance {
+    use wgpu::hal::{api, vulkan};
+
+    // WGPU_BACKEND may ask for OpenGL, which is the only other API on Linux.
+    if descriptor.backends.contains(wgpu::Backends::GL) {
+        return wgpu::Instance::new(descriptor);
+    }
+    let mut builder = wgpu::wgc::instance::InstanceBuilder::new("wgpu", descriptor, None);
+    builder.try_add_custom_hal(api::Vulkan, |descriptor| {
+        let without_wayland: Box<vulkan::CreateInstanceCallback> =
+            Box::new(|arguments| arguments.extensions.retain(|&name| name != c"VK_KHR_wayland_surface"));
+        // SAFETY: wgpu asks that no extension is removed, since it may rely on them. It uses this one only to create
+        // a surface, after checking that it is in this list, and we create none. Drivers without it work the same way.
+        unsafe { vulkan::Instance::init_with_callback(descriptor, Some(without_wayland)) }
+    });
+    wgpu::Instance::from_core(builder.build())
+}
+
 fn choose() -> Result<Adapter> {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     // By default a debug build loads validation layers, and compiles shaders without optimisation.
     descriptor.flags = wgpu::InstanceFlags::empty();
     // An application may have built wgpu with OpenGL too, which falls short of WebGPU.
     descriptor.backends = wgpu::Backends::PRIMARY;
-    let instance = wgpu::Instance::new(descriptor.with_env());
+    let instance = create_instance(descriptor.with_env());
     let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
         let names: Vec<_> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
