@@ -65,6 +65,16 @@ fn a_bad_file_is_named_with_its_cause() {
 }
 
 #[test]
+fn a_name_from_a_file_is_shown_with_escapes() {
+    let folder = copy_of("mixtral");
+    rewrite(folder.path(), |entry| {
+        let odd = (format!("{EXPERT}\x1b[2J\n\u{9b}\u{202e}é"), Dtype::U8, vec![1], vec![0]);
+        if entry.0 == EXPERT { vec![entry, odd] } else { vec![entry] }
+    });
+    expect_failure(folder.path(), r"weight\u{1b}[2J\n\u{9b}\u{202e}é` has no place");
+}
+
+#[test]
 fn a_familys_own_keys_are_checked() {
     let cases = [
         ("deepseek_v3", "n_group", json!(3), "3 groups, which do not divide 8"),

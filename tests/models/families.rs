@@ -45,20 +45,17 @@ fn the_moe_layers_are_listed() {
         ("mixtral", json!({}), "0 to 7"),
         ("qwen2_moe", json!({ "decoder_sparse_step": 2, "mlp_only_layers": [3] }), "1, 5, 7"),
         ("qwen3_moe", json!({ "decoder_sparse_step": 0 }), "none"),
-        ("deepseek_v3", json!({ "first_k_dense_replace": null }), "3 to 7"),
+        ("deepseek_v3", json!({ "first_k_dense_replace": 3 }), "3 to 7"),
         ("glm4_moe", json!({ "first_k_dense_replace": 1 }), "1 to 7"),
         ("llama4_text", json!({ "moe_layers": [2, 3, 6] }), "2 to 3, 6"),
         ("llama4_text", json!({ "moe_layers": null, "interleave_moe_layer_step": 4 }), "3, 7"),
-        (
-            "switch_transformers",
-            json!({ "encoder_sparse_step": null, "num_sparse_encoder_layers": 2 }),
-            "1, 5",
-        ),
+        ("switch_transformers", json!({ "num_sparse_encoder_layers": 2 }), "1, 5"),
     ];
     for (name, changes, expected) in cases {
         let folder = copy_of(name);
         set(folder.path().join("config.json"), |config| {
             config["num_hidden_layers"] = json!(8);
+            config.as_object_mut().unwrap().remove("encoder_sparse_step");
             config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         });
         let checkpoint = Checkpoint::open(folder.path()).unwrap();

@@ -51,6 +51,52 @@ fn a_routing_rule_is_never_guessed() {
     }
 }
 
+/// Puts one more key, of this GGUF value type, before the others. A second key pads, so that the data stays aligned.
+fn add_key(folder: &Path, key: &str, kind: u32, value: &[u8]) {
+    let entry = |key: &str, kind: u32, value: &[u8]| {
+        [&(key.len() as u64).to_le_bytes(), key.as_bytes(), &kind.to_le_bytes(), value].concat()
+    };
+    let mut added = entry(key, kind, value);
+    added.extend(entry(&"_".repeat(32 - (added.len() + 13) % 32), 0, &[0]));
+    edit(folder.join(FILE), |mut bytes| {
+        bytes[16] += 2;
+        bytes.splice(24..24, added);
+        bytes
+    });
+}
+
+#[test]
+fn a_key_that_changes_the_result_is_applied_or_refused() {
+    let floats = |values: [f32; 2]| {
+        [&6u32.to_le_bytes()[..], &2u64.to_le_bytes(), &values.map(f32::to_le_bytes).concat()].concat()
+    };
+    let (word, float) =
+        (|value: u32| value.to_le_bytes().to_vec(), |value: f32| value.to_le_bytes().to_vec());
+    let cases = [
+        ("prism.hadamard.block_size", 4, word(128), Some("is set")),
+        ("prism.hadamard.sign_values", 9, floats([0.0, 0.0]), Some("is set")),
+        ("qwen3moe.swiglu_clamp_exp", 9, floats([0.0, 7.0]), Some("is set")),
+        ("qwen3moe.swiglu_clamp_exp", 9, floats([0.0, 0.0]), None),
+        ("qwen3moe.expert_gating_func", 4, word(2), Some("is set")),
+        ("qwen3moe.expert_gating_func", 4, word(1), None),
+        ("qwen3moe.expert_group_count", 4, word(2), Some("is set")),
+        ("qwen3moe.expert_weights_scale", 6, float(2.5), Some("is set")),
+        ("qwen3moe.expert_weights_scale", 6, float(f32::NAN), Some("is NaN")),
+        ("qwen3moe.expert_weights_scale", 6, float(f32::INFINITY), Some("is Infinity")),
+        ("qwen3moe.expert_weights_scale", 6, float(0.0), None),
+        ("qwen3moe.expert_weights_norm", 9, floats([0.0, 1.0]), Some("is [0.0,1.0]")),
+        ("qwen3moe.expert_used_count", 4, word(1), Some("twice")),
+    ];
+    for (key, kind, value, refusal) in cases {
+        let folder = copy_of("gguf-qwen3_moe");
+        add_key(folder.path(), key, kind, &value);
+        match refusal {
+            Some(words) => expect_failure(folder.path(), &format!("`{key}` {words}")),
+            None => assert!(error_of(folder.path(), None) < 1e-5, "{key}"),
+        }
+    }
+}
+
 #[test]
 fn every_file_must_be_there_and_whole() {
     let folder = copy_of("gguf-gpt_oss");

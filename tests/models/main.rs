@@ -3,6 +3,8 @@
 mod bad;
 mod families;
 mod gguf;
+mod repeated;
+mod settings;
 mod unusual;
 
 use std::fs;

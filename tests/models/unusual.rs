@@ -19,6 +19,33 @@ fn only_the_layers_own_shards_are_needed() {
 }
 
 #[test]
+fn an_index_may_spell_a_shard_in_several_ways() {
+    let folder = copy_of("mixtral");
+    shard(folder.path(), |_| Some("./a"));
+    set(folder.path().join(INDEX), |index| index["weight_map"][EXPERT] = json!("././a"));
+    assert!(error_of(folder.path(), None) < 1e-5);
+    for outside in ["./../a", "/a", ".", ""] {
+        set(folder.path().join(INDEX), |index| index["weight_map"][EXPERT] = json!(outside));
+        expect_failure(folder.path(), "not a file of this folder");
+    }
+}
+
+#[test]
+fn the_index_and_a_shard_are_read_once() {
+    let folder = copy_of("mixtral");
+    shard(folder.path(), |_| Some("a"));
+    let (root, (sender, fetched)) = (folder.path().to_owned(), std::sync::mpsc::channel());
+    let checkpoint = Checkpoint::with_fetcher("model", move |files| {
+        let file = files.iter().find(|file| root.join(file).exists()).unwrap();
+        sender.send(file.to_string()).unwrap();
+        Ok(Some(root.join(file)))
+    })
+    .unwrap();
+    assert_eq!(checkpoint.parts(0).unwrap(), checkpoint.parts(0).unwrap());
+    assert_eq!(fetched.try_iter().collect::<Vec<_>>(), ["config.json", INDEX, "a"]);
+}
+
+#[test]
 fn unaligned_data_and_a_config_from_windows_load() {
     let folder = copy_of("granitemoe");
     edit(folder.path().join(WEIGHTS), |mut bytes| {

@@ -16,6 +16,8 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     if options.list {
         return Ok(selected.iter().try_for_each(|workload| writeln!(out, "{}", workload.name()))?);
     }
+    // A mistake is reported before any device is opened.
+    with_dtypes(&selected, options)?;
     let device = match (options.cuda_architecture, options.backend) {
         (None, backend) => AnyDevice::open(backend)?.0,
         (Some(limit), BackendChoice::Auto | BackendChoice::Cuda) => {
@@ -26,19 +28,22 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     if options.names.is_empty() {
         selected.retain(|workload| workload.suits(device.is_gpu()));
     }
+    let runs = with_dtypes(&selected, options)?;
+    let backend = device.backend();
+    with_device!(&device, |device| time_all(device, backend, &runs, options.json, out))
+}
+
+/// Each workload with each of its dtypes that `--dtype` allows.
+fn with_dtypes<'a>(workloads: &'a [Workload], options: &BenchOptions) -> Result<Vec<(&'a Workload, DType)>> {
     let wanted =
         |dtype: &DType| !dtype.is_float() || options.dtype.is_none_or(|wanted| DType::from(wanted) == *dtype);
-    let runs: Vec<_> = selected
+    let runs: Vec<_> = workloads
         .iter()
         .flat_map(|workload| {
             workload.dtypes().iter().copied().filter(wanted).map(move |dtype| (workload, dtype))
         })
         .collect();
-    if runs.is_empty() {
-        return Err("none of these workloads runs in that --dtype".into());
-    }
-    let backend = device.backend();
-    with_device!(&device, |device| time_all(device, backend, &runs, options.json, out))
+    if runs.is_empty() { Err("none of these workloads runs in that --dtype".into()) } else { Ok(runs) }
 }
 
 /// A whole name means that workload alone, though it may start others.
@@ -109,13 +114,13 @@ fn time_all<B: SparseBackend + Measure>(
             };
             let (share, median, limit) =
                 (100.0 * limit.div_duration_f64(median), report::time(median), report::time(limit));
-            let kept = prepared
+            let saved = prepared
                 .kept_bytes
                 .map(|bytes| format!("  keeps {:.1} MiB", bytes as f64 / f64::from(1 << 20)))
                 .unwrap_or_default();
             writeln!(
                 out,
-                "{name:width$}  {dtype:5} {median:>10} {limit:>10}  {share:7.0}% {rate:>15}{kept}"
+                "{name:width$}  {dtype:5} {median:>10} {limit:>10}  {share:7.0}% {rate:>15}{saved}"
             )?;
         }
     }

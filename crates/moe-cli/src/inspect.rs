@@ -3,17 +3,19 @@
 use std::io::Write;
 
 use moekit::contract::GateRule;
-use moekit::models::{Part, Summary};
+use moekit::models::{Checkpoint, Part, Summary, printable};
 
+use crate::hub::Downloads;
+use crate::model::Model;
 use crate::options::InspectOptions;
-use crate::{Result, hub, report};
+use crate::{Result, report};
 
 pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
-    let (checkpoint, is_remote) =
-        (hub::open_checkpoint(&options.model, hub::Downloads::Config)?, hub::id_of(&options.model).is_some());
+    let model = Model::open(&options.model, Downloads::Config)?;
+    let checkpoint = &model.checkpoint;
     let summary = checkpoint.summary();
     let Summary { model_type, layers, moe_layers, hidden, width, experts, gate, shared_width, .. } = summary;
-    writeln!(out, "model    {}\nfamily   {model_type}", options.model.display())?;
+    writeln!(out, "model    {}\nfamily   {model_type}", model.name())?;
     writeln!(
         out,
         "layers   {layers}, of which {} are MoE: {}",
@@ -34,7 +36,7 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     let mut refused = Vec::new();
     for &layer in moe_layers {
         let parts = match checkpoint.parts(layer) {
-            Err(error) if is_remote => return estimate(summary, &error, out),
+            Err(error) if model.is_from_hub() => return estimate(checkpoint, &error, out),
             Err(error) => {
                 refused.push((layer, error));
                 continue;
@@ -86,21 +88,12 @@ fn rule_in_words(rule: GateRule) -> String {
 }
 
 /// For a model on the hub, whose weights are not worth downloading for their headers.
-fn estimate(summary: &Summary, reason: &moekit::Error, out: &mut impl Write) -> Result {
-    let format = summary.declared_format.as_deref().unwrap_or("float32");
-    let bytes = match format {
-        "mxfp4" => 17.0 / 32.0,
-        "fp8" => 1.0,
-        "bfloat16" | "float16" => 2.0,
-        _ => 4.0,
-    };
-    let matrices = if summary.model_type == "switch_transformers" { 2.0 } else { 3.0 };
-    let widths = summary.experts as f64 * summary.width as f64 + summary.shared_width.unwrap_or(0) as f64;
-    let total = summary.moe_layers.len() as f64 * matrices * widths * summary.hidden as f64 * bytes;
+fn estimate(checkpoint: &Checkpoint, reason: &moekit::Error, out: &mut impl Write) -> Result {
     writeln!(
         out,
-        "memory   about {} for all the MoE blocks, in {format}, by config.json alone",
-        report::bytes(total)
+        "memory   about {} for all the MoE blocks, in {}, by config.json alone",
+        report::bytes(checkpoint.estimated_bytes()),
+        printable(checkpoint.summary().declared_format.as_deref().unwrap_or("float32"))
     )?;
-    Ok(writeln!(out, "tensors  not shown: {reason}")?)
+    Ok(writeln!(out, "tensors  not shown: {}", printable(reason))?)
 }

@@ -5,7 +5,11 @@
 mod bench;
 mod device;
 mod hub;
+mod input;
 mod inspect;
+mod interrupt;
+mod job;
+mod model;
 mod options;
 mod output;
 #[cfg(feature = "mpi")]
@@ -17,6 +21,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use moekit::models::printable;
 
 use options::{Command, Options};
 
@@ -62,6 +67,6 @@ fn fail(message: &str, status: u8) -> ExitCode {
     let line = message.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ");
     // With no standard error left, the status has to say it all.
     // It is one write, so that the lines of several ranks do not mix.
-    let _ = io::stderr().write_all(format!("moekit: {line}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("moekit: {}\n", printable(line)).as_bytes());
     ExitCode::from(status)
 }

@@ -7,17 +7,20 @@ use std::path::{Path, PathBuf};
 use moekit::{Backend, DType, View};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use tempfile::NamedTempFile;
 
 use crate::Result;
+use crate::interrupt::DeferredInterrupts;
+
+/// How much is written between checks for Ctrl-C.
+const CHUNK_BYTES: usize = 4 << 20;
 
 pub struct OutputFile {
     path: PathBuf,
 }
 
 impl OutputFile {
-    /// Fails now, before any long work, if `path` cannot be written or is part of the checkpoint in `model`.
-    pub fn new(path: &Path, model: Option<&Path>) -> Result<Self> {
+    /// Fails now, before any long work, if `path` cannot be written.
+    pub fn new(path: &Path) -> Result<Self> {
         // Through a link, it is the target that gets replaced.
         let file = Self { path: if path.is_file() { path.canonicalize()? } else { path.into() } };
         if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
@@ -26,26 +29,9 @@ impl OutputFile {
         if ["/dev/stdout", "/dev/fd/1"].iter().any(|name| path == Path::new(name)) {
             return Err(file.failure("the report goes there"));
         }
-        // The other files of a split GGUF lie beside it.
-        let (own, is_gguf) =
-            (model.and_then(|model| model.canonicalize().ok()), model.is_some_and(Path::is_file));
-        let folder = if is_gguf { own.as_deref().and_then(Path::parent) } else { model };
-        let entries = folder.and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
-        let mut checkpoint = entries.filter(|entry| {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if is_gguf {
-                name.ends_with(".gguf")
-            } else {
-                name.starts_with("model") || name.starts_with("config")
-            }
-        });
-        if own.as_ref() == Some(&file.path)
-            || checkpoint.any(|entry| entry.path().canonicalize().is_ok_and(|part| part == file.path))
-        {
-            return Err(file.failure("it is part of the checkpoint"));
-        }
         if !file.is_special() {
-            file.temporary().map_err(|error| file.failure(error.kind()))?;
+            // This file has no name, so not even a signal can leave it behind.
+            tempfile::tempfile_in(folder_of(&file.path)).map_err(|error| file.failure(error.kind()))?;
         }
         Ok(file)
     }
@@ -69,16 +55,24 @@ impl OutputFile {
     }
 
     fn replace_with(&self, parts: &[Vec<u8>]) -> io::Result<()> {
-        let write = |mut file: &File| parts.iter().try_for_each(|part| file.write_all(part));
         if self.is_special() {
-            return write(&File::create(&self.path)?);
+            let mut file = File::create(&self.path)?;
+            return parts.iter().try_for_each(|part| file.write_all(part));
         }
-        let file = self.temporary()?;
+        // Declared before the temporary file, so that the file is deleted before a signal ends the program.
+        let interrupts = DeferredInterrupts::start()?;
+        // In the same folder, so that renaming it is atomic. Created as any file is, rather than for its owner alone.
+        let mut file =
+            tempfile::Builder::new().make_in(folder_of(&self.path), |path| File::create_new(path))?;
         if let Ok(old) = self.path.metadata() {
             file.as_file().set_permissions(old.permissions())?;
         }
-        write(file.as_file())?;
+        for chunk in parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES)) {
+            file.write_all(chunk)?;
+            interrupts.check()?;
+        }
         file.as_file().sync_all()?;
+        interrupts.check()?;
         file.persist(&self.path)?;
         Ok(())
     }
@@ -88,17 +82,14 @@ impl OutputFile {
         self.path.exists() && !self.path.is_file()
     }
 
-    /// In the same folder, so that renaming it is atomic.
-    fn temporary(&self) -> io::Result<NamedTempFile> {
-        let folder =
-            self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        // Created as any file is, rather than for its owner alone.
-        tempfile::Builder::new().make_in(folder, |path| File::create_new(path))
-    }
-
     fn failure(&self, cause: impl std::fmt::Display) -> Box<dyn std::error::Error> {
         format!("cannot write --output {}: {cause}", self.path.display()).into()
     }
+}
+
+/// The folder that holds `path`, which need not exist.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn stored_dtype(dtype: DType) -> Result<Dtype> {

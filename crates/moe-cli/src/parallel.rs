@@ -6,42 +6,30 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use moekit::dist::{self, Collectives, Mpi, Nccl, ParallelLayer, ParallelTape, Ranks};
-use moekit::models::TensorFile;
-use moekit::{Backend, Cpu, DType, Error, ErrorKind, Gradients, Layer, Tensor, View, Weights, convert};
+use moekit::{Backend, Cpu, Error, ErrorKind, Gradients, Layer, Tensor, View, Weights, convert};
 
 use crate::device::AnyDevice;
+use crate::input::Input;
+use crate::job::Job;
 use crate::options::RunOptions;
 use crate::output::OutputFile;
-use crate::run::{DEFAULT_TOKENS, Input, LONG_RUN, load_layer, open_input, report_speed};
+use crate::run::{LONG_RUN, report_speed};
 use crate::{Result, report};
 
 /// Every rank must make as many passes, so the number cannot follow its own clock.
 const TIMED_RUNS: usize = 9;
 
-/// What a rank has before it has a layer.
-struct Job<'a> {
-    options: &'a RunOptions,
-    input: Option<TensorFile>,
-    /// On rank 0 alone.
-    output: Option<OutputFile>,
-    heading: String,
-}
-
 pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let mpi = Mpi::new()?;
-    let open = || {
-        let output = options.output.as_deref().filter(|_| mpi.rank() == 0);
-        let output = output.map(|path| OutputFile::new(path, options.model.as_deref())).transpose()?;
-        let input = options.input.as_deref().map(open_input).transpose()?;
-        let (device, passed_over) = AnyDevice::open_for(options.backend, mpi.local_rank())?;
-        Ok((Job { options, input, output, heading: device.heading(&passed_over) }, device))
-    };
-    let (job, device) = agree(&mpi, open())?;
+    let output = options.output.as_deref().filter(|_| mpi.rank() == 0);
+    let job = agree(&mpi, Job::check(options, output))?;
+    let (device, passed_over) = agree(&mpi, AnyDevice::open_for(options.backend, mpi.local_rank()))?;
+    let heading = device.heading(&passed_over);
     dist::agree_on(&mpi, "the back end", device.backend())?;
     match &device {
-        AnyDevice::Cpu(cpu) => job.run(cpu, Rc::new(mpi), "MPI", out),
-        AnyDevice::Cuda(cuda) => job.run(cuda, Rc::new(Nccl::new(cuda, mpi)?), "NCCL", out),
-        AnyDevice::Wgpu(wgpu) => job.run(wgpu, Rc::new(mpi), "MPI", out),
+        AnyDevice::Cpu(cpu) => run_on(cpu, &job, &heading, Rc::new(mpi), "MPI", out),
+        AnyDevice::Cuda(cuda) => run_on(cuda, &job, &heading, Rc::new(Nccl::new(cuda, mpi)?), "NCCL", out),
+        AnyDevice::Wgpu(wgpu) => run_on(wgpu, &job, &heading, Rc::new(mpi), "MPI", out),
     }
 }
 
@@ -54,61 +42,54 @@ fn agree<T>(ranks: &dyn Ranks, result: Result<T>) -> Result<T> {
     Ok(dist::agree(ranks, result.map_err(as_ours))?)
 }
 
-impl Job<'_> {
-    fn run<B: Backend>(
-        self,
-        device: &B,
-        world: Rc<dyn Collectives<B>>,
-        transport: &str,
-        out: &mut impl Write,
-    ) -> Result {
-        let ranks = &*world;
-        let (shard, name) = agree(ranks, load_layer(device, self.options, |experts| ranks.share(experts)))?;
-        let layer = ParallelLayer::new(shard, world.clone())?;
-        let dtype = self.options.dtype.map_or(layer.shard().dtype(), DType::from);
-        let whole = agree(ranks, self.whole_input(layer.shard(), dtype))?;
-        dist::agree_on(ranks, "the input", describe(&whole))?;
-        let (shape, tokens) = (whole.x.shape().to_vec(), whole.tokens());
-        let Input { x, dy } = agree(ranks, own_input(whole, layer.shard(), ranks))?;
+fn run_on<B: Backend>(
+    device: &B,
+    job: &Job,
+    heading: &str,
+    world: Rc<dyn Collectives<B>>,
+    transport: &str,
+    out: &mut impl Write,
+) -> Result {
+    let ranks = &*world;
+    let shard = agree(ranks, job.load_layer(device, |experts| ranks.share(experts)))?;
+    let layer = ParallelLayer::new(shard, world.clone())?;
+    let dtype = job.dtype.unwrap_or(layer.shard().dtype());
+    // Every rank reads all the tokens on the host, and uploads its share.
+    let whole = agree(ranks, job.tokens.load(&Cpu::new(), layer.shard().experts().hidden(), dtype))?;
+    dist::agree_on(ranks, "the input", describe(&whole))?;
+    let (shape, tokens) = (whole.x.shape().to_vec(), job.tokens.count());
+    let Input { x, dy } = agree(ranks, own_input(whole, tokens, layer.shard(), ranks))?;
 
-        let (y, tape) = layer.forward_taped(&x)?;
-        let line = rank_line(&layer, &tape, ranks.rank());
-        let time = time_of(device, ranks, || layer.forward(&x).map(drop))?;
-        let backward = dy.map(|dy| input_gradient(&layer, ranks, &x, &dy)).transpose()?;
+    let (y, tape) = layer.forward_taped(&x)?;
+    let line = rank_line(&layer, &tape, ranks.rank());
+    let time = time_of(device, ranks, || layer.forward(&x).map(drop))?;
+    let backward = dy.map(|dy| input_gradient(&layer, ranks, &x, &dy)).transpose()?;
 
-        // Only rank 0 needs to have been given `--output`.
-        if ranks.all_gather(&[self.output.is_some().into()])?[0] == [1] {
-            let mut own = vec![tape.expert_ids(), tape.routing_weights(), y.view()];
-            own.extend(backward.iter().map(|(dx, _)| dx.view()));
-            let all = gather(device, ranks, &own)?;
-            agree(ranks, self.output.map_or(Ok(()), |output| write(&output, &all, &shape)))?;
-        }
-        let lines = ranks.all_gather(line.as_bytes())?;
-        if ranks.rank() > 0 {
-            return Ok(());
-        }
-        write!(out, "model    {name}\n{}", self.heading)?;
-        report_speed(out, layer.shard(), tokens, dtype, time, backward.map(|(_, time)| time))?;
-        writeln!(
-            out,
-            "ranks    {}, over {transport}; what each sends in a forward pass, and keeps for training",
-            ranks.size()
-        )?;
-        writeln!(
-            out,
-            "{}",
-            columns("rank", ["experts", "tokens", "received", "sent", "weights", "tape"].map(String::from))
-        )?;
-        lines.iter().try_for_each(|line| writeln!(out, "{}", String::from_utf8_lossy(line)))?;
-        Ok(report::load_chart(out, tape.load())?)
+    // Only rank 0 needs to have been given `--output`.
+    if ranks.all_gather(&[job.output.is_some().into()])?[0] == [1] {
+        let mut own = vec![tape.expert_ids(), tape.routing_weights(), y.view()];
+        own.extend(backward.iter().map(|(dx, _)| dx.view()));
+        let all = gather(device, ranks, &own)?;
+        agree(ranks, job.output.as_ref().map_or(Ok(()), |output| write(output, &all, &shape)))?;
     }
-
-    /// The tokens of all ranks, on the host.
-    fn whole_input<B: Backend>(&self, layer: &Layer<B>, dtype: DType) -> Result<Input<Cpu>> {
-        let (hidden, tokens) = (layer.experts().hidden(), self.options.tokens.unwrap_or(DEFAULT_TOKENS));
-        let input = Input::load(&Cpu::new(), self.input.as_ref(), hidden, dtype)?;
-        input.map_or_else(|| Input::random(&Cpu::new(), tokens, hidden, dtype), Ok)
+    let lines = ranks.all_gather(line.as_bytes())?;
+    if ranks.rank() > 0 {
+        return Ok(());
     }
+    write!(out, "model    {}\n{heading}", job.name())?;
+    report_speed(out, layer.shard(), tokens, dtype, time, backward.map(|(_, time)| time))?;
+    writeln!(
+        out,
+        "ranks    {}, over {transport}; what each sends in a forward pass, and keeps for training",
+        ranks.size()
+    )?;
+    writeln!(
+        out,
+        "{}",
+        columns("rank", ["experts", "tokens", "received", "sent", "weights", "tape"].map(String::from))
+    )?;
+    lines.iter().try_for_each(|line| writeln!(out, "{}", String::from_utf8_lossy(line)))?;
+    Ok(report::load_chart(out, tape.load())?)
 }
 
 fn describe(Input { x, dy }: &Input<Cpu>) -> String {
@@ -119,12 +100,17 @@ fn describe(Input { x, dy }: &Input<Cpu>) -> String {
 }
 
 /// This rank's share, on its device. A capacity for each sequence needs whole sequences.
-fn own_input<B: Backend>(whole: Input<Cpu>, layer: &Layer<B>, ranks: &dyn Ranks) -> Result<Input<B>> {
+fn own_input<B: Backend>(
+    whole: Input<Cpu>,
+    tokens: usize,
+    layer: &Layer<B>,
+    ranks: &dyn Ranks,
+) -> Result<Input<B>> {
     let sequence = match whole.x.shape() {
         [.., sequence, _] if layer.sequence_capacity().is_some() => *sequence,
         _ => 1,
     };
-    let (own, hidden) = (ranks.share(whole.tokens() / sequence.max(1)), layer.experts().hidden());
+    let (own, hidden) = (ranks.share(tokens / sequence.max(1)), layer.experts().hidden());
     let upload = |tensor: &Tensor<Cpu>| {
         let length = sequence * hidden * tensor.dtype().size();
         let bytes = &tensor.view().memory()[own.start * length..own.end * length];
@@ -208,8 +194,8 @@ fn rank_line<B: Backend>(layer: &ParallelLayer<B>, tape: &ParallelTape<B>, rank:
     let counts = [shard.held_experts().len(), tape.logits().shape()[0], tape.received().iter().sum()];
     let [experts, tokens, received] = counts.map(|count| count.to_string());
     let bytes = [layer.bytes_sent() as f64, weight_bytes(shard) as f64, tape.byte_count() as f64];
-    let [sent, weights, kept] = bytes.map(report::bytes);
-    columns(&rank.to_string(), [experts, tokens, received, sent, weights, kept])
+    let [sent, weights, saved] = bytes.map(report::bytes);
+    columns(&rank.to_string(), [experts, tokens, received, sent, weights, saved])
 }
 
 fn columns(first: &str, others: [String; 6]) -> String {

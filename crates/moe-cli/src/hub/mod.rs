@@ -1,15 +1,29 @@
 //! Checkpoints from the Hugging Face hub, through its standard cache and settings.
+//!
+//! The hf-hub crate is not used. Version 1.0 moves a download into the cache without checking its hash or its size,
+//! and brings an async runtime. Its 0.x client asks for a file's version in a way that mirrors do not answer.
 
+mod cache;
+mod client;
 mod download;
+mod settings;
+mod version;
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use moekit::models::Checkpoint;
 use moekit::{Error, ErrorKind};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use crate::Result;
-use download::Repository;
+use cache::Cache;
+use client::Client;
+use settings::Settings;
+use version::Version;
+
+const CONFIG: &str = "config.json";
+/// The characters of a file's name that a URL must escape.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// What may be fetched if the cache lacks it.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,21 +32,16 @@ pub enum Downloads {
     Config,
 }
 
-/// `model` is a path if it exists or cannot be an id.
-pub fn id_of(model: &Path) -> Option<&str> {
-    model.to_str().filter(|id| !model.exists() && is_hub_id(id) && !id.ends_with(".gguf"))
+/// One model on the hub.
+pub struct Repository {
+    id: String,
+    downloads: Downloads,
+    settings: Settings,
+    cache: Cache,
 }
 
-pub fn open_checkpoint(model: &Path, downloads: Downloads) -> moekit::Result<Checkpoint> {
-    let Some(id) = id_of(model).map(String::from) else { return Checkpoint::open(model) };
-    Checkpoint::with_fetcher(model, move |files| {
-        fetch(&id, files, downloads)
-            .map_err(|cause| Error::new(ErrorKind::File, "load", format!("{id}: {cause}")))
-    })
-}
-
-/// `owner/name`.
-fn is_hub_id(text: &str) -> bool {
+/// Whether `text` has the form `owner/name`.
+pub fn is_id(text: &str) -> bool {
     text.split_once('/').is_some_and(|(owner, name)| is_plain_name(owner) && is_plain_name(name))
 }
 
@@ -42,58 +51,72 @@ fn is_plain_name(text: &str) -> bool {
         && text.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
 }
 
-/// Any one of `files`: from the cache if it has one, without asking the hub for a newer version.
-fn fetch(id: &str, files: &[&str], downloads: Downloads) -> Result<Option<PathBuf>> {
-    let user_cache =
-        || setting("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".cache")));
-    let home = setting("HF_HOME").map(PathBuf::from).or_else(|| Some(user_cache()?.join("huggingface")));
-    let home = home.ok_or("there is no home folder for the cache; set HF_HOME")?;
-    let chosen = setting("HF_HUB_CACHE").or_else(|| setting("HUGGINGFACE_HUB_CACHE"));
-    let cache =
-        chosen.map_or(home.join("hub"), PathBuf::from).join(format!("models--{}", id.replace('/', "--")));
-    if let Some(path) = files.iter().find_map(|file| download::cached(&cache, file)) {
-        return Ok(Some(path));
-    }
-    if downloads == Downloads::Config && files != ["config.json"] {
-        return Err("its weights have not been downloaded".into());
-    }
-    if is_on("HF_HUB_OFFLINE") {
-        let files = files.join(" or ");
-        return Err(format!("no such folder, {files} is not in the cache, and HF_HUB_OFFLINE is set").into());
+impl Repository {
+    pub fn new(id: &str, downloads: Downloads) -> Result<Self> {
+        let settings = Settings::from_environment()?;
+        Ok(Self { id: id.into(), downloads, cache: Cache::new(&settings.cache, id), settings })
     }
 
-    let token_file = setting("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
-    let token = setting("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file).ok());
-    let endpoint = setting("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-    let repository = Repository {
-        url: format!("{}/{id}/resolve", endpoint.trim_end_matches('/')),
-        token: token.map(|token| token.trim().into()).filter(|token: &String| !token.is_empty()),
-        cache,
-        shows_progress: !is_on("HF_HUB_DISABLE_PROGRESS_BARS"),
-    };
-    for file in files {
-        let error = match repository.download(file) {
-            Ok(path) => return Ok(Some(path)),
-            Err(error) => error,
-        };
-        match error.downcast_ref() {
-            Some(ureq::Error::StatusCode(404)) if *file != "config.json" => {}
-            Some(ureq::Error::StatusCode(status @ (401 | 403 | 404))) => {
-                let advice = "check the name, or set HF_TOKEN if the model is gated";
-                return Err(
-                    format!("no such folder, and the hub answers {status} for {file}; {advice}").into()
-                );
-            }
-            _ => return Err(format!("downloading {file} from {endpoint} failed: {error}").into()),
+    /// The model's folder in the cache.
+    pub fn folder(&self) -> &Path {
+        self.cache.folder()
+    }
+
+    pub fn into_checkpoint(self) -> moekit::Result<Checkpoint> {
+        Checkpoint::with_fetcher(self.id.clone(), move |files| {
+            self.fetch(files)
+                .map_err(|cause| Error::new(ErrorKind::File, "load", format!("{}: {cause}", self.id)))
+        })
+    }
+
+    /// Any one of `files`: from the cache if it has one, without asking the hub for a newer version.
+    fn fetch(&self, files: &[&str]) -> Result<Option<PathBuf>> {
+        if let Some(path) = files.iter().find_map(|file| self.cache.find(file)) {
+            return Ok(Some(path));
+        }
+        if self.downloads == Downloads::Config && files != [CONFIG] {
+            return Err("its weights have not been downloaded".into());
+        }
+        if let Some(variable) = self.settings.offline_by {
+            let files = files.join(" or ");
+            return Err(format!("no such folder, {files} is not in the cache, and {variable} is set").into());
+        }
+        for &file in files {
+            let error = match self.download(file) {
+                Ok(path) => return Ok(Some(path)),
+                Err(error) => error,
+            };
+            let message = match error.downcast_ref() {
+                Some(ureq::Error::StatusCode(404)) if file != CONFIG => continue,
+                Some(ureq::Error::StatusCode(status @ (401 | 403 | 404))) => {
+                    format!("no such folder, and the hub answers {status} for {file}; {}", self.advice())
+                }
+                _ => format!("downloading {file} from {} failed: {error}", self.settings.endpoint),
+            };
+            return Err(message.into());
+        }
+        Ok(None)
+    }
+
+    fn advice(&self) -> &'static str {
+        match self.settings.withholds_token {
+            true => "check the name, or unset HF_HUB_DISABLE_IMPLICIT_TOKEN if the model is gated",
+            false => "check the name, or set HF_TOKEN if the model is gated",
         }
     }
-    Ok(None)
-}
 
-fn setting(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-fn is_on(name: &str) -> bool {
-    setting(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+    fn download(&self, file: &str) -> Result<PathBuf> {
+        // Later files come from the commit of the first, so that they fit together.
+        let pinned = self.cache.commit();
+        let (revision, name) = (pinned.as_deref().unwrap_or("main"), utf8_percent_encode(file, ESCAPED));
+        let url = format!("{}/{}/resolve/{revision}/{name}", self.settings.endpoint, self.id);
+        let client = Client::new(&self.settings);
+        let version = Version::ask(&client, &url)?;
+        if pinned.as_ref().is_some_and(|commit| *commit != version.commit) {
+            return Err(format!("the answer is for commit {}, expected {revision}", version.commit).into());
+        }
+        let _lock = self.cache.lock(&version.etag)?;
+        download::ensure_blob(&client, &url, &version, &self.cache.blob(&version.etag)?, file)?;
+        Ok(self.cache.add(file, &version)?)
+    }
 }

@@ -1,98 +1,297 @@
-//! Hub ids, against a small hub of our own on the loopback address.
+//! Hub ids: what is downloaded, what enters the cache, and the settings.
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
-use std::path::Path;
+use std::path::PathBuf;
 use std::process::Command;
-use std::sync::mpsc::{Receiver, channel};
 
 use safetensors::SafeTensors;
+use tempfile::TempDir;
 
+use crate::mock_hub::{COMMIT, Files, Reply, Request, Server, etag, serve, usual_reply};
 use crate::{fails, fixture, moekit, succeeds};
 
-/// Serves `files` as `owner/model`. Returns its address, and the files that are asked for.
-fn serve(files: HashMap<&'static str, Vec<u8>>) -> (String, Receiver<String>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, (sender, asked)) = (format!("http://{}", listener.local_addr().unwrap()), channel());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().map(Result::unwrap) {
-            let request: Vec<_> = BufReader::new(&stream)
-                .lines()
-                .map(Result::unwrap)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let name = request[0].split(' ').nth(1).unwrap().trim_start_matches("/owner/model/resolve/");
-            sender.send(name.to_string()).unwrap();
-            let name = name.split_once('/').unwrap().1;
-            let Some(file) = files.get(name) else {
-                stream
-                    .write_all(b"HTTP/1.1 404 Not Found\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
-                    .unwrap();
-                continue;
-            };
-            let range = request.iter().find_map(|line| {
-                line.to_lowercase().strip_prefix("range: bytes=")?.trim_end_matches('-').parse().ok()
-            });
-            let (status, body) =
-                range.map_or(("200 OK", &file[..]), |start: usize| ("206 Partial Content", &file[start..]));
-            let headers = format!(
-                "HTTP/1.1 {status}\r\nConnection: close\r\nETag: \"{}\"\r\nX-Repo-Commit: abc\r\nContent-Length: {}\r\n\r\n",
-                name.replace('.', "-"),
-                body.len()
-            );
-            let body = if request[0].starts_with("HEAD") { &[] } else { body };
-            stream.write_all(&[headers.as_bytes(), body].concat()).unwrap();
-        }
-    });
-    (address, asked)
+const WEIGHTS: &str = "model.safetensors";
+const RUN: &str = "run owner/model --backend cpu --tokens 4";
+const INSPECT: &str = "inspect owner/model";
+
+fn original(name: &str) -> Vec<u8> {
+    fs::read(fixture("checkpoints/granitemoe").join(name)).unwrap()
 }
 
-fn with_hub(arguments: &str, address: &str, home: &Path) -> Command {
-    let mut command = moekit(arguments);
-    command.env_clear().env("HF_ENDPOINT", address).env("HF_HOME", home);
-    command
+fn granite() -> Files {
+    ["config.json", WEIGHTS].map(|name| (name, original(name))).into()
+}
+
+/// A hub, and an empty cache.
+struct Setup {
+    hub: Server,
+    home: TempDir,
+}
+
+impl Setup {
+    /// `change` may alter each of the usual replies.
+    fn new(files: Files, mut change: impl FnMut(&Request, Reply) -> Reply + Send + 'static) -> Self {
+        let hub = serve(move |request| change(request, usual_reply(&files, request)));
+        Self { hub, home: tempfile::tempdir().unwrap() }
+    }
+
+    fn usual() -> Self {
+        Self::new(granite(), |_, reply| reply)
+    }
+
+    /// `change` sees only the replies for the weights.
+    fn changing_weights(mut change: impl FnMut(&Request, Reply) -> Reply + Send + 'static) -> Self {
+        Self::new(
+            granite(),
+            move |request, reply| if request.file() == WEIGHTS { change(request, reply) } else { reply },
+        )
+    }
+
+    fn moekit(&self, arguments: &str) -> Command {
+        let mut command = moekit(arguments);
+        command.env_clear().env("HF_ENDPOINT", &self.hub.address).env("HF_HOME", self.home.path());
+        command.env("HOME", self.home.path());
+        command
+    }
+
+    fn requests(&self) -> Vec<Request> {
+        self.hub.requests.try_iter().collect()
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--owner--model").join(path)
+    }
+
+    /// Leaves `bytes` among the blobs, as an earlier download might.
+    fn leave(&self, name: &str, bytes: &[u8]) {
+        fs::create_dir_all(self.cached("blobs")).unwrap();
+        fs::write(self.cached("blobs").join(name), bytes).unwrap();
+    }
+
+    #[track_caller]
+    fn expect_right_weights(&self) {
+        succeeds(&mut self.moekit(RUN));
+        assert!(
+            fs::read(self.cached(&format!("snapshots/{COMMIT}/{WEIGHTS}"))).unwrap() == original(WEIGHTS)
+        );
+    }
+}
+
+fn blob_name() -> String {
+    etag(WEIGHTS, &original(WEIGHTS))
+}
+
+/// The hub's redirect to the storage of large files.
+fn to_storage(storage: &str, request: &Request) -> Reply {
+    Reply::new(302, b"")
+        .with("location", format!("{storage}{}", request.path))
+        .with("x-repo-commit", COMMIT)
+        .with("x-linked-etag", format!("\"{}\"", blob_name()))
+        .with("x-linked-size", original(WEIGHTS).len())
+}
+
+fn storage() -> Server {
+    let files = granite();
+    serve(move |request| usual_reply(&files, request).without("x-repo-commit").with("etag", "f".repeat(64)))
 }
 
 #[test]
 fn inspecting_downloads_no_weights() {
-    let config = fs::read(fixture("checkpoints/granitemoe/config.json")).unwrap();
-    let ((address, asked), home) =
-        (serve(HashMap::from([("config.json", config)])), tempfile::tempdir().unwrap());
-    let report = succeeds(&mut with_hub("inspect owner/model", &address, home.path()));
+    let setup = Setup::usual();
+    let report = succeeds(&mut setup.moekit(INSPECT));
     assert!(report.contains("about 18.0 KiB") && report.contains("have not been downloaded"), "{report}");
-    assert!(asked.try_iter().all(|file| file.ends_with("config.json")));
+    assert!(setup.requests().iter().all(|request| request.file() == "config.json"));
 }
 
 #[test]
 fn only_the_needed_files_are_downloaded_and_only_once() {
-    let weights = fs::read(fixture("checkpoints/granitemoe/model.safetensors")).unwrap();
-    let names =
-        SafeTensors::deserialize(&weights).unwrap().names().into_iter().map(String::from).collect::<Vec<_>>();
-    let map: HashMap<_, _> =
-        names.iter().map(|name| (name, if name.contains("_moe.") { "needed" } else { "other" })).collect();
-    let (address, asked) = serve(HashMap::from([
-        ("config.json", fs::read(fixture("checkpoints/granitemoe/config.json")).unwrap()),
+    let weights = original(WEIGHTS);
+    let tensors = SafeTensors::deserialize(&weights).unwrap();
+    let shard_of = |name: &str| if name.contains("_moe.") { "./needed" } else { "other" };
+    let map: HashMap<_, _> = tensors.names().into_iter().map(|name| (name, shard_of(name))).collect();
+    let files = Files::from([
+        ("config.json", original("config.json")),
         ("model.safetensors.index.json", serde_json::json!({ "weight_map": map }).to_string().into()),
         ("other", weights.clone()),
         ("needed", weights.clone()),
-    ]));
-    let home = tempfile::tempdir().unwrap();
-    let run = |model| with_hub(&format!("run {model} --backend cpu --tokens 4"), &address, home.path());
+    ]);
+    let setup = Setup::new(files, |_, reply| reply);
+    assert!(succeeds(&mut setup.moekit(RUN)).contains("owner/model (granitemoe), layer 0"));
+    for Request { path, .. } in setup.requests() {
+        let is_pinned = path.ends_with("/main/config.json") || path.contains(&format!("/{COMMIT}/"));
+        assert!(is_pinned && !path.ends_with("other"), "{path}");
+    }
+    let shard = setup.cached(&format!("snapshots/{COMMIT}/needed"));
+    succeeds(&mut setup.moekit(RUN));
+    fails(setup.moekit(RUN).arg("--output").arg(&shard), 1, "part of the checkpoint");
+    assert!(setup.requests().is_empty() && fs::read(shard).unwrap() == weights);
+    fails(&mut setup.moekit("run owner/typo"), 1, "owner/typo: no such folder, and the hub answers 404");
+}
 
-    fails(run("owner/model").env("HF_HUB_OFFLINE", "1"), 1, "HF_HUB_OFFLINE is set");
-    assert_eq!(asked.try_iter().count(), 0);
-    // A download that was cut off goes on from where it stopped.
-    let cache = home.path().join("hub/models--owner--model");
-    fs::create_dir_all(cache.join("blobs")).unwrap();
-    fs::write(cache.join("blobs/needed.incomplete"), &weights[..100]).unwrap();
-    assert!(succeeds(&mut run("owner/model")).contains("owner/model (granitemoe), layer 0"));
-    let files: Vec<_> = asked.try_iter().collect();
-    let is_pinned = |file: &String| file == "main/config.json" || file.starts_with("abc/");
-    assert!(files.iter().all(|file| is_pinned(file) && !file.ends_with("other")), "{files:?}");
-    assert!(fs::read(cache.join("snapshots/abc/needed")).unwrap() == weights);
-    succeeds(&mut run("owner/model"));
-    assert_eq!(asked.try_iter().count(), 0);
-    fails(&mut run("owner/typo"), 1, "owner/typo: no such folder, and the hub answers 404");
+#[test]
+fn a_download_resumes_where_it_stopped() {
+    let setup = Setup::changing_weights(|_, mut reply| {
+        reply.body.truncate(10_000);
+        reply
+    });
+    setup.leave(&format!("{}.incomplete", blob_name()), &original(WEIGHTS)[..100]);
+    setup.expect_right_weights();
+    let ranges: Vec<_> =
+        setup.requests().into_iter().filter_map(|mut own| own.headers.remove("range")).collect();
+    assert_eq!(ranges, ["bytes=100-", "bytes=10100-", "bytes=20100-"]);
+}
+
+#[test]
+fn damaged_bytes_from_an_earlier_download_are_replaced() {
+    let length = original(WEIGHTS).len();
+    for (suffix, length) in
+        [(".incomplete", 99), (".incomplete", length), (".incomplete", length + 1), ("", length)]
+    {
+        let setup = Setup::usual();
+        setup.leave(&format!("{}{suffix}", blob_name()), &vec![0; length]);
+        setup.expect_right_weights();
+    }
+    // Without a hash, nothing vouches for bytes that were left.
+    let setup = Setup::changing_weights(|_, reply| reply.with("etag", "opaque"));
+    setup.leave("opaque.incomplete", &vec![0; length]);
+    setup.expect_right_weights();
+    // An empty blob that is already linked.
+    setup.leave("opaque", b"");
+    setup.expect_right_weights();
+}
+
+#[test]
+fn a_wrong_file_never_enters_the_cache() {
+    type Damage = fn(Reply) -> Reply;
+    fn with_body(mut reply: Reply, change: impl FnOnce(&mut Vec<u8>)) -> Reply {
+        change(&mut reply.body);
+        reply
+    }
+    let cases: [(&str, Damage, &str); 8] = [
+        (WEIGHTS, |reply| with_body(reply, |body| body[9000] ^= 1), "do not have the hash"),
+        ("config.json", |reply| with_body(reply, |body| body[1] = b' '), "do not have the hash"),
+        (WEIGHTS, |reply| with_body(reply, Vec::clear), "0 bytes came, instead of 24984"),
+        (WEIGHTS, |reply| reply.with("x-linked-size", 99), "100 bytes came, instead of 99"),
+        (WEIGHTS, |reply| with_body(reply.without("content-length"), |body| body.truncate(9)), "the hash"),
+        (WEIGHTS, |reply| reply.without("content-length").with("etag", "opaque"), "no hash or size"),
+        (WEIGHTS, |reply| reply.with("x-repo-commit", "other"), "for commit other"),
+        (WEIGHTS, |reply| reply.with("etag", "../../a"), "has no version"),
+    ];
+    for (file, damage, words) in cases {
+        let setup = Setup::new(
+            granite(),
+            move |request, reply| if request.file() == file { damage(reply) } else { reply },
+        );
+        fails(&mut setup.moekit(RUN), 1, words);
+        assert!(!setup.cached(&format!("snapshots/{COMMIT}/{file}")).exists(), "{words}");
+        assert!(!setup.cached(&format!("blobs/{}", etag(file, &original(file)))).exists(), "{words}");
+    }
+}
+
+#[test]
+fn large_files_come_from_storage_that_never_sees_the_token() {
+    for left_out in ["", "x-linked-size"] {
+        let Server { address, requests } = storage();
+        let setup =
+            Setup::changing_weights(move |request, _| to_storage(&address, request).without(left_out));
+        fs::write(setup.home.path().join("token"), "saved\r\n").unwrap();
+        setup.expect_right_weights();
+        assert!(setup.requests().iter().all(|request| request.headers["authorization"] == "Bearer saved"));
+        let has_token: Vec<_> =
+            requests.try_iter().map(|own| own.headers.contains_key("authorization")).collect();
+        assert_eq!(has_token, [false]);
+    }
+}
+
+#[test]
+fn a_mirror_may_redirect_in_any_form() {
+    let other = Setup::usual().hub.address;
+    for base in [other.clone(), other.replace("http:", ""), "/moved".into(), "moved".into()] {
+        let setup = Setup::new(granite(), move |request, reply| match request.path.contains("moved") {
+            true => reply,
+            false => Reply::new(308, b"").with("location", format!("{base}{}", request.path)),
+        });
+        setup.expect_right_weights();
+    }
+    let circle = Setup::new(granite(), |request, _| Reply::new(307, b"").with("location", &request.path));
+    fails(&mut circle.moekit(RUN), 1, "too many redirects");
+}
+
+#[test]
+fn a_busy_hub_is_asked_again() {
+    for (status, retry_after) in [(429, "0"), (500, "0"), (503, "Wed, 21 Oct 2015 07:28:00 GMT")] {
+        let mut is_busy = false;
+        let setup = Setup::changing_weights(move |_, reply| {
+            is_busy = !is_busy;
+            if is_busy { Reply::new(status, b"busy").with("retry-after", retry_after) } else { reply }
+        });
+        setup.expect_right_weights();
+    }
+    let in_a_day =
+        httpdate::fmt_http_date(std::time::SystemTime::now() + std::time::Duration::from_secs(86_400));
+    for (retry_after, words, count) in
+        [("0", "429", 5), ("9000", "in 9000 s", 1), (&in_a_day, "try again in 86", 1)]
+    {
+        let retry_after = retry_after.to_string();
+        let setup = Setup::new(granite(), move |_, _| Reply::new(429, b"").with("retry-after", &retry_after));
+        fails(&mut setup.moekit(INSPECT), 1, words);
+        assert_eq!(setup.requests().len(), count);
+    }
+}
+
+#[test]
+fn the_token_is_chosen_as_huggingface_hub_chooses_it() {
+    let (new, old) = (("HF_TOKEN", "new"), ("HUGGING_FACE_HUB_TOKEN", "old"));
+    let cases = [
+        (vec![new, old], Some("Bearer new")),
+        (vec![("HF_TOKEN", ""), old], Some("Bearer old")),
+        (vec![("HF_TOKEN_PATH", "~/elsewhere")], Some("Bearer saved")),
+        (vec![new, ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "True")], None),
+    ];
+    for (settings, expected) in cases {
+        let setup = Setup::usual();
+        fs::write(setup.home.path().join("elsewhere"), "saved").unwrap();
+        succeeds(setup.moekit(INSPECT).envs(settings));
+        let sent: Vec<_> =
+            setup.requests().into_iter().map(|mut own| own.headers.remove("authorization")).collect();
+        assert_eq!(sent, vec![expected.map(String::from); 2]);
+    }
+}
+
+#[test]
+fn offline_nothing_is_asked() {
+    let setup = Setup::usual();
+    for name in ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"] {
+        fails(setup.moekit(RUN).env(name, "1"), 1, &format!("{name} is set"));
+    }
+    assert!(setup.requests().is_empty());
+    succeeds(setup.moekit(RUN).envs([("HF_HUB_OFFLINE", "0"), ("TRANSFORMERS_OFFLINE", "1")]));
+    succeeds(setup.moekit(RUN).env("HF_HUB_OFFLINE", "1"));
+}
+
+#[test]
+#[cfg(unix)]
+fn the_paths_of_the_cache_are_expanded() {
+    let cases = [
+        ("HF_HOME", "~/a", "a/hub"),
+        ("HF_HUB_CACHE", "$HOME/b", "b"),
+        ("HUGGINGFACE_HUB_CACHE", "${HOME}/c", "c"),
+        ("XDG_CACHE_HOME", "~", "huggingface/hub"),
+    ];
+    let (setup, current) = (Setup::usual(), tempfile::tempdir().unwrap());
+    for (name, value, folder) in cases {
+        succeeds(setup.moekit(INSPECT).env_remove("HF_HOME").env(name, value).current_dir(&current));
+        assert!(setup.home.path().join(folder).join("models--owner--model/refs/main").exists(), "{name}");
+    }
+    fails(setup.moekit(INSPECT).env("HF_HOME", "~other/a").current_dir(&current), 1, "cannot be expanded");
+    assert_eq!(fs::read_dir(current).unwrap().count(), 0);
+}
+
+#[test]
+fn a_report_has_no_control_character() {
+    let config = String::from_utf8(original("config.json")).unwrap().replace("float32", r"\u001b[2J");
+    let setup = Setup::new(Files::from([("config.json", config.into())]), |_, reply| reply);
+    let report = succeeds(&mut setup.moekit(INSPECT));
+    assert!(report.contains(r"in \u{1b}[2J, by"), "{report}");
 }

@@ -2,6 +2,8 @@
 
 mod hub;
 mod inspect;
+mod mock_hub;
+mod output;
 #[cfg(feature = "mpi")]
 mod over_mpi;
 mod run;
@@ -89,6 +91,35 @@ fn without_cuda_the_reason_is_given_and_the_automatic_choice_moves_on() {
     for words in ["device   cpu", "skipped  cuda: ", "skipped  wgpu: WGPU_ADAPTER_NAME is `no such card`"] {
         assert!(report.contains(words), "{report}");
     }
+}
+
+/// It has its full force where Mesa's Vulkan drivers are installed.
+#[test]
+fn looking_for_devices_prints_no_error_without_a_desktop() {
+    let output = moekit("devices").env_remove("XDG_RUNTIME_DIR").output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}
+
+#[test]
+fn arguments_and_files_are_checked_before_a_device_is_opened() {
+    let cases = [
+        ("run ./nowhere", "./nowhere: "),
+        ("run mixtral --layer 1", "`layer` is 1"),
+        ("run mixtral --input ../quantized/fp8/io.safetensors", "expected [..., hidden = 16]"),
+        ("run --input mixtral/io.safetensors", "expected [..., hidden = 1024]"),
+        ("run mixtral --output mixtral", "it is a folder"),
+        ("bench nothing", "no workload"),
+    ];
+    for (arguments, words) in cases {
+        let mut command = moekit(&format!("{arguments} --backend wgpu"));
+        fails(command.current_dir(fixture("checkpoints")).env("WGPU_ADAPTER_NAME", "no such card"), 1, words);
+    }
+}
+
+#[test]
+fn an_error_has_no_control_character() {
+    fails(moekit("inspect").arg("./a\x1b[2J\rb"), 1, r"./a\u{1b}[2J\rb");
+    fails(moekit("run --output").arg("./a\x07/b"), 1, r"./a\u{7}/b");
 }
 
 #[test]

@@ -2,29 +2,32 @@
 
 use std::path::Path;
 
-use moe_core::{DType, Error, Packing, Result};
+use moe_core::internal::Format;
+use moe_core::{DType, Error, Result};
 use serde_json::{Map, Value};
 
-use crate::packed::block_bytes;
-use crate::stored::{Encoding, OpenFile, Stored};
-use crate::{file_error, unsupported};
+use crate::container::file::OpenFile;
+use crate::container::metadata::{Metadata, float_value};
+use crate::container::{Encoding, StoredTensor};
+use crate::error::{file_error, unsupported};
 
 /// Real files have a few thousand tensors, and fewer keys.
 const MAX_ENTRIES: usize = 1 << 20;
 const MAX_AXES: usize = 4;
-/// Of arrays within arrays.
+/// How deep arrays may lie within arrays.
 const MAX_DEPTH: usize = 8;
 /// Longer strings, such as templates, are cut to this.
 const MAX_KEPT_BYTES: usize = 1 << 10;
+/// Longer arrays, such as vocabularies, are cut to this. One with a value for each layer stays whole.
+const MAX_KEPT_ELEMENTS: usize = 1 << 10;
 
-/// ggml's types, by their numbers. Those that were withdrawn have no name.
+/// The names of ggml's types, by their numbers. Those that were withdrawn have no name.
 const TYPES: &str = "F32,F16,Q4_0,Q4_1,,,Q5_0,Q5_1,Q8_0,Q8_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,Q8_K,IQ2_XXS,IQ2_XS,IQ3_XXS,\
                      IQ1_S,IQ4_NL,IQ3_S,IQ2_S,IQ4_XS,I8,I16,I32,I64,F64,IQ1_M,BF16,,,,TQ1_0,TQ2_0,,,,MXFP4,NVFP4";
 
 pub(super) struct Header {
-    /// The keys that have one number, flag or short string.
-    pub values: Map<String, Value>,
-    pub tensors: Vec<Stored>,
+    pub metadata: Metadata,
+    pub tensors: Vec<StoredTensor>,
 }
 
 struct Reader<'a> {
@@ -58,7 +61,9 @@ impl Header {
         let mut values = Map::new();
         for _ in 0..key_count {
             let (key, kind) = (reader.text()?, reader.word()?);
-            values.extend(reader.value(kind, 0)?.map(|value| (key, value)));
+            if values.insert(key.clone(), reader.value(kind, 0)?).is_some() {
+                return Err(reader.damaged(&format!("the key `{key}` twice")));
+            }
         }
         let mut entries = Vec::new();
         for _ in 0..tensor_count {
@@ -86,34 +91,37 @@ impl Header {
                 );
                 return Err(file_error(path, cause));
             }
-            Ok(Stored { file: file.clone(), name, encoding, shape, bytes: start..start + length })
+            Ok(StoredTensor { file: file.clone(), name, encoding, shape, bytes: start..start + length })
         };
-        Ok(Self { values, tensors: entries.into_iter().map(locate).collect::<Result<_>>()? })
+        let tensors = entries.into_iter().map(locate).collect::<Result<_>>()?;
+        Ok(Self { metadata: Metadata { path: path.into(), values }, tensors })
     }
 }
 
 fn encoding(number: usize) -> Encoding {
+    for &format in Format::ALL {
+        if let Some(block) = format.row().gguf.filter(|block| block.type_id as usize == number) {
+            return Encoding::GgufBlocks(format, block.order);
+        }
+    }
     match TYPES.split(',').nth(number).unwrap_or_default() {
         "F32" => Encoding::Plain(DType::F32),
         "F16" => Encoding::Plain(DType::F16),
         "BF16" => Encoding::Plain(DType::BF16),
         "F64" => Encoding::F64,
-        "Q8_0" => Encoding::Blocks(Packing::Q8_0),
-        "Q4_K" => Encoding::Blocks(Packing::Q4K),
-        "Q6_K" => Encoding::Blocks(Packing::Q6K),
-        "MXFP4" => Encoding::Blocks(Packing::Mxfp4),
         "" => Encoding::Other(format!("of ggml's type {number}")),
         name => Encoding::Other(name.into()),
     }
 }
 
-/// None if there can be no such tensor. One of another type counts as empty, since it is never read.
+/// None if there can be no such tensor. One of a type that we lack counts as empty, since it is never read.
 fn byte_count(encoding: &Encoding, shape: &[usize]) -> Option<usize> {
     let (block, bytes) = match *encoding {
         Encoding::Plain(dtype) => (1, dtype.size()),
         Encoding::F64 => (1, size_of::<f64>()),
-        Encoding::Blocks(packing) => (packing.block(), block_bytes(packing)),
-        _ => (1, 0),
+        Encoding::GgufBlocks(format, _) => (format.block(), format.code_bytes() + format.scale_bytes()),
+        Encoding::E8M0 => (1, 1),
+        Encoding::Other(_) => (1, 0),
     };
     let elements = shape.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent))?;
     (elements / block).checked_mul(bytes).filter(|_| shape.last().unwrap_or(&1).is_multiple_of(block))
@@ -152,27 +160,33 @@ impl<'a> Reader<'a> {
         Ok(String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_KEPT_BYTES)]).into())
     }
 
-    fn value(&mut self, kind: usize, depth: usize) -> Result<Option<Value>> {
-        Ok(Some(match kind {
+    fn value(&mut self, kind: usize, depth: usize) -> Result<Value> {
+        Ok(match kind {
             0 => u8::from_le_bytes(self.array()?).into(),
             1 => i8::from_le_bytes(self.array()?).into(),
             2 => u16::from_le_bytes(self.array()?).into(),
             3 => i16::from_le_bytes(self.array()?).into(),
             4 => u32::from_le_bytes(self.array()?).into(),
             5 => i32::from_le_bytes(self.array()?).into(),
-            6 => f32::from_le_bytes(self.array()?).into(),
+            6 => float_value(f32::from_le_bytes(self.array()?).into()),
             7 => (self.array()? != [0]).into(),
-            8 if depth > 0 => return self.string().map(|_| None),
+            // No setting is a list of strings, and a vocabulary has very many.
+            8 if depth > 0 => self.string().map(|_| Value::String(String::new()))?,
             8 => self.text()?.into(),
             9 if depth < MAX_DEPTH => {
                 let (kind, count) = (self.word()?, self.size()?);
+                let mut kept = Vec::new();
                 // Each element takes a byte at least, so the file's end stops this.
-                return (0..count).try_for_each(|_| self.value(kind, depth + 1).map(drop)).map(|()| None);
+                for index in 0..count {
+                    let element = self.value(kind, depth + 1)?;
+                    kept.extend((depth == 0 && index < MAX_KEPT_ELEMENTS).then_some(element));
+                }
+                Value::Array(kept)
             }
             10 => u64::from_le_bytes(self.array()?).into(),
             11 => i64::from_le_bytes(self.array()?).into(),
-            12 => f64::from_le_bytes(self.array()?).into(),
+            12 => float_value(f64::from_le_bytes(self.array()?)),
             _ => return Err(self.damaged(&format!("a value of type {kind}"))),
-        }))
+        })
     }
 }

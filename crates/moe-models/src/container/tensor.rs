@@ -1,33 +1,16 @@
-//! A tensor as a file holds it, in either format.
+//! A tensor as a file holds it, in either container.
 
-use std::fs::File;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapMut, MmapOptions};
-use moe_core::{Backend, DType, Error, Packing, Result, Tensor};
+use memmap2::MmapMut;
+use moe_core::internal::{Format, GgufOrder};
+use moe_core::{Backend, DType, Error, Result, Tensor};
 
-use crate::json::{refuse_lfs_pointer, require_regular_file};
-use crate::{file_error, unsupported};
+use super::file::OpenFile;
+use crate::error::{file_error, unsupported};
 
-pub(crate) struct OpenFile {
-    pub path: PathBuf,
-    file: File,
-}
-
-impl OpenFile {
-    /// And all its bytes, to read a header from.
-    pub fn new(path: &Path) -> Result<(Arc<Self>, Mmap)> {
-        require_regular_file(path)?;
-        let file = File::open(path).map_err(|error| file_error(path, error))?;
-        // SAFETY: the crate's documentation asks that files do not change while they are in use.
-        let bytes = unsafe { Mmap::map(&file) }.map_err(|error| file_error(path, error))?;
-        refuse_lfs_pointer(path, &bytes)?;
-        Ok((Arc::new(Self { path: path.into(), file }), bytes))
-    }
-}
-
+/// The element type of a stored tensor.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Encoding {
     /// A float dtype, or u8.
@@ -36,14 +19,14 @@ pub(crate) enum Encoding {
     /// Powers of two, by their exponents.
     E8M0,
     /// GGUF's blocks, each with its codes and its scales.
-    Blocks(Packing),
-    /// By its name.
+    GgufBlocks(Format, GgufOrder),
+    /// A type that we cannot read, by its name.
     Other(String),
 }
 
-/// Its bytes lie within its file and, unless its encoding is another, are as many as its shape needs.
+/// Its bytes lie within its file and, unless its encoding is `Other`, are as many as its shape needs.
 #[derive(Clone)]
-pub(crate) struct Stored {
+pub(crate) struct StoredTensor {
     pub file: Arc<OpenFile>,
     pub name: String,
     pub encoding: Encoding,
@@ -51,7 +34,7 @@ pub(crate) struct Stored {
     pub bytes: Range<usize>,
 }
 
-impl Stored {
+impl StoredTensor {
     pub fn wrong(&self, cause: &str) -> Error {
         file_error(&self.file.path, format!("the tensor `{}` {cause}", self.name))
     }
@@ -68,7 +51,7 @@ impl Stored {
             Encoding::Plain(dtype) => dtype.to_string(),
             Encoding::F64 => "f64".into(),
             Encoding::E8M0 => "e8m0".into(),
-            Encoding::Blocks(packing) => packing.to_string(),
+            Encoding::GgufBlocks(format, _) => format.name().into(),
             Encoding::Other(name) => name.clone(),
         }
     }
@@ -93,8 +76,13 @@ impl Stored {
         match self.encoding {
             Encoding::Plain(dtype) => Some(dtype).filter(|dtype| dtype.is_float()),
             Encoding::F64 => Some(DType::F32),
-            _ => None,
+            Encoding::E8M0 | Encoding::GgufBlocks(..) | Encoding::Other(_) => None,
         }
+    }
+
+    /// Whether it holds floats that need no scales.
+    pub fn is_dense(&self) -> bool {
+        self.float_dtype().is_some_and(|dtype| dtype.size() > 1)
     }
 
     /// The `index`-th of `count` equal parts of its bytes. They are read only as they are touched.
@@ -103,20 +91,16 @@ impl Stored {
     }
 
     fn map_parts(&self, parts: Range<usize>, count: usize) -> Result<MmapMut> {
-        let (length, mut options) = (self.bytes.len() / count, MmapOptions::new());
-        options
-            .offset((self.bytes.start + parts.start * length) as u64)
-            .len(parts.len() * length)
-            .no_reserve_swap();
-        // SAFETY: as in `OpenFile::new`. The mapping is private, so writing to it does not reach the file.
-        unsafe { options.map_copy(&self.file.file) }.map_err(|error| file_error(&self.file.path, error))
+        let length = self.bytes.len() / count;
+        self.file.map(self.bytes.start + parts.start * length, parts.len() * length)
     }
 
-    /// Some of those parts as floats of this shape.
+    /// The range `parts` of `count` equal parts, as floats of this shape.
     pub fn load<B: Backend>(
         &self,
         device: &B,
-        (parts, count): (Range<usize>, usize),
+        parts: Range<usize>,
+        count: usize,
         shape: &[usize],
     ) -> Result<Tensor<B>> {
         let dtype = self.float_dtype().ok_or_else(|| self.wrong_type("a float type"))?;
@@ -128,17 +112,4 @@ impl Stored {
         }
         Tensor::adopt(device, dtype, bytes, shape)
     }
-}
-
-/// The tensors of all a checkpoint's files.
-pub(crate) trait Tensors {
-    fn names(&self) -> Vec<String>;
-
-    fn contains(&self, name: &str) -> bool;
-
-    fn get(&mut self, name: &str) -> Result<Stored>;
-}
-
-pub(crate) fn missing(path: &Path, name: &str) -> Error {
-    file_error(path, format!("the tensor `{name}` is missing"))
 }

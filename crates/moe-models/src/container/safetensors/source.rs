@@ -4,17 +4,18 @@ use std::path::PathBuf;
 
 use moe_core::Result;
 
-use crate::file_error;
+use crate::error::file_error;
 
 type Fetch = dyn Fn(&[&str]) -> Result<Option<PathBuf>> + Send + Sync;
 
 pub(crate) struct Source {
+    /// The folder, or else what errors call the checkpoint.
     pub name: PathBuf,
     pub fetch: Box<Fetch>,
 }
 
 impl Source {
-    /// Any one of `files`.
+    /// The path of any one of `files`.
     pub fn require(&self, files: &[&str]) -> Result<PathBuf> {
         (self.fetch)(files)?.ok_or_else(|| {
             let has = |extension: &str| {

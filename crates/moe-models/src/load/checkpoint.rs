@@ -3,19 +3,13 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use moe_core::{Backend, DType, Error, ErrorKind, Layer, Result};
+use moe_core::{Backend, DType, Layer, Result};
 
-use crate::block::{Block, Part};
-use crate::config::{Config, Summary};
-use crate::file_error;
-use crate::gguf::Gguf;
-use crate::shards::Shards;
-use crate::source::Source;
-
-enum Files {
-    Folder(Source),
-    Gguf(Gguf),
-}
+use super::block::{Block, Part};
+use crate::container::safetensors::{Folder, Source};
+use crate::container::{Container, gguf::Gguf};
+use crate::description::{Description, Summary};
+use crate::error::{file_error, invalid_argument};
 
 /// A checkpoint whose config has been read.
 ///
@@ -32,8 +26,8 @@ enum Files {
 /// # Ok::<(), moekit::Error>(())
 /// ```
 pub struct Checkpoint {
-    files: Files,
-    config: Config,
+    container: Box<dyn Container>,
+    description: Description,
 }
 
 impl Checkpoint {
@@ -41,8 +35,8 @@ impl Checkpoint {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         if !path.metadata().map_err(|error| file_error(&path, error))?.is_dir() {
-            let (gguf, config) = Gguf::open(&path)?;
-            return Ok(Self { files: Files::Gguf(gguf), config });
+            let (gguf, description) = Gguf::open(&path)?;
+            return Ok(Self { container: Box::new(gguf), description });
         }
         let name = path.clone();
         Self::with_fetcher(name, move |files| {
@@ -58,13 +52,25 @@ impl Checkpoint {
         name: impl Into<PathBuf>,
         fetch: impl Fn(&[&str]) -> Result<Option<PathBuf>> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let source = Source { name: name.into(), fetch: Box::new(fetch) };
-        Ok(Self { config: Config::read(&source.require(&["config.json"])?)?, files: Files::Folder(source) })
+        let (folder, description) = Folder::open(Source { name: name.into(), fetch: Box::new(fetch) })?;
+        Ok(Self { container: Box::new(folder), description })
     }
 
     /// The family, the MoE layers and their sizes.
     pub fn summary(&self) -> &Summary {
-        &self.config.summary
+        &self.description.summary
+    }
+
+    /// The paths that loading may read, or that would take the place of one if they were created.
+    #[doc(hidden)]
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        self.container.files()
+    }
+
+    /// About how many bytes the experts of all the MoE layers take, by the config alone.
+    #[doc(hidden)]
+    pub fn estimated_bytes(&self) -> f64 {
+        self.description.estimated_bytes()
     }
 
     /// The tensors of the MoE block of layer number `layer`. It makes the checks of [`load`](Self::load), from headers alone.
@@ -88,10 +94,12 @@ impl Checkpoint {
     ) -> Result<Layer<B>> {
         let all = self.summary().experts;
         if experts.start > experts.end || experts.end > all {
-            return Err(invalid(format!("`experts` is {experts:?}, expected a range within 0..{all}")));
+            return Err(invalid_argument(format!(
+                "`experts` is {experts:?}, expected a range within 0..{all}"
+            )));
         }
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, DType::F32 | DType::F16 | DType::BF16)) {
-            return Err(invalid(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));
+            return Err(invalid_argument(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));
         }
         // Nothing is allocated until the files are known to hold what the config promises.
         self.block(layer)?.load(device, dtype, experts)
@@ -100,23 +108,13 @@ impl Checkpoint {
     fn block(&self, layer: usize) -> Result<Block<'_>> {
         let summary = self.summary();
         if !summary.moe_layers.contains(&layer) {
-            let name = match &self.files {
-                Files::Folder(source) => source.name.display(),
-                Files::Gguf(gguf) => gguf.path.display(),
-            };
+            let name = self.container.name().display();
             let cause = if layer < summary.layers { "which is dense" } else { "which is past the last" };
-            return Err(invalid(format!(
+            return Err(invalid_argument(format!(
                 "`layer` is {layer}, {cause}; the MoE layers of {name} are {}",
                 summary.moe_layers_in_words()
             )));
         }
-        match &self.files {
-            Files::Folder(source) => Block::find(&self.config, &mut Shards::open(source)?, layer),
-            Files::Gguf(gguf) => Block::find(&self.config, &mut &*gguf, layer),
-        }
+        Block::find(&self.description, &*self.container, layer)
     }
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, "load", message)
 }

@@ -1,0 +1,49 @@
+//! Opening and mapping a checkpoint's files.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::{Mmap, MmapMut, MmapOptions};
+use moe_core::Result;
+
+use crate::error::file_error;
+
+pub(crate) struct OpenFile {
+    pub path: PathBuf,
+    file: File,
+}
+
+impl OpenFile {
+    /// The file, and a mapping of all its bytes to read a header from.
+    pub fn new(path: &Path) -> Result<(Arc<Self>, Mmap)> {
+        let file = open_regular_file(path)?;
+        // SAFETY: the crate's documentation asks that files do not change while they are in use.
+        let bytes = unsafe { Mmap::map(&file) }.map_err(|error| file_error(path, error))?;
+        refuse_lfs_pointer(path, &bytes)?;
+        Ok((Arc::new(Self { path: path.into(), file }), bytes))
+    }
+
+    /// A copy-on-write mapping of `length` bytes from `start`.
+    pub fn map(&self, start: usize, length: usize) -> Result<MmapMut> {
+        let mut options = MmapOptions::new();
+        options.offset(start as u64).len(length).no_reserve_swap();
+        // SAFETY: as in `new`. The mapping is private, so writing to it does not reach the file.
+        unsafe { options.map_copy(&self.file) }.map_err(|error| file_error(&self.path, error))
+    }
+}
+
+/// Opening a pipe would wait for ever.
+pub(super) fn open_regular_file(path: &Path) -> Result<File> {
+    if !path.metadata().map_err(|error| file_error(path, error))?.is_file() {
+        return Err(file_error(path, "it is not a regular file"));
+    }
+    File::open(path).map_err(|error| file_error(path, error))
+}
+
+pub(super) fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(b"version https://git-lfs") {
+        return Err(file_error(path, "it is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    }
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! The description of a model's MoE blocks, which is the same whichever container filled it.
+
+use moe_core::{Activation, Gate};
+
+use crate::families::naming::Naming;
+use crate::quant::Quantization;
+
+/// What a checkpoint says of itself, before any weight is read.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The family, as `config.json` names it.
+    pub model_type: &'static str,
+    /// The number of layers. For Switch, those of the encoder.
+    pub layers: usize,
+    /// The layers that have an MoE block, in order.
+    pub moe_layers: Vec<usize>,
+    /// `H`, the size of a token.
+    pub hidden: usize,
+    /// `I`, the intermediate size of a routed expert.
+    pub width: usize,
+    /// `E`, the number of routed experts.
+    pub experts: usize,
+    /// The width of the shared expert, if there is one.
+    pub shared_width: Option<usize>,
+    /// The router's rule.
+    pub gate: Gate,
+    /// The config's `quant_method`, or else its `dtype`, if it has either.
+    pub declared_format: Option<String>,
+}
+
+impl Summary {
+    /// For messages: such as `3 to 60`, or `1, 3, 5`.
+    #[doc(hidden)]
+    pub fn moe_layers_in_words(&self) -> String {
+        let words = |range: &[usize]| match range {
+            [first, .., last] => format!("{first} to {last}"),
+            _ => range[0].to_string(),
+        };
+        let ranges: Vec<_> = self.moe_layers.chunk_by(|layer, next| layer + 1 == *next).map(words).collect();
+        if ranges.is_empty() { "none".into() } else { ranges.join(", ") }
+    }
+}
+
+/// All that the loader knows of a block before it looks at the tensors.
+pub(crate) struct Description {
+    pub summary: Summary,
+    /// The ways in which the tensors may be named.
+    pub namings: &'static [Naming],
+    pub activation: Activation,
+    pub has_router_bias: bool,
+    pub has_selection_bias: bool,
+    pub has_expert_biases: bool,
+    /// Whether a sigmoid of the token scales the shared expert's output.
+    pub has_shared_gate: bool,
+    /// The key that counts the shared experts, if one does. Errors name it.
+    pub shared_count_key: Option<String>,
+    /// Whether routing weights scale the experts' inputs rather than their outputs.
+    pub weighs_inputs: bool,
+    pub sequence_capacity: Option<usize>,
+    pub quantization: Quantization,
+}
+
+impl Description {
+    /// The bytes of the experts' weights in all the MoE layers, in the format that the checkpoint declares.
+    pub fn estimated_bytes(&self) -> f64 {
+        let Summary { moe_layers, hidden, width, experts, shared_width, declared_format, .. } = &self.summary;
+        let dense_bytes = match declared_format.as_deref() {
+            Some("bfloat16" | "float16") => 2.0,
+            _ => 4.0,
+        };
+        let matrices = (self.activation.operands() + 1) as f64;
+        let widths = *experts as f64 * *width as f64 + shared_width.unwrap_or(0) as f64;
+        let weights = moe_layers.len() as f64 * matrices * widths * *hidden as f64;
+        weights * self.quantization.method.map_or(dense_bytes, |method| method.bytes_per_weight)
+    }
+}

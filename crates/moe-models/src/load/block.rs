@@ -1,0 +1,230 @@
+//! The tensors of one MoE block, and the layer that they make.
+
+use std::ops::Range;
+
+use moe_core::{Backend, DType, Layer, Result};
+
+use super::stack::{Arrangement, Stack, common_dtype};
+use crate::container::{BlockTensors, Container};
+use crate::description::{Description, Summary};
+use crate::families::naming::Naming;
+use crate::quant;
+
+/// One tensor of a layer, as a checkpoint stores it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Part {
+    /// Such as `router`, `gate_up` or `shared_down`.
+    pub name: &'static str,
+    /// As the layer has it.
+    pub shape: Vec<usize>,
+    /// A dtype or a packing.
+    pub format: String,
+    /// On disk. Loading in the same format takes about as much memory.
+    pub bytes: usize,
+}
+
+/// What a tensor does in the layer.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Router,
+    RouterBias,
+    SelectionBias,
+    GateUp,
+    Down,
+    GateUpBias,
+    DownBias,
+    SharedGateUp,
+    SharedDown,
+    SharedGate,
+}
+
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Router => "router",
+            Self::RouterBias => "router_bias",
+            Self::SelectionBias => "selection_bias",
+            Self::GateUp => "gate_up",
+            Self::Down => "down",
+            Self::GateUpBias => "gate_up_bias",
+            Self::DownBias => "down_bias",
+            Self::SharedGateUp => "shared_gate_up",
+            Self::SharedDown => "shared_down",
+            Self::SharedGate => "shared_gate",
+        }
+    }
+
+    /// Whether its first axis is that of the routed experts, of which a shard holds only some.
+    fn is_sharded(self) -> bool {
+        matches!(self, Self::GateUp | Self::Down | Self::GateUpBias | Self::DownBias)
+    }
+}
+
+struct Slot {
+    role: Role,
+    /// As the layer takes it.
+    shape: Vec<usize>,
+    stack: Stack,
+}
+
+/// Every tensor has been checked against the description, and none has been read.
+pub(super) struct Block<'a> {
+    description: &'a Description,
+    slots: Vec<Slot>,
+}
+
+impl<'a> Block<'a> {
+    pub fn find(description: &'a Description, container: &dyn Container, layer: usize) -> Result<Self> {
+        let (prefix, naming) = choose_naming(description.namings, container, layer)?;
+        let (mut tensors, mut slots) = (container.block(&prefix)?, Vec::new());
+        let mut add = |role: Role, names: &[&str], shape: &[usize], arrangement| -> Result<()> {
+            // A stack has three axes. The experts' biases are columns, so that gate and up join along the rows.
+            let mut axes = [1; 3];
+            let first_axis = if role.is_sharded() { 0 } else { 3 - shape.len() };
+            axes[first_axis..][..shape.len()].copy_from_slice(shape);
+            slots.push(Slot {
+                role,
+                shape: shape.into(),
+                stack: Stack::take(&mut tensors, names, axes, arrangement)?,
+            });
+            Ok(())
+        };
+
+        let Summary { hidden, width, experts, shared_width, .. } = description.summary;
+        let (Naming { is_transposed, is_interleaved, .. }, operands) =
+            (*naming, description.activation.operands());
+        let dense = Arrangement::default();
+        let down = Arrangement { quantization: Some(&description.quantization), ..dense };
+        let gate_up = Arrangement { has_gate_and_up: operands == 2, ..down };
+
+        add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], dense)?;
+        if description.has_router_bias {
+            add(Role::RouterBias, &[&format!("{}.bias", naming.router)], &[experts], dense)?;
+        }
+        if description.has_selection_bias {
+            add(Role::SelectionBias, &[naming.selection_bias], &[experts], dense)?;
+        }
+        let routed_gate_up = Arrangement { is_transposed, is_interleaved, ..gate_up };
+        add(Role::GateUp, naming.experts.gate_up, &[experts, operands * width, hidden], routed_gate_up)?;
+        add(
+            Role::Down,
+            naming.experts.down,
+            &[experts, hidden, width],
+            Arrangement { is_transposed, ..down },
+        )?;
+        if description.has_expert_biases {
+            let arrangement = Arrangement { is_interleaved, ..dense };
+            add(Role::GateUpBias, naming.biases.gate_up, &[experts, operands * width], arrangement)?;
+            add(Role::DownBias, naming.biases.down, &[experts, hidden], dense)?;
+        }
+        if let Some(width) = shared_width {
+            add(
+                Role::SharedGateUp,
+                naming.shared.gate_up,
+                &[1, width.saturating_mul(operands), hidden],
+                gate_up,
+            )?;
+            add(Role::SharedDown, naming.shared.down, &[1, hidden, width], down)?;
+        }
+        if description.has_shared_gate {
+            add(Role::SharedGate, &[naming.shared_gate], &[1, hidden], dense)?;
+        }
+        refuse_unused(&tensors, description)?;
+        Ok(Self { description, slots })
+    }
+
+    pub fn parts(&self) -> Vec<Part> {
+        let part = |Slot { role, shape, stack }: &Slot| Part {
+            name: role.name(),
+            shape: shape.clone(),
+            format: stack.format_name(),
+            bytes: stack.stored_bytes(),
+        };
+        self.slots.iter().map(part).collect()
+    }
+
+    pub fn load<B: Backend>(
+        &self,
+        device: &B,
+        dtype: Option<DType>,
+        experts: Range<usize>,
+    ) -> Result<Layer<B>> {
+        let slot = |role| self.slots.iter().find(|slot| slot.role == role);
+        let held = |role: Role| if role.is_sharded() { experts.clone() } else { 0..1 };
+        let dense = |role: Role, dtype| {
+            let load = |Slot { shape, stack, .. }: &Slot| {
+                let first = if role.is_sharded() { experts.len() } else { shape[0] };
+                stack.load_dense(device, dtype, held(role))?.reshape(&[&[first], &shape[1..]].concat())
+            };
+            slot(role).map(load).transpose()
+        };
+        let stored_dtype = |role| slot(role)?.stack.dtype();
+        // Kernels are fastest where all the experts' dense weights agree.
+        let experts_dtype = dtype
+            .or_else(|| [Role::GateUp, Role::Down].into_iter().filter_map(stored_dtype).reduce(common_dtype));
+        let weights = |role| {
+            slot(role).map(|slot| slot.stack.load_weights(device, experts_dtype, held(role))).transpose()
+        };
+
+        // A quantiser that left the router in f32 meant its choices to be exact.
+        let is_quantized = slot(Role::GateUp).is_some_and(|slot| slot.stack.format().is_some());
+        let router_dtype =
+            dtype.filter(|_| !(is_quantized && stored_dtype(Role::Router) == Some(DType::F32)));
+
+        let Description { activation, weighs_inputs, sequence_capacity, .. } = *self.description;
+        let (Some(router), Some(gate_up), Some(down)) =
+            (dense(Role::Router, router_dtype)?, weights(Role::GateUp)?, weights(Role::Down)?)
+        else {
+            unreachable!("every block has these three")
+        };
+        let mut layer =
+            Layer::shard(router, self.description.summary.gate, gate_up, down, activation, experts.start)?;
+        if let Some(bias) = dense(Role::RouterBias, router_dtype)? {
+            layer = layer.with_router_bias(bias)?;
+        }
+        if let Some(bias) = dense(Role::SelectionBias, Some(DType::F32))? {
+            layer = layer.with_selection_bias(bias)?;
+        }
+        if let Some((gate_up, down)) = dense(Role::GateUpBias, dtype)?.zip(dense(Role::DownBias, dtype)?) {
+            layer = layer.with_biases(gate_up, down)?;
+        }
+        if let Some((gate_up, down)) = weights(Role::SharedGateUp)?.zip(weights(Role::SharedDown)?) {
+            layer = layer.with_shared_expert(gate_up, down, dense(Role::SharedGate, dtype)?)?;
+        }
+        layer = if weighs_inputs { layer.weighing_inputs() } else { layer };
+        Ok(sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity))
+    }
+}
+
+/// Leaving out a tensor of the block would give wrong results, and no sign of it.
+fn refuse_unused(tensors: &BlockTensors, description: &Description) -> Result<()> {
+    let Some(unused) = tensors.first_left() else { return Ok(()) };
+    let Summary { model_type, shared_width, .. } = description.summary;
+    let key = description.shared_count_key.as_ref().filter(|_| shared_width.is_none());
+    let hint = key.map(|key| format!(", whose `{key}` gives no shared expert")).unwrap_or_default();
+    Err(unused.wrong(&format!("has no place in a block of {model_type} with this config{hint}")))
+}
+
+/// The block's prefix and naming. It is the first of those that the files have most tensors of, so that a missing
+/// tensor is reported under its proper name.
+fn choose_naming<'a>(
+    namings: &'a [Naming],
+    container: &dyn Container,
+    layer: usize,
+) -> Result<(String, &'a Naming)> {
+    let mut candidates = Vec::new();
+    for root in container.roots() {
+        for naming in namings {
+            let prefix = format!("{root}{}", naming.block.replace("{n}", &layer.to_string()));
+            let (router, mut found) = (format!("{}.weight", naming.router), 0);
+            for name in [naming.experts.gate_up, naming.experts.down, &[&router]].concat() {
+                let name = format!("{prefix}{}", name.replace("{e}", "0"));
+                found += usize::from(quant::has_weights(&name, |name| container.contains(name))?);
+            }
+            candidates.push((found, prefix, naming));
+        }
+    }
+    let best = candidates.into_iter().rev().max_by_key(|&(found, ..)| found);
+    Ok(best.map(|(_, prefix, naming)| (prefix, naming)).expect("every family has a naming"))
+}
