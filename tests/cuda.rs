@@ -6,7 +6,9 @@ use cudarc::driver::sys;
 use moe_conformance::bench::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F32};
 use moekit::contract::{Device, Memory};
-use moekit::{Cuda, DType, ErrorKind, Groups, MatmulOptions, RouterLosses, Tensor, convert_into};
+use moekit::{
+    Activation, Cuda, DType, ErrorKind, Gate, Groups, MatmulOptions, RouterLosses, Tensor, convert_into,
+};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -68,7 +70,7 @@ fn a_larger_call_leaves_a_graph_intact() {
     let layer = LayerShape::new([1, 256, 128, 8, 2]).random_layer(&device, BF16, 0).unwrap();
     let [x, many] =
         [1, 4096].map(|tokens| random_tensor(&device, BF16, &[tokens, 256], 1.0, tokens as u64).unwrap());
-    let [mut y, mut of_many] = [&x, &many].map(|x| Tensor::empty(&device, BF16, x.shape()).unwrap());
+    let [mut y, mut y_of_many] = [&x, &many].map(|x| Tensor::empty(&device, BF16, x.shape()).unwrap());
     let mut workspace = layer.workspace(4096, BF16).unwrap();
     // SAFETY: each call plans before it reads its routing, and nothing else does.
     let graphs = unsafe {
@@ -77,7 +79,7 @@ fn a_larger_call_leaves_a_graph_intact() {
             device.capture(|| convert_into(&device, &mut y, &layer.forward(&x)?)),
         ]
     };
-    layer.forward_into(&mut of_many, &many, &mut workspace).unwrap();
+    layer.forward_into(&mut y_of_many, &many, &mut workspace).unwrap();
     drop(workspace);
     let bystanders: Vec<_> =
         (0..24).map(|power| Tensor::zeros(&device, DType::U8, &[1 << power]).unwrap()).collect();
@@ -86,7 +88,7 @@ fn a_larger_call_leaves_a_graph_intact() {
         (0..2).for_each(|_| graph.replay().unwrap());
         assert!(y.to_bytes().unwrap() == layer.forward(&x).unwrap().to_bytes().unwrap());
     }
-    assert!(of_many.to_bytes().unwrap() == layer.forward(&many).unwrap().to_bytes().unwrap());
+    assert!(y_of_many.to_bytes().unwrap() == layer.forward(&many).unwrap().to_bytes().unwrap());
     assert!(bystanders.iter().all(|zeros| zeros.to_bytes().unwrap().iter().all(|&byte| byte == 0)));
 }
 
@@ -101,12 +103,12 @@ fn a_whole_step_replays_with_other_routings() {
     let mut gradients = layer.backward(&gradient, &x, &tape).unwrap();
     let mut scratch = layer.training_scratch(1000, BF16).unwrap();
     let mut losses = RouterLosses::new(&device, 16, layer.gate()).unwrap();
-    let mut of_logits = Tensor::empty(&device, F32, &[1000, 16]).unwrap();
+    let mut grad_logits = Tensor::empty(&device, F32, &[1000, 16]).unwrap();
     let mut step = |x: &Tensor<Cuda>, gradients: &mut moekit::LayerGradients<Cuda>| {
         layer.forward_taped_into(&mut y, x, &mut tape, &mut scratch)?;
         losses.measure(tape.logits(), tape.expert_ids(), None)?;
-        losses.gradient_into(&mut of_logits, tape.logits(), None, 10.0, 1.0)?;
-        layer.backward_into(gradients.into(), &gradient, Some(of_logits.view()), x, &tape, &mut scratch)
+        losses.gradient_into(&mut grad_logits, tape.logits(), None, 10.0, 1.0)?;
+        layer.backward_into(gradients.into(), &gradient, Some(grad_logits.view()), x, &tape, &mut scratch)
     };
     let bytes = |gradients: &moekit::LayerGradients<Cuda>| -> Vec<_> {
         let all = gradients.parameters.iter().map(|(_, gradient)| gradient).chain([&gradients.input]);
@@ -154,16 +156,17 @@ fn a_callers_stream_and_memory_are_used_in_order() {
         succeeds(sys::cuStreamCreate(&mut stream, 1));
         succeeds(sys::cuMemAlloc_v2(&mut address, 16));
         for stream in [stream, null_mut()] {
-            let guest = device.on_stream(stream.cast()).unwrap();
-            assert_eq!(guest.raw_stream(), stream.cast());
+            let borrower = device.on_stream(stream.cast()).unwrap();
+            assert_eq!(borrower.raw_stream(), stream.cast());
             let half = |start| {
-                Tensor::from_buffer(&guest, F32, guest.borrow_memory(start, 8).unwrap(), &[1, 2]).unwrap()
+                Tensor::from_buffer(&borrower, F32, borrower.borrow_memory(start, 8).unwrap(), &[1, 2])
+                    .unwrap()
             };
             let (x, mut y) = (half(address), half(address + 8));
             assert_eq!(y.view().memory().address() as u64, address + 8);
             succeeds(sys::cuMemsetD32Async(address, 3f32.to_bits(), 4, stream));
-            moekit::activate_into(&guest, &mut y, &x, moekit::Activation::ReluSquared).unwrap();
-            drop((x, y, guest));
+            moekit::activate_into(&borrower, &mut y, &x, Activation::ReluSquared).unwrap();
+            drop((x, y, borrower));
             succeeds(sys::cuMemcpyDtoHAsync_v2(results.as_mut_ptr().cast(), address + 8, 8, stream));
             succeeds(sys::cuStreamSynchronize(stream));
             assert_eq!(results, [9.0; 2]);
@@ -181,4 +184,44 @@ fn a_callers_stream_and_memory_are_used_in_order() {
         succeeds(sys::cuStreamDestroy_v2(stream));
         succeeds(sys::cuDevicePrimaryCtxRelease_v2(0));
     }
+}
+
+/// Which of `values` are NaN or infinite.
+fn non_finite(values: &Tensor<Cuda>) -> Vec<bool> {
+    values.to_vec::<f32>().unwrap().iter().map(|value| !value.is_finite()).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gradient_of_tanh_gelu_shows_an_overflow() {
+    let device = Cuda::new(0).unwrap();
+    let row = |values: [f32; 5]| Tensor::from_slice(&device, &values, &[1, 5]).unwrap();
+    let x = row([f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30, -1e30]);
+    let grad_x = moekit::activate_backward(&device, &row([1.0; 5]), &x, Activation::GeluTanh).unwrap();
+    assert_eq!(non_finite(&grad_x), [true, true, true, false, false]);
+    assert_eq!(grad_x.to_vec::<f32>().unwrap()[3..], [1.0, 0.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_clamp_stops_a_non_finite_gradient() {
+    let device = Cuda::new(0).unwrap();
+    let row = |values: &[f32]| Tensor::from_slice(&device, values, &[1, values.len()]).unwrap();
+    let gradient = row(&[f32::NAN; 2]);
+    let grad_x = moekit::activate_backward(&device, &gradient, &row(&[-1.0, 1.0]), Activation::Relu).unwrap();
+    assert_eq!(non_finite(&grad_x), [false, true]);
+    let (x, clamped) = (row(&[8.0, 1.0, 1.0, 8.0]), Activation::ClampedSwiGlu { limit: 7.0, alpha: 1.702 });
+    let grad_x = moekit::activate_backward(&device, &gradient, &x, clamped).unwrap();
+    assert_eq!(non_finite(&grad_x), [false, true, true, false]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_choice_of_no_expert_passes_no_gradient() {
+    let device = Cuda::new(0).unwrap();
+    let matrix = |values: [f32; 4]| Tensor::from_slice(&device, &values, &[2, 2]).unwrap();
+    let ids = Tensor::from_slice(&device, &[0i32, -1, -1, -1], &[2, 2]).unwrap();
+    let (gradient, logits) = (matrix([1.0, f32::NAN, 1.0, 1.0]), matrix([0.0, 0.0, f32::NAN, 0.0]));
+    let grad_logits = moekit::top_k_backward(&device, &gradient, &logits, &ids, Gate::softmax(2)).unwrap();
+    assert_eq!(grad_logits.to_vec::<f32>().unwrap(), [0.25, -0.25, 0.0, 0.0]);
 }

@@ -8,26 +8,21 @@
 //! |---|---|
 //! | `MOEKIT_NVRTC` | the NVRTC library or its folder, instead of a search |
 //! | `MOEKIT_CACHE_DIR` | where compiled kernels are kept, instead of `moekit` in the user's cache folder |
+//!
+//! # In a program that already uses cudarc
+//!
+//! Cargo joins the features of all that use cudarc, and a version feature wins over `cuda-version-from-build-system`.
+//! So the default feature `cuda-12000` overrides your program's version detection, and gives all of it the bindings of
+//! CUDA 12.0. To keep your own version, depend on moekit with `default-features = false`. cudarc's `dynamic-linking`
+//! works either way.
 
-mod activation;
-mod arguments;
-mod cache;
-mod context;
-mod counting_sort;
-mod experts;
-mod graph;
-mod index;
-mod kernel;
-mod launch;
-mod losses;
-mod matmul;
-mod measure;
-mod memory;
-mod nvrtc;
-mod permute;
-mod routing;
+#[cfg(test)]
+mod compile_tests;
+mod error;
+mod jit;
+mod ops;
+mod runtime;
 mod sparse;
-mod stream;
 
 use std::ffi::c_void;
 use std::fmt;
@@ -35,12 +30,12 @@ use std::sync::Arc;
 
 use moe_core::Result;
 
-use context::Context;
-pub use graph::CudaGraph;
-pub use memory::{CudaBuffer, CudaMemory};
 #[doc(hidden)]
-pub use nvrtc::installed_libraries;
-use stream::Stream;
+pub use jit::nvrtc::installed_libraries;
+use runtime::context::{self, Context};
+pub use runtime::graph::CudaGraph;
+pub use runtime::memory::{CudaBuffer, CudaMemory};
+use runtime::stream::Stream;
 
 /// One GPU and one stream on it. Clones share both, and may be used from any thread.
 ///

@@ -2,26 +2,29 @@
 //
 // A warp takes 32 entries of a line at a time, and the parts and warps of a line take turns. Each 8 lanes take 8 of
 // those entries, WIDTH inputs a lane.
-#include "teams.cuh"
+#include "sparse/teams.cuh"
 
 constexpr int SPAN = 8;
 
-// Lane i of each SPAN gets the total of their sums[i]. Each exchange halves the sums that a lane is left with.
-inline float add_across(float (&sums)[SPAN]) {
+// Lane i of each SPAN gets the total of their accumulators[i]. Each exchange halves the accumulators that a lane is
+// left with.
+inline float add_across(float (&accumulators)[SPAN]) {
 #pragma unroll
     for (int half = SPAN / 2; half > 0; half /= 2) {
         const bool is_upper = lane_index() & half;
 #pragma unroll
         for (int low = 0; low < half; ++low) {
-            const float kept = is_upper ? sums[low + half] : sums[low], given = is_upper ? sums[low] : sums[low + half];
-            sums[low] = kept + __shfl_xor_sync(ALL_LANES, given, half);
+            const float kept = is_upper ? accumulators[low + half] : accumulators[low],
+                        given = is_upper ? accumulators[low] : accumulators[low + half];
+            accumulators[low] = kept + __shfl_xor_sync(ALL_LANES, given, half);
         }
     }
-    return sums[0];
+    return accumulators[0];
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
-csr_sampled(const Stack out, const Stack left, const Stack right, const Index index, const Schedule schedule, const int inputs) {
+csr_sampled(const Stack out, const Stack left, const Stack right, const Index index, const Schedule schedule,
+            const int inputs) {
     wait_for_earlier_kernels();
     for_each_part(index, schedule, [&](const Team& team) {
         const int stride = schedule.parts * team.warps * 32;
@@ -30,27 +33,32 @@ csr_sampled(const Stack out, const Stack left, const Stack right, const Index in
         for (int next = first < team.end ? row_at(first) : 0; first < team.end; first += stride) {
             const uint32 own_row = next;
             next = row_at(first + stride);
-            float sums[SPAN] = {};
+            float accumulators[SPAN] = {};
             // All lanes stay in the loop for the shuffles. Those past the end repeat the last inputs, and drop them.
             for (int start = 0; start < inputs; start += SPAN * WIDTH) {
                 const int input = start + lane_index() % SPAN * WIDTH, clamped = min(input, inputs - WIDTH);
-                const auto factors = Run<FIRST, WIDTH>::load(left.at(team.batch, 0, team.line, clamped));
+                const auto factors = Vector<FIRST, WIDTH>::load(left.at(team.batch, 0, team.line, clamped));
                 const char* column = right.at(team.batch, 0, 0, clamped);
-                Run<SECOND, WIDTH> runs[SPAN];
+                Vector<SECOND, WIDTH> vectors[SPAN];
 #pragma unroll
                 for (int step = 0; step < SPAN; ++step) {
-                    runs[step] = Run<SECOND, WIDTH>::load(column + __shfl_sync(ALL_LANES, own_row, step, SPAN) * right.strides[2]);
+                    vectors[step] = Vector<SECOND, WIDTH>::load(column + __shfl_sync(ALL_LANES, own_row, step, SPAN) *
+                                                                             right.strides[2]);
                 }
 #pragma unroll
                 for (int step = 0; step < SPAN; ++step) {
-                    float sum = sums[step];
+                    float sum = accumulators[step];
 #pragma unroll
-                    for (int offset = 0; offset < WIDTH; ++offset) sum = fmaf(factors[offset], runs[step][offset], sum);
-                    sums[step] = input < inputs ? sum : sums[step];
+                    for (int offset = 0; offset < WIDTH; ++offset) {
+                        sum = fmaf(factors[offset], vectors[step][offset], sum);
+                    }
+                    accumulators[step] = input < inputs ? sum : accumulators[step];
                 }
             }
-            const float dot = add_across(sums);
-            if (first + lane_index() < team.end) Run<OUT>::store(out.at(team.batch, first + lane_index(), 0, 0), &dot);
+            const float dot = add_across(accumulators);
+            if (first + lane_index() < team.end) {
+                Vector<OUT>::store(out.at(team.batch, first + lane_index(), 0, 0), &dot);
+            }
         }
     });
 }

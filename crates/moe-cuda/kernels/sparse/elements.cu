@@ -1,8 +1,5 @@
-// Ops that take each element on its own: arithmetic, and moving entries. The host defines OPERATION.
-#include "sparse.cuh"
-
-// The order of `Map` in sparse/kernel.rs.
-enum Operation { CLEAR, ADD, MULTIPLY, SCALE, KEEP, EXPAND, SAMPLE, REORDER };
+// Ops that take each element on its own: arithmetic, and moving entries. The host sets OPERATION.
+#include "sparse/sparse.cuh"
 
 constexpr int THREADS = 256;
 // Elements whose loads are in flight together in a thread.
@@ -33,43 +30,47 @@ inline Place place_of(const Elements& all, uint64 position) {
         position /= extent;
         return before - position * extent;
     };
-    constexpr bool IS_BLOCKS = OPERATION >= EXPAND;
-    const int64 column = take(IS_BLOCKS ? BLOCK : all.shape[3]), row = take(IS_BLOCKS ? BLOCK : all.shape[2]), matrix = take(all.shape[1]);
+    constexpr bool IS_BLOCKS = OPERATION == Map::Expand || OPERATION == Map::Sample || OPERATION == Map::Reorder;
+    const int64 column = take(IS_BLOCKS ? BLOCK : all.shape[3]), row = take(IS_BLOCKS ? BLOCK : all.shape[2]),
+                matrix = take(all.shape[1]);
     return {(int64)position, matrix, row, column};
 }
 
 // Where an element of the values lies in a dense tensor.
 inline Place dense_place(const Index& index, const Place& own) {
     const uint32 line = index.lines[own.matrix];
-    return {own.batch, line / index.rows, line % index.rows * BLOCK + own.row, index.columns[own.matrix] * BLOCK + own.column};
+    return {own.batch, line / index.rows, line % index.rows * BLOCK + own.row,
+            index.columns[own.matrix] * BLOCK + own.column};
 }
 
 inline float result_at(const Elements& all, const Place& own) {
-    if constexpr (OPERATION == CLEAR) return 0;
+    static_assert(OPERATION <= Map::Reorder, "this operation needs a branch here");
+    if constexpr (OPERATION == Map::Clear) return 0;
     Place from = own;
-    if constexpr (OPERATION == SAMPLE) from = dense_place(all.index, own);
-    if constexpr (OPERATION == REORDER) from.matrix = all.sources[own.matrix];
-    const float value = Run<FIRST>::load(from.in(all.x))[0];
-    if constexpr (OPERATION == ADD) return value + Run<SECOND>::load(own.in(all.other))[0];
-    if constexpr (OPERATION == MULTIPLY) return value * Run<SECOND>::load(own.in(all.other))[0];
-    if constexpr (OPERATION == KEEP) return *own.in(all.other) ? value : all.number;
-    return OPERATION == SCALE ? value * all.number : value;
+    if constexpr (OPERATION == Map::Sample) from = dense_place(all.index, own);
+    if constexpr (OPERATION == Map::Reorder) from.matrix = all.sources[own.matrix];
+    const float value = Vector<FIRST>::load(from.in(all.x))[0];
+    if constexpr (OPERATION == Map::Add) return value + Vector<SECOND>::load(own.in(all.other))[0];
+    if constexpr (OPERATION == Map::Multiply) return value * Vector<SECOND>::load(own.in(all.other))[0];
+    if constexpr (OPERATION == Map::Keep) return *own.in(all.other) ? value : all.number;
+    return OPERATION == Map::Scale ? value * all.number : value;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) elements(const Elements all) {
     wait_for_earlier_kernels();
-    for (int64 first = (int64)blockIdx.x * THREADS * BATCH + threadIdx.x; first < all.count; first += threads_in_grid() * BATCH) {
+    for (int64 first = (int64)blockIdx.x * THREADS * BATCH + threadIdx.x; first < all.count;
+         first += threads_in_grid() * BATCH) {
         float results[BATCH];
         char* addresses[BATCH];
 #pragma unroll
         for (int step = 0; step < BATCH; ++step) {
             const Place own = place_of(all, min(first + step * THREADS, all.count - 1));
             results[step] = result_at(all, own);
-            addresses[step] = (OPERATION == EXPAND ? dense_place(all.index, own) : own).in(all.out);
+            addresses[step] = (OPERATION == Map::Expand ? dense_place(all.index, own) : own).in(all.out);
         }
 #pragma unroll
         for (int step = 0; step < BATCH; ++step) {
-            if (first + step * THREADS < all.count) Run<OUT>::store(addresses[step], results + step);
+            if (first + step * THREADS < all.count) Vector<OUT>::store(addresses[step], results + step);
         }
     }
 }

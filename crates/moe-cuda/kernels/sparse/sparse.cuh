@@ -1,8 +1,9 @@
-// What every sparse kernel uses: views of four axes, the pattern, and runs of elements.
+// What every sparse kernel uses: views of four axes, the pattern, and vectors of elements.
 //
-// The host defines three dtypes, OUT, FIRST and SECOND, for the output and the inputs; and BLOCK, which is 1 for CSR.
+// The host sets three dtypes, OUT, FIRST and SECOND, for the output and the inputs; and BLOCK, which is 1 for CSR.
 #pragma once
-#include "prelude.cuh"
+#include "common/matrix.cuh"
+#include "settings.cuh"
 
 // Values are [batch, entry, row, column], and dense tensors [batch, head, row, column]. Strides are in bytes.
 struct Stack {
@@ -23,29 +24,32 @@ struct Index {
 };
 
 // COUNT adjacent elements, kept as they are stored. They must be aligned to their size, up to 16 bytes.
-template <int DTYPE, int COUNT = 1> struct Run {
+template <DType DTYPE, int COUNT = 1> struct Vector {
+    static_assert(DTYPE == F32 || DTYPE == F16 || DTYPE == BF16);
     static constexpr int BYTES = COUNT * size_of(DTYPE), WORDS = divide_up(BYTES, 4);
     uint32 words[WORDS];
 
-    static Run load(const char* from) {
-        Run run;
-        if constexpr (BYTES == 1) run.words[0] = *(const uint8*)from;
-        else if constexpr (BYTES == 2) run.words[0] = *(const uint16*)from;
-        else if constexpr (BYTES == 4) run.words[0] = *(const uint32*)from;
+    static Vector load(const char* from) {
+        Vector vector;
+        if constexpr (BYTES == 2) vector.words[0] = *(const uint16*)from;
+        else if constexpr (BYTES == 4) vector.words[0] = *(const uint32*)from;
         else if constexpr (BYTES == 8) {
             const uint2 bits = *(const uint2*)from;
-            run.words[0] = bits.x, run.words[1] = bits.y;
+            vector.words[0] = bits.x, vector.words[1] = bits.y;
         } else {
 #pragma unroll
             for (int word = 0; word < WORDS; word += 4) {
                 const uint4 bits = *(const uint4*)(from + 4 * word);
-                run.words[word] = bits.x, run.words[word + 1] = bits.y, run.words[word + 2] = bits.z, run.words[word + 3] = bits.w;
+                vector.words[word] = bits.x, vector.words[word + 1] = bits.y, vector.words[word + 2] = bits.z,
+                vector.words[word + 3] = bits.w;
             }
         }
-        return run;
+        return vector;
     }
 
-    float operator[](int index) const { return decode<DTYPE>(DTYPE == F32 ? words[index] : words[index / 2] >> index % 2 * 16); }
+    float operator[](int index) const {
+        return decode<DTYPE>(DTYPE == F32 ? words[index] : words[index / 2] >> index % 2 * 16);
+    }
 
     static void store(char* to, const float* values) {
         auto word = [&](int index) -> uint32 {
@@ -57,7 +61,9 @@ template <int DTYPE, int COUNT = 1> struct Run {
         else if constexpr (BYTES == 8) *(uint2*)to = {word(0), word(1)};
         else {
 #pragma unroll
-            for (int first = 0; first < WORDS; first += 4) *(uint4*)(to + 4 * first) = {word(first), word(first + 1), word(first + 2), word(first + 3)};
+            for (int first = 0; first < WORDS; first += 4) {
+                *(uint4*)(to + 4 * first) = {word(first), word(first + 1), word(first + 2), word(first + 3)};
+            }
         }
     }
 };

@@ -1,6 +1,6 @@
 // Sharing lines of very different lengths: a short one gets a warp, and a long one a whole block, which starts first.
 #pragma once
-#include "sparse.cuh"
+#include "sparse/sparse.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
@@ -23,7 +23,9 @@ struct Team {
     // Merges a value of each thread, in a fixed order, and gives all the result. Each LANES of a warp have their own.
     template <int LANES = 32, class Merge> float reduce(float value, Merge merge) const {
 #pragma unroll
-        for (int offset = LANES / 2; offset > 0; offset /= 2) value = merge(value, __shfl_xor_sync(ALL_LANES, value, offset));
+        for (int offset = LANES / 2; offset > 0; offset /= 2) {
+            value = merge(value, __shfl_xor_sync(ALL_LANES, value, offset));
+        }
         if (warps == 1) return value;
         __shared__ float partials[32 / LANES][WARPS];
         float* const partial = partials[lane_index() / LANES];
@@ -47,6 +49,7 @@ template <class Body> void for_each_part(const Index& index, const Schedule& sch
         const int rank = whole - batch * lines, line = is_long ? index.longest_first[schedule.first_long + rank] : rank;
         const int begin = index.offsets[line], end = index.offsets[line + 1];
         if (!is_long && end - begin > schedule.short_length) continue;
-        body(Team{(int)batch, line, (int)(unit - whole * schedule.parts), begin, end, is_long ? warp : 0, is_long ? WARPS : 1});
+        body(Team{(int)batch, line, (int)(unit - whole * schedule.parts), begin, end, is_long ? warp : 0,
+                  is_long ? WARPS : 1});
     }
 }

@@ -1,13 +1,15 @@
-// One block of threads multiplies TILE_ROWS lines of one operand by TILE_COLUMNS lines of another, STEP inputs at a time.
+// One block of threads multiplies TILE_ROWS lines of one operand by TILE_COLUMNS lines of another, STEP inputs at a
+// time.
 //
 // LEFT_TRANSPOSED and RIGHT_TRANSPOSED say that an operand's lines are adjacent in memory, rather than its inputs.
-// TENSOR_CORES needs one 16-bit dtype. With ALIGNED, both operands are made of aligned runs of 16 bytes.
+// TENSOR_CORES needs one 16-bit dtype. With ALIGNED, both operands are made of aligned vectors of 16 bytes.
 #pragma once
-#include "ampere.cuh"
-#include "sparse.cuh"
+#include "ptx/sm80.cuh"
+#include "sparse/sparse.cuh"
 
 constexpr int TILE_ROWS = BLOCK < 64 ? BLOCK : 64, STEP = SAMPLED || BLOCK > 16 ? 32 : 16;
-constexpr int WARP_ROWS = TILE_ROWS < 32 ? TILE_ROWS : 32, WARP_COLUMNS = TILE_COLUMNS < WARP_WIDTH ? TILE_COLUMNS : WARP_WIDTH;
+constexpr int WARP_ROWS = TILE_ROWS < 32 ? TILE_ROWS : 32,
+              WARP_COLUMNS = TILE_COLUMNS < WARP_WIDTH ? TILE_COLUMNS : WARP_WIDTH;
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS, THREADS = 32 * TILE_ROWS / WARP_ROWS * WARPS_ACROSS;
 
 // Padded against bank conflicts.
@@ -30,7 +32,7 @@ struct Pieces {
     Piece left, right;
 };
 
-#if TENSOR_CORES
+namespace tensor_cores {
 
 constexpr int STAGES = 3;
 
@@ -48,7 +50,8 @@ template <int LINES, bool TRANSPOSED> struct Staged {
             const int line = TRANSPOSED ? chunk * 8 : row, input = TRANSPOSED ? row : chunk * 8;
             if constexpr (ALIGNED) {
                 const int64 stride = piece.stack.strides[TRANSPOSED ? 3 : 2];
-                const char* from = piece.corner + (threadIdx.x / CHUNKS * stride + chunk * 16) + first / CHUNKS * stride;
+                const char* from =
+                    piece.corner + (threadIdx.x / CHUNKS * stride + chunk * 16) + first / CHUNKS * stride;
                 copy_or_clear_async(shared_address(&chunks[row][chunk]), from, piece.has(line, input));
             } else {
                 auto element = [&](int offset) -> uint32 {
@@ -61,10 +64,12 @@ template <int LINES, bool TRANSPOSED> struct Staged {
         }
     }
 
-    // The fragments of 16 lines by 16 inputs. Each lane gives the corner of the 8 x 8 square of its quarter of the warp.
+    // The fragments of 16 lines by 16 inputs. Each lane gives the corner of the 8 x 8 square of its quarter of the
+    // warp.
     void load_square(uint32 (&fragments)[4], int line, int input) const {
         const int offset = lane_index() % 8;
-        load_fragments<TRANSPOSED>(fragments, shared_address(TRANSPOSED ? &chunks[input + offset][line / 8] : &chunks[line + offset][input / 8]));
+        load_fragments<TRANSPOSED>(fragments, shared_address(TRANSPOSED ? &chunks[input + offset][line / 8]
+                                                                        : &chunks[line + offset][input / 8]));
     }
 };
 
@@ -80,7 +85,7 @@ union Shared {
 // All threads may then read those.
 template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf pieces_of) {
     const int lane = lane_index();
-    float sums[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
+    float accumulators[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
     // The steps before 0 only fill the ring.
     for (int step = 1 - STAGES, filling = 0; step < steps; ++step) {
         wait_for_copies<STAGES - 2>();
@@ -99,7 +104,8 @@ template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf piec
             uint32 right[WARP_COLUMNS / 16][4];
 #pragma unroll
             for (int across = 0; across < WARP_COLUMNS / 16; ++across) {
-                stage.right.load_square(right[across], warp_column() + across * 16 + lane / 16 * 8, input + lane / 8 % 2 * 8);
+                stage.right.load_square(right[across], warp_column() + across * 16 + lane / 16 * 8,
+                                        input + lane / 8 % 2 * 8);
             }
 #pragma unroll
             for (int down = 0; down < WARP_ROWS / 16; ++down) {
@@ -107,7 +113,8 @@ template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf piec
                 stage.left.load_square(left, warp_row() + down * 16 + lane / 8 % 2 * 8, input + lane / 16 * 8);
 #pragma unroll
                 for (int across = 0; across < WARP_COLUMNS / 8; ++across) {
-                    mma<FIRST>(sums[down][across], left, right[across / 2][across % 2 * 2], right[across / 2][across % 2 * 2 + 1]);
+                    mma<FIRST>(accumulators[down][across], left, right[across / 2][across % 2 * 2],
+                               right[across / 2][across % 2 * 2 + 1]);
                 }
             }
         }
@@ -117,26 +124,30 @@ template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf piec
     for (int line = 0; line < WARP_ROWS / 8; ++line) {
 #pragma unroll
         for (int across = 0; across < WARP_COLUMNS / 8; ++across) {
-            const float* pair = &sums[line / 2][across][line % 2 * 2];
-            *(float2*)&shared.results[warp_row() + line * 8 + lane / 4][warp_column() + across * 8 + lane % 4 * 2] = {pair[0], pair[1]};
+            const float* pair = &accumulators[line / 2][across][line % 2 * 2];
+            *(float2*)&shared.results[warp_row() + line * 8 + lane / 4][warp_column() + across * 8 + lane % 4 * 2] = {
+                pair[0], pair[1]};
         }
     }
     __syncthreads();
 }
 
-#else
+} // namespace tensor_cores
+
+namespace simt {
 
 // A piece in shared memory, as f32.
-template <int DTYPE, int LINES, bool TRANSPOSED> struct Staged {
+template <DType DTYPE, int LINES, bool TRANSPOSED> struct Staged {
     float values[STEP][LINES + 4];
 
     void load(const Piece& piece) {
 #pragma unroll 8
         for (int first = 0; first < LINES * STEP; first += THREADS) {
             const int position = first + threadIdx.x;
-            const int line = TRANSPOSED ? position % LINES : position / STEP, input = TRANSPOSED ? position / LINES : position % STEP;
+            const int line = TRANSPOSED ? position % LINES : position / STEP,
+                      input = TRANSPOSED ? position / LINES : position % STEP;
             // The corner always exists. Reading it in place of what does not keeps the loads free of branches.
-            const float value = Run<DTYPE>::load(piece.has(line, input) ? piece.at(line, input) : piece.corner)[0];
+            const float value = Vector<DTYPE>::load(piece.has(line, input) ? piece.at(line, input) : piece.corner)[0];
             values[input][line] = piece.has(line, input) ? value : 0.0f;
         }
     }
@@ -155,7 +166,7 @@ union Shared {
 template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf pieces_of) {
     constexpr int ROWS = WARP_ROWS / 8, COLUMNS = WARP_COLUMNS / 4;
     const int own_row = warp_row() + lane_index() / 4 * ROWS, own_column = warp_column() + lane_index() % 4 * 4;
-    float sums[ROWS][COLUMNS] = {};
+    float accumulators[ROWS][COLUMNS] = {};
     for (int step = 0; step < steps; ++step) {
         const Pieces pieces = pieces_of(step);
         __syncthreads();
@@ -164,12 +175,15 @@ template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf piec
         __syncthreads();
 #pragma unroll 8
         for (int input = 0; input < STEP; ++input) {
-            const auto left = Run<F32, ROWS>::load((const char*)&shared.stage.left.values[input][own_row]);
+            const auto left = Vector<F32, ROWS>::load((const char*)&shared.stage.left.values[input][own_row]);
 #pragma unroll
             for (int quad = 0; quad < COLUMNS / 4; ++quad) {
-                const auto right = Run<F32, 4>::load((const char*)&shared.stage.right.values[input][own_column + quad * 16]);
+                const auto right =
+                    Vector<F32, 4>::load((const char*)&shared.stage.right.values[input][own_column + quad * 16]);
 #pragma unroll
-                for (int index = 0; index < ROWS * 4; ++index) sums[index / 4][quad * 4 + index % 4] += left[index / 4] * right[index % 4];
+                for (int index = 0; index < ROWS * 4; ++index) {
+                    accumulators[index / 4][quad * 4 + index % 4] += left[index / 4] * right[index % 4];
+                }
             }
         }
     }
@@ -177,9 +191,15 @@ template <class PiecesOf> void multiply(Shared& shared, int steps, PiecesOf piec
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) {
 #pragma unroll
-        for (int quad = 0; quad < COLUMNS / 4; ++quad) Run<F32, 4>::store((char*)&shared.results[own_row + row][own_column + quad * 16], &sums[row][quad * 4]);
+        for (int quad = 0; quad < COLUMNS / 4; ++quad) {
+            Vector<F32, 4>::store((char*)&shared.results[own_row + row][own_column + quad * 16],
+                                  &accumulators[row][quad * 4]);
+        }
     }
     __syncthreads();
 }
 
-#endif
+} // namespace simt
+
+// Its namespace chooses `multiply` too.
+using Shared = Conditional<TENSOR_CORES, tensor_cores::Shared, simt::Shared>;

@@ -3,12 +3,10 @@
 use moe_core::{DType, Result, View};
 use moe_sparse::contract::{self, SampledMatmulRequest, SparseMatmulRequest};
 
-use super::kernel::{Kind, SparseKernel, Tiles};
+use super::kernels::{BlockMatmul, Common};
 use super::operands::{Index, Stack, sources};
 use crate::Cuda;
-use crate::arguments::Arguments;
-use crate::kernel::Kernel;
-use crate::launch::launch;
+use crate::ops::arguments::Arguments;
 
 /// `out = left * transpose(right)`, as block_matmul.cu takes it.
 struct Product<'a> {
@@ -44,8 +42,9 @@ impl Product<'_> {
             true => (left.shape()[3], out.shape()[1], block),
             false => (out.shape()[3], pattern.falling_lengths.len(), out.shape()[3]),
         };
-        let columns = if sampled { Tiles::rows(block) } else { width.next_power_of_two().clamp(64, 128) };
-        let tiles = batches * units * (block / Tiles::rows(block)) * width.div_ceil(columns);
+        let columns =
+            if sampled { BlockMatmul::tile_rows(block) } else { width.next_power_of_two().clamp(64, 128) };
+        let tiles = batches * units * (block / BlockMatmul::tile_rows(block)) * width.div_ceil(columns);
 
         let [(left_turned, left_aligned), (right_turned, right_aligned)] =
             [orientation(arguments, left_name, left)?, orientation(arguments, right_name, right)?];
@@ -53,15 +52,21 @@ impl Product<'_> {
             dtypes[1] == dtypes[2] && dtypes[1] != DType::F32 && cuda.context.target.features >= 80;
         let (transposed, aligned) =
             ([left_turned, right_turned], tensor_cores && left_aligned && right_aligned);
-        let kind = Kind::Blocks(Tiles { sampled, columns, transposed, tensor_cores, aligned });
+        let kernel = BlockMatmul {
+            common: Common { dtypes, block },
+            sampled,
+            columns,
+            transposed,
+            tensor_cores,
+            aligned,
+        };
 
         let (out, index) = (Stack::new(arguments, "out", out)?, Index::new(arguments, pattern, batches)?);
         let (left, right) =
             (Stack::new(arguments, left_name, left)?, Stack::new(arguments, right_name, right)?);
-        let (kernel, sources) =
-            (Kernel::Sparse(SparseKernel { kind, dtypes, block }), sources(arguments, self.sources)?);
-        // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
-        unsafe { launch!(cuda, kernel, tiles, out, left, right, index, sources, length as i32) }
+        let sources = sources(arguments, self.sources)?;
+        // SAFETY: the core checked the shapes, and the pattern is valid.
+        unsafe { cuda.launch(kernel, tiles, (out, left, right, index, sources, length as i32)) }
     }
 }
 

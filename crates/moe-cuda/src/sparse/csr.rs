@@ -3,11 +3,9 @@
 use moe_core::{Result, View};
 use moe_sparse::contract::{self, SampledMatmulRequest, SparseMatmulRequest};
 
-use super::kernel::{Kind, SparseKernel};
+use super::kernels::{Common, CsrMatmul, CsrSampled};
 use super::operands::{Index, Schedule, Stack, sources};
 use crate::Cuda;
-use crate::kernel::Kernel;
-use crate::launch::launch;
 
 /// The warps of these kernels that a multiprocessor holds.
 const RESIDENT_WARPS: usize = 32;
@@ -40,19 +38,19 @@ pub(super) fn sparse_matmul(cuda: &Cuda, request: SparseMatmulRequest<'_, Cuda>)
     let (dense, index) = (Stack::new(arguments, "dense", *x)?, Index::new(arguments, *pattern, batches)?);
     let (sources, width) = (sources(arguments, request.sources)?, width_of(*x, &[dense]));
 
-    let (runs, columns) = (columns / width, columns as i32);
-    let span = runs.next_power_of_two().clamp(8, 32);
-    let lengths = lengths(cuda, *pattern, batches * runs.div_ceil(span));
+    let (vectors, columns) = (columns / width, columns as i32);
+    let span = vectors.next_power_of_two().clamp(8, 32);
+    let lengths = lengths(cuda, *pattern, batches * vectors.div_ceil(span));
     // A sum cannot be shared among blocks without scratch, so the longest lines are cut into narrow columns instead.
     let launches = [
-        (NARROW_SPAN, Schedule::above(*pattern, lengths[1], batches, runs.div_ceil(NARROW_SPAN))),
-        (span, Schedule::up_to(*pattern, lengths, batches, runs.div_ceil(span))),
+        (NARROW_SPAN, Schedule::above(*pattern, lengths[1], batches, vectors.div_ceil(NARROW_SPAN))),
+        (span, Schedule::up_to(*pattern, lengths, batches, vectors.div_ceil(span))),
     ];
     launches.into_iter().try_for_each(|(span, schedule)| {
-        let kernel = Kernel::Sparse(SparseKernel { kind: Kind::CsrMatmul { width, span }, dtypes, block: 1 });
-        // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
+        let kernel = CsrMatmul { common: Common { dtypes, block: 1 }, width, span };
+        // SAFETY: the core checked the shapes, and the pattern is valid.
         unsafe {
-            launch!(cuda, kernel, schedule.blocks(), out, values, dense, index, schedule, sources, columns)
+            cuda.launch(kernel, schedule.blocks(), (out, values, dense, index, schedule, sources, columns))
         }
     })
 }
@@ -65,16 +63,16 @@ pub(super) fn sampled_matmul(cuda: &Cuda, request: SampledMatmulRequest<'_, Cuda
     let (out, index) = (Stack::new(arguments, "out", out.view())?, Index::new(arguments, pattern, batches)?);
     let factors = [Stack::new(arguments, "a", left)?, Stack::new(arguments, "b", right)?];
     let width = width_of(if left.dtype().size() > right.dtype().size() { left } else { right }, &factors);
-    let kernel = Kernel::Sparse(SparseKernel { kind: Kind::CsrSampled { width }, dtypes, block: 1 });
+    let kernel = CsrSampled { common: Common { dtypes, block: 1 }, width };
 
     let lengths = lengths(cuda, pattern, batches);
     let parts = (pattern.falling_lengths[0] as usize).div_ceil(lengths[1]).min(MAX_PARTS);
     let schedules =
         [Schedule::above(pattern, lengths[1], batches, parts), Schedule::up_to(pattern, lengths, batches, 1)];
     schedules.into_iter().try_for_each(|schedule| {
-        // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
+        // SAFETY: the core checked the shapes, and the pattern is valid.
         unsafe {
-            launch!(cuda, kernel, schedule.blocks(), out, factors[0], factors[1], index, schedule, inputs)
+            cuda.launch(kernel, schedule.blocks(), (out, factors[0], factors[1], index, schedule, inputs))
         }
     })
 }

@@ -3,28 +3,10 @@
 use moe_core::{DType, Result, View};
 use moe_sparse::contract::{ElementwiseRequest, MoveRequest, Movement, Operation};
 
-use super::kernel::{Kind, Map, SparseKernel};
+use super::kernels::{Common, ELEMENTS_PER_THREAD, Elements, Elementwise, Map};
 use super::operands::{Index, Stack, sources};
 use crate::Cuda;
-use crate::kernel::Kernel;
-use crate::launch::{blocks_for_threads, launch};
-
-/// `BATCH` of elements.cu.
-const ELEMENTS_PER_THREAD: usize = 4;
-
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-struct Elements {
-    out: Stack,
-    x: Stack,
-    other: Stack,
-    index: Index,
-    sources: u64,
-    count: i64,
-    shape: [i32; 4],
-    is_flat: i32,
-    number: f32,
-}
+use crate::runtime::launch::blocks_for_threads;
 
 impl Elements {
     /// Takes each element of `walked`.
@@ -32,9 +14,9 @@ impl Elements {
         let (count, shape) = (walked.layout().element_count(), walked.shape());
         let all = Self { count: count as i64, shape: std::array::from_fn(|axis| shape[axis] as i32), ..self };
         let block = if matches!(map, Map::Expand | Map::Sample | Map::Reorder) { shape[3] } else { 1 };
-        let kernel = Kernel::Sparse(SparseKernel { kind: Kind::Elements(map), dtypes, block });
-        // SAFETY: this is the kernel's parameter, the core checked the shapes, and any pattern is valid.
-        unsafe { launch!(cuda, kernel, blocks_for_threads(count.div_ceil(ELEMENTS_PER_THREAD)), all) }
+        let kernel = Elementwise { common: Common { dtypes, block }, map };
+        // SAFETY: the core checked the shapes, and any pattern is valid.
+        unsafe { cuda.launch(kernel, blocks_for_threads(count.div_ceil(ELEMENTS_PER_THREAD)), (all,)) }
     }
 }
 

@@ -3,7 +3,7 @@
 mod blocks;
 mod csr;
 mod elements;
-mod kernel;
+mod kernels;
 mod operands;
 mod softmax;
 
@@ -14,7 +14,8 @@ use moe_sparse::contract::{
 };
 
 use crate::Cuda;
-pub(crate) use kernel::SparseKernel;
+#[cfg(test)]
+pub(crate) use kernels::programs;
 
 impl SparseOps for Cuda {
     fn sampled_matmul(&self, request: SampledMatmulRequest<'_, Self>) -> Result<()> {

@@ -1,17 +1,19 @@
-//! A sparse request as the kernels take it. Each `repr(C)` struct mirrors the one of its name in `kernels/sparse`.
+//! A sparse request as the kernels take it.
 
 use moe_core::{Result, View};
 use moe_sparse::contract;
 
 use crate::Cuda;
-use crate::arguments::{Arguments, byte_stride};
+use crate::jit::cuda_struct;
+use crate::ops::arguments::{Arguments, byte_stride};
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(super) struct Stack {
-    data: u64,
-    strides: [i64; 4],
-    aligned: i64,
+cuda_struct! {
+    #[derive(Default)]
+    pub(crate) struct Stack {
+        data: u64,
+        strides: [i64; 4],
+        aligned: i64,
+    }
 }
 
 impl Stack {
@@ -27,17 +29,18 @@ impl Stack {
     }
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(super) struct Index {
-    offsets: u64,
-    columns: u64,
-    lines: u64,
-    longest_first: u64,
-    heads: i32,
-    rows: i32,
-    entries: i32,
-    batches: i32,
+cuda_struct! {
+    #[derive(Default)]
+    pub(crate) struct Index {
+        offsets: u64,
+        columns: u64,
+        lines: u64,
+        longest_first: u64,
+        heads: i32,
+        rows: i32,
+        entries: i32,
+        batches: i32,
+    }
 }
 
 impl Index {
@@ -61,19 +64,19 @@ pub(super) fn sources(arguments: Arguments<'_>, sources: Option<View<'_, Cuda>>)
     sources.map_or(Ok(0), |sources| arguments.address("pattern", sources))
 }
 
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct Schedule {
-    long_items: i64,
-    items: i64,
-    first_long: i32,
-    long_lines: i32,
-    short_length: i32,
-    parts: i32,
+cuda_struct! {
+    pub(crate) struct Schedule {
+        long_items: i64,
+        items: i64,
+        first_long: i32,
+        long_lines: i32,
+        short_length: i32,
+        parts: i32,
+    }
 }
 
 impl Schedule {
-    /// `WARPS` of teams.cuh.
+    /// The warps in a block.
     pub const WARPS: usize = 8;
 
     /// For the lines of up to `longest` entries. A warp takes those of up to `short`.

@@ -3,19 +3,12 @@
 use moe_core::Result;
 use moe_sparse::contract::{self, SoftmaxBackwardRequest, SoftmaxRequest};
 
-use super::kernel::{Kind, SparseKernel};
+use super::kernels::{Common, Softmax, SoftmaxBackward, part_rows};
 use super::operands::{Index, Schedule, Stack};
 use crate::Cuda;
-use crate::kernel::Kernel;
-use crate::launch::launch;
 
 /// A row of more elements gets a whole block.
 const WARP_ELEMENTS: usize = 1024;
-
-/// `PART_ROWS` of the kernel.
-pub(super) fn part_rows(width: usize) -> usize {
-    if width == 1 { 1 } else { 2 }
-}
 
 fn schedule(index: contract::Index<'_, Cuda>, batches: usize, width: usize) -> Schedule {
     Schedule::up_to(index, [WARP_ELEMENTS / index.block, usize::MAX], batches, index.block / part_rows(width))
@@ -32,11 +25,11 @@ pub(super) fn forward(cuda: &Cuda, request: SoftmaxRequest<'_, Cuda>) -> Result<
     let (dtypes, batches, block) = ([out.dtype(), x.dtype(), x.dtype()], x.shape()[0], index.block);
     let (out, x) = (Stack::new(arguments, "out", out.view())?, Stack::new(arguments, "x", x)?);
     let width = width_of(&[out, x]);
-    let kernel = Kernel::Sparse(SparseKernel { kind: Kind::Softmax { width }, dtypes, block });
+    let kernel = Softmax { common: Common { dtypes, block }, width };
     let (schedule, index, causal) =
         (schedule(index, batches, width), Index::new(arguments, index, batches)?, i32::from(causal));
-    // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
-    unsafe { launch!(cuda, kernel, schedule.blocks(), out, x, index, schedule, scale, causal) }
+    // SAFETY: the core checked the shapes, and the pattern is valid.
+    unsafe { cuda.launch(kernel, schedule.blocks(), (out, x, index, schedule, scale, causal)) }
 }
 
 pub(super) fn backward(cuda: &Cuda, request: SoftmaxBackwardRequest<'_, Cuda>) -> Result<()> {
@@ -48,7 +41,7 @@ pub(super) fn backward(cuda: &Cuda, request: SoftmaxBackwardRequest<'_, Cuda>) -
     let probabilities = Stack::new(arguments, "probabilities", probabilities)?;
     let width = width_of(&[out, gradient, probabilities]);
     let (schedule, index) = (schedule(index, batches, width), Index::new(arguments, index, batches)?);
-    let kernel = Kernel::Sparse(SparseKernel { kind: Kind::SoftmaxBackward { width }, dtypes, block });
-    // SAFETY: these are the kernel's parameters, the core checked the shapes, and the pattern is valid.
-    unsafe { launch!(cuda, kernel, schedule.blocks(), out, probabilities, gradient, index, schedule, scale) }
+    let kernel = SoftmaxBackward { common: Common { dtypes, block }, width };
+    // SAFETY: the core checked the shapes, and the pattern is valid.
+    unsafe { cuda.launch(kernel, schedule.blocks(), (out, probabilities, gradient, index, schedule, scale)) }
 }

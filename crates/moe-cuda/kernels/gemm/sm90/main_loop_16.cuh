@@ -1,0 +1,131 @@
+// The main loop for two dense 16-bit operands, which wgmma reads from shared memory, and the loads that feed it.
+//
+// A main loop decides what a stage holds. Another one, for FP8 or for weights decoded in registers, is a struct with
+// the same members: Config, STEP, Stage, Maps, Loader and `run`. The producer, the consumer and the pipeline use no
+// others.
+#pragma once
+#include "gemm/sm90/gather.cuh"
+#include "gemm/sm90/pipeline.cuh"
+#include "gemm/sm90/scheduler.cuh"
+#include "ptx/wgmma.cuh"
+
+// Inputs past a group's end must read as zero, and one map has to serve every group. So its row axis is RAGGED_ROWS
+// long and the group is put against that end. The other two axes, with strides of 2^34 - pitch and pitch, bring the
+// address back to the group's own rows, modulo 2^64. The method is QuACK's.
+constexpr int RAGGED_ROWS = 1 << 30;
+inline Corner ragged_corner(const Tile& tile, int column, int input) {
+    return {column, RAGGED_ROWS - (tile.input_end - input), RAGGED_ROWS, tile.input_end};
+}
+
+// Each 16 inputs take PIECES wgmmas, side by side along the weights.
+template <class TileShape, int PIECES> struct MainLoop16 {
+    using Config = TileShape;
+    using Problem = typename Config::Problem;
+    static constexpr int STEP = 64, TILE_WEIGHTS = Config::TILE_WEIGHTS, HALF_WEIGHTS = Config::HALF_WEIGHTS;
+    static_assert(!Problem::Format::QUANTIZED && (PIECES == 1 || PIECES == 2));
+
+    // A swizzled line: the step's inputs of one row. In a transposed operand it is one input of 64 rows instead.
+    using Line = uint16[STEP];
+    static_assert(sizeof(Line) == 128 && STEP == GATHER_STEP);
+
+    struct Stage {
+        Line x[CONSUMERS][SLAB];
+        Line weights[TILE_WEIGHTS];
+    };
+
+    // A gather does not use the map of x.
+    struct Maps {
+        const TensorMap &x, &weights;
+
+        void prefetch() const {
+            prefetch_map(weights);
+            if (!Problem::GATHERED) prefetch_map(x);
+        }
+    };
+
+    // The producer's loads for one tile. Each step calls `prepare`, waits for its stage, and then calls the other two.
+    struct Loader {
+        const Problem& problem;
+        const Tile& tile;
+        Gather<Problem> gather;
+        // The slabs of x that TMA loads. Rows past the group's end come along, and their results are never stored.
+        const int slabs;
+        const bool has_weights;
+
+        Loader(const Problem& problem, const Tile& tile)
+            : problem(problem), tile(tile), gather(problem, tile),
+              slabs(Problem::GATHERED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)),
+              has_weights(tile.row < tile.end) {}
+
+        void prepare(int input) {
+            if (Problem::GATHERED) gather.prepare(problem, tile, input);
+        }
+
+        // By one thread, which arrives at `full`.
+        void load_boxes(const Maps& maps, SharedPointer<Stage> stage, Barrier full, int input, bool multicasts) const {
+            full.arrive_expecting(has_weights * (int)sizeof(Stage::weights) + slabs * (int)sizeof(Line[SLAB]));
+            if (has_weights) load_weights(maps.weights, stage, full, input, multicasts);
+            for (int slab = 0; slab < slabs; ++slab) {
+                const int row = slab_row(tile, slab);
+                load_box(stage.field(&Stage::x)[slab].address, maps.x,
+                         Problem::RAGGED_INPUTS ? ragged_corner(tile, row, input) : Corner{input, row}, full);
+            }
+        }
+
+        // By every thread of the producer, if x is gathered.
+        void gather_x(SharedPointer<Stage> stage, int input) const {
+            gather.copy(problem, tile, stage.field(&Stage::x).address, input);
+        }
+
+        // With multicast, each block of the cluster loads one half for both.
+        void
+        load_weights(const TensorMap& map, SharedPointer<Stage> stage, Barrier full, int input, bool multicasts) const {
+            // A transposed box has only 64 weight rows, since those are then its 128 bytes.
+            constexpr int BOX_ROWS = Problem::WEIGHTS_TRANSPOSED ? 64 : HALF_WEIGHTS;
+#pragma unroll
+            for (int position = 0; position < TILE_WEIGHTS; position += BOX_ROWS) {
+                const int row =
+                    tile.column +
+                    (Problem::GATED ? position / HALF_WEIGHTS * problem.outputs + position % HALF_WEIGHTS : position);
+                const Corner corner = Problem::RAGGED_INPUTS        ? ragged_corner(tile, row, input)
+                                      : Problem::WEIGHTS_TRANSPOSED ? Corner{row, input, tile.group}
+                                                                    : Corner{input, row, tile.group};
+                const uint32 to = stage.field(&Stage::weights)[position].address;
+                if (!multicasts) load_box(to, map, corner, full);
+                else if (position / HALF_WEIGHTS == block_rank<Config::CLUSTER>()) multicast_box(to, map, corner, full);
+            }
+        }
+    };
+
+    // A consumer warpgroup multiplies its `slab` over a tile's `steps`, and releases their stages. It calls
+    // `between_steps(step)` while the tensor cores are busy.
+    template <class Pipeline, class BetweenSteps>
+    static void run(typename Config::Accumulators& accumulators, Pipeline& pipeline, int slab, int steps,
+                    BetweenSteps between_steps) {
+        using Piece = float[TILE_WEIGHTS / 2 / PIECES];
+        Barrier previous;
+        for (int step = 0; step < steps; ++step, pipeline.advance()) {
+            pipeline.wait_until_full();
+            // Gathered rows arrive as ordinary writes.
+            if (Problem::GATHERED) fence_async_proxy();
+            const SharedOperand<Problem::X_TRANSPOSED> left{pipeline.stage().field(&Stage::x)[slab].address};
+            begin_wgmmas();
+#pragma unroll
+            for (int index = 0; index < STEP / 16 * PIECES; ++index) {
+                const SharedOperand<Problem::WEIGHTS_TRANSPOSED> right{
+                    pipeline.stage().field(&Stage::weights)[index % PIECES * HALF_WEIGHTS].address};
+                wgmma<Config::ELEMENT>(((Piece*)accumulators)[index % PIECES], left, right, index / PIECES,
+                                       step > 0 || index >= PIECES);
+            }
+            commit_wgmmas();
+            // One step stays in flight, so the tensor cores never wait for this loop.
+            wait_for_wgmmas<1>();
+            if (step > 0) Pipeline::release(previous);
+            previous = pipeline.empty();
+            between_steps(step);
+        }
+        wait_for_wgmmas<0>();
+        pin_registers(accumulators);
+        Pipeline::release(previous);
+    }
+};

@@ -1,0 +1,130 @@
+//! The expert MLP in three launches: a GEMM with the gather and the activation fused, a second GEMM,
+//! and the combine. On Hopper, the activation's gradient is fused too.
+
+use moe_core::contract::{
+    ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, PreActivationGradientRequest, Runs,
+};
+use moe_core::{DType, Layout, Result, ViewMut};
+
+use crate::Cuda;
+use crate::jit::{DTypeCode, Program, fixed_kernel, source};
+use crate::ops::activation::ActivationKind;
+use crate::ops::arguments::Matrix;
+use crate::ops::gemm::Product;
+use crate::ops::gemm::sm90::{Epilogue, EpilogueArguments, Tiling};
+use crate::runtime::launch::blocks_for_threads;
+
+/// From these sizes on, a tile's gather is repeated so often that one copy, read by TMA, costs less.
+const GATHERED_WIDTH: usize = 4096;
+const GATHERED_ROWS: usize = 2048;
+
+fixed_kernel!(
+    PairSums(Matrix, Matrix, Matrix, u64, i32, i32, i32) =
+        Program::new(source!("gemm/pair_sums.cu"), c"pair_sums")
+);
+
+impl Cuda {
+    fn copying_pays(&self, rows: usize, width: usize) -> bool {
+        self.context.target.has_wgmma() && width >= GATHERED_WIDTH && rows >= GATHERED_ROWS
+    }
+}
+
+impl ExpertsOps for Cuda {
+    fn gathers_beforehand(&self, shape: ExpertsShape) -> bool {
+        self.copying_pays(shape.rows, shape.width)
+    }
+
+    fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?])
+    }
+
+    fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
+        let ExpertsRequest { out, add, pre_activation, inputs, scratch, .. } = request;
+        let (arguments, ExpertsInputs { x, experts, weights, routing, .. }) =
+            (self.arguments("experts"), inputs);
+        let [activated, results] = scratch.as_slice() else {
+            return Err(arguments.unsupported("this scratch"));
+        };
+        let (activated, results, all) = (activated.view(), results.view(), || 0..experts.count());
+        let groups = Runs::Groups(routing.groups());
+        let (rows, runs) = if self.copying_pays(routing.rows(), experts.width()) {
+            // Nothing else is written to `results` until the second product.
+            self.copy_rows(arguments, results, x, routing)?;
+            (results, groups)
+        } else {
+            (x, Runs::Gathered(routing))
+        };
+        let first = Product::projection(
+            arguments,
+            [activated, rows],
+            experts.gate_up(),
+            experts.gate_up_bias(),
+            runs,
+            all(),
+        )?
+        .activated(arguments, experts.activation(), pre_activation.as_ref().map(ViewMut::view))?;
+        let second = Product::projection(
+            arguments,
+            [results, activated],
+            experts.down(),
+            experts.down_bias(),
+            groups,
+            all(),
+        )?;
+        first.launch(self)?;
+        second.launch(self)?;
+        self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)
+    }
+
+    fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {
+        let PreActivationGradientRequest {
+            out, gradient, runs, down, pre_activation, routed, scratch, ..
+        } = &request;
+        let (arguments, routing) = (self.arguments("experts_backward"), routed.routing);
+        let mut product =
+            Product::projection(arguments, [scratch.view(), *gradient], *down, None, *runs, 0..runs.count())?;
+        let (saved, width) = (arguments.matrix("pre_activation", *pre_activation)?, scratch.shape()[1]);
+        let is_aligned = saved.aligned != 0 && width.is_multiple_of(8) && gradient.dtype() == out.dtype();
+        if !is_aligned || !product.can_run_on_hopper(self) {
+            return request.in_two_steps(self);
+        }
+
+        // The product itself never leaves the kernel, so its scratch is free for a part of the dots from each tile.
+        let tiling = Tiling::choose(&product, self.context.multiprocessors);
+        let parts = width.div_ceil(tiling.weights);
+        let [row_stride, column_stride] = [4, 4 * routing.rows() as i64];
+        let dots =
+            Matrix { row_stride, column_stride, dtype: DTypeCode::of(DType::F32), ..product.problem.out };
+        let (activation, constants) = ActivationKind::split(request.activation);
+        let problem = &mut product.problem;
+        (problem.out, problem.pre_activation, problem.activation) =
+            (arguments.matrix("scratch", out.view())?, saved, constants);
+        (problem.pair_of_row, problem.top_k) =
+            (arguments.address("routing", routing.pair_of_row())?, routing.top_k().max(1) as i32);
+        let outputs = EpilogueArguments::routed(
+            arguments.matrix("weights", routed.weights)?,
+            arguments.optional("scratch", routed.weighted.as_ref().map(ViewMut::view))?,
+            dots,
+        );
+        let grad_weights = arguments.optional("out", routed.weights_gradient.as_ref().map(ViewMut::view))?;
+        let offsets = arguments.optional("scratch", routed.offsets)?;
+        let row_of_pair = arguments.address("routing", routing.row_of_pair())?;
+        let pairs = if routed.weights_gradient.is_some() { routing.tokens() * routing.top_k() } else { 0 };
+        let [count, top_k, parts] = [pairs, routing.top_k(), parts].map(|size| size as i32);
+        // SAFETY: every matrix of rows is aligned and of one dtype, and a row's parts take less room than its 8 or more
+        // values would.
+        unsafe {
+            product.launch_sm90(self, tiling, Epilogue::back_through(activation), outputs)?;
+            self.launch(
+                PairSums,
+                blocks_for_threads(pairs),
+                (grad_weights, dots, offsets, row_of_pair, count, top_k, parts),
+            )
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) fn programs() -> Vec<Program> {
+    vec![Program::of(PairSums)]
+}

@@ -1,0 +1,246 @@
+//! The grouped GEMM: the problem as the kernels take it, and the choice among them.
+
+mod bias_gradient;
+mod gemv;
+#[cfg(test)]
+mod samples;
+pub(super) mod sm90;
+mod tensor_map;
+mod tiled;
+mod variant;
+
+use std::ops::Range;
+
+use moe_core::contract::{
+    BiasGradientRequest, MAX_EXTENT, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
+};
+use moe_core::internal::Format;
+use moe_core::{Activation, DType, OutputMode, Packed, Result, View, Weights};
+
+use crate::Cuda;
+use crate::jit::{Program, cuda_struct, fixed_kernel, source};
+use crate::ops::activation::{ActivationConstants, ActivationKind};
+use crate::ops::arguments::{Arguments, GroupTable, Matrix, byte_stride};
+use crate::runtime::launch::blocks_for_warps;
+#[cfg(test)]
+pub(super) use samples::programs;
+use variant::{Form, Variant};
+
+/// No kernel's tile has fewer rows, or fewer outputs.
+const SMALLEST_TILE: [usize; 2] = [8, 16];
+
+fixed_kernel!(ZeroGaps(Matrix, GroupTable, i32) = Program::new(source!("gemm/zero_gaps.cu"), c"zero_gaps"));
+
+cuda_struct! {
+    /// `GemmProblem` of gemm/problem.cuh, which explains the fields.
+    pub(crate) struct Gemm {
+        pub out: Matrix,
+        pub x: Matrix,
+        pub weights: Matrix,
+        scales: Matrix,
+        bias: Matrix,
+        pub pre_activation: Matrix,
+        pub group_stride: i64,
+        scales_group_stride: i64,
+        pub groups: GroupTable,
+        pub pair_of_row: u64,
+        pub activation: ActivationConstants,
+        pub top_k: i32,
+        pub inputs: i32,
+        pub outputs: i32,
+        pub height: i32,
+        add: i32,
+        rows_per_scale_log2: i32,
+    }
+}
+
+/// A product, ready to queue. It writes only the rows that belong to a group.
+#[derive(Clone, Copy)]
+pub(crate) struct Product {
+    pub problem: Gemm,
+    variant: Variant,
+    /// Of the output, the input and the weights.
+    pub dtypes: [DType; 3],
+}
+
+impl Product {
+    /// From views as they are stored, and their names.
+    fn new(
+        arguments: Arguments<'_>,
+        form: Form,
+        views: [(&str, View<'_, Cuda>); 3],
+        runs: Runs<'_, Cuda>,
+        local: Range<usize>,
+    ) -> Result<Self> {
+        let [out, x, weights] = views.map(|(_, view)| view);
+        let [out_matrix, x_matrix, weights_matrix] = views.map(|(name, view)| arguments.matrix(name, view));
+        let (groups, plan) = arguments.runs(runs, local)?;
+        let problem = Gemm {
+            out: out_matrix?,
+            x: x_matrix?,
+            weights: weights_matrix?,
+            scales: Matrix::default(),
+            bias: Matrix::default(),
+            pre_activation: Matrix::default(),
+            group_stride: byte_stride(if form == Form::WeightGradient { out } else { weights }, 0),
+            scales_group_stride: 0,
+            groups,
+            pair_of_row: plan.pair_of_row,
+            activation: ActivationConstants::default(),
+            top_k: plan.top_k.max(1),
+            inputs: x.shape()[1] as i32,
+            outputs: out.shape()[out.shape().len() - 1] as i32,
+            height: x.shape()[1] as i32,
+            add: 0,
+            rows_per_scale_log2: 0,
+        };
+        let variant = Variant {
+            form,
+            gathered: matches!(runs, Runs::Gathered(_)),
+            extras: false,
+            format: None,
+            activation: ActivationKind::default(),
+        };
+        let product = Self { problem, variant, dtypes: [out, x, weights].map(|view| view.dtype()) };
+        if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
+            return Err(arguments.unsupported("a product of 2^31 tiles"));
+        }
+        Ok(product)
+    }
+
+    /// Rows times weights, plus a bias if there is one.
+    pub fn projection(
+        arguments: Arguments<'_>,
+        [out, x]: [View<'_, Cuda>; 2],
+        weights: Weights<'_, Cuda>,
+        bias: Option<View<'_, Cuda>>,
+        runs: Runs<'_, Cuda>,
+        local: Range<usize>,
+    ) -> Result<Self> {
+        let (stored, is_transposed) = match weights {
+            Weights::Dense(weights) if is_transposed(weights) => (weights.transpose(1, 2)?, true),
+            Weights::Dense(weights) => (weights, false),
+            Weights::Packed(packed) => (packed.codes(), packed.is_transposed()),
+            _ => return Err(arguments.unsupported("these weights")),
+        };
+        let form = if is_transposed { Form::TransposedWeights } else { Form::Plain };
+        let mut product =
+            Self::new(arguments, form, [("out", out), ("x", x), ("weights", stored)], runs, local)?;
+        if let Weights::Packed(packed) = weights {
+            product.take_scales(arguments, packed)?;
+        }
+        product.problem.bias = arguments.optional("bias", bias)?;
+        product.variant.extras = bias.is_some();
+        Ok(product)
+    }
+
+    fn take_scales(&mut self, arguments: Arguments<'_>, packed: Packed<'_, Cuda>) -> Result<()> {
+        let (format, scales) = (Format::of(packed.packing()), arguments.matrix("scales", packed.scales())?);
+        // The core checked the offsets, but a caller's own memory may start anywhere.
+        let planes = [("codes", self.problem.weights.data), ("scales", scales.data)];
+        for ((name, address), alignment) in planes.into_iter().zip(format.alignment()) {
+            if !address.is_multiple_of(alignment as u64) && packed.codes().layout().element_count() > 0 {
+                return Err(arguments
+                    .unsupported(&format!("`{name}` whose address is not a multiple of {alignment}")));
+            }
+        }
+        self.problem.scales = scales;
+        self.problem.scales_group_stride = byte_stride(packed.scales(), 0);
+        self.problem.rows_per_scale_log2 = packed.rows_per_scale().ilog2() as i32;
+        self.variant.format = Some(format);
+        Ok(())
+    }
+
+    /// Sends the results through `activation`, and saves them as they were before it in `pre_activation`.
+    pub fn activated(
+        mut self,
+        arguments: Arguments<'_>,
+        activation: Activation,
+        pre_activation: Option<View<'_, Cuda>>,
+    ) -> Result<Self> {
+        (self.variant.activation, self.problem.activation) = ActivationKind::split(activation);
+        self.problem.pre_activation = arguments.optional("pre_activation", pre_activation)?;
+        Ok(self)
+    }
+
+    fn adding(mut self, add: bool) -> Self {
+        self.problem.add = add.into();
+        self.variant.extras |= add;
+        self
+    }
+
+    /// An upper bound on the tiles of this size, since the groups' lengths stay on the device.
+    pub fn max_tiles(&self, tile_rows: usize, tile_outputs: usize) -> usize {
+        let Gemm { groups, outputs, height, .. } = self.problem;
+        let (rows, groups) = (groups.rows as usize, groups.count as usize);
+        let row_blocks = match self.variant.form {
+            Form::WeightGradient => groups * (height as usize).div_ceil(tile_rows),
+            _ => (rows + groups.min(rows) * (tile_rows - 1)) / tile_rows,
+        };
+        row_blocks.saturating_mul((outputs as usize).div_ceil(tile_outputs))
+    }
+
+    fn suits_tensor_cores(&self, cuda: &Cuda) -> bool {
+        let [_, element, weights] = self.dtypes;
+        (self.variant.format.is_some() || element == weights)
+            && element.size() == 2
+            && cuda.context.target.features >= 80
+    }
+
+    pub fn can_run_on_hopper(&self, cuda: &Cuda) -> bool {
+        self.suits_tensor_cores(cuda)
+            && self.variant.format.is_none()
+            && cuda.context.target.has_wgmma()
+            && self.suits_hopper()
+    }
+
+    pub fn launch(&self, cuda: &Cuda) -> Result<()> {
+        let (on_tensor_cores, on_hopper) = (self.suits_tensor_cores(cuda), self.can_run_on_hopper(cuda));
+        if self.suits_gemv(cuda, on_tensor_cores, on_hopper) {
+            return self.launch_gemv(cuda, on_tensor_cores);
+        }
+        if on_hopper {
+            return self.launch_on_hopper(cuda);
+        }
+        self.launch_tiled(cuda, on_tensor_cores)
+    }
+}
+
+fn is_transposed(matrices: View<'_, Cuda>) -> bool {
+    matches!(*matrices.layout().strides(), [_, 1, stride] if stride != 1)
+}
+
+impl MatmulOps for Cuda {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
+        let has_gaps = !matches!(runs, Runs::Even { .. });
+        let arguments = self.arguments(if has_gaps { "grouped_matmul" } else { "linear" });
+        if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
+            return Err(arguments.unsupported("this output mode"));
+        }
+        let product = Product::projection(arguments, [out.view(), x], weights, bias, runs, local)?
+            .adding(mode == OutputMode::Add);
+        if !has_gaps || mode != OutputMode::Replace {
+            return product.launch(self);
+        }
+        // Loaded first, so that a failure leaves the output untouched.
+        self.load(ZeroGaps)?;
+        product.launch(self)?;
+        let Gemm { out, groups, outputs, .. } = product.problem;
+        let blocks = blocks_for_warps(groups.rows as usize).min(2 * self.context.multiprocessors);
+        // SAFETY: groups are in order and within the rows of `out`.
+        unsafe { self.launch(ZeroGaps, blocks, (out, groups, outputs)) }
+    }
+
+    fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
+        let WeightGradientRequest { out, gradient, x, runs, local, add, .. } = request;
+        let views = [("out", out.view()), ("gradient", gradient), ("x", x)];
+        Product::new(self.arguments("weight_gradient"), Form::WeightGradient, views, runs, local)?
+            .adding(add)
+            .launch(self)
+    }
+
+    fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
+        bias_gradient::launch(self, request)
+    }
+}

@@ -1,0 +1,268 @@
+//! The host side of the Hopper GEMM: which problems it takes, its tiles, and its epilogue.
+
+use cudarc::driver::sys;
+use moe_core::{DType, Result};
+
+use super::tensor_map::{BOX_COLUMNS, RAGGED_ROWS, Tensor, UNUSED_MAP};
+use super::{Form, Gemm, Product, Variant};
+use crate::Cuda;
+use crate::jit::{DTypeCode, Kernel, Program, Source, cuda_enum, cuda_struct, source};
+use crate::ops::activation::ActivationKind;
+use crate::ops::arguments::Matrix;
+
+const SLAB_ROWS: u32 = 64;
+const STAGING_ROWS: u32 = 16;
+const BLOCK_ROWS: usize = 128;
+const CLUSTERED_ROWS: usize = BLOCK_ROWS * 3 / 4;
+const SHARED_LIMIT: usize = 227 << 10;
+/// The staging tiles, the barriers, and room to align.
+const SHARED_OVERHEAD: usize = (32 << 10) + 1024 + 1024;
+
+const HEADERS: &[Source] = &[
+    source!("gemm/sm90/backward_epilogue.cuh"),
+    source!("gemm/sm90/config.cuh"),
+    source!("gemm/sm90/consumer.cuh"),
+    source!("gemm/sm90/epilogue.cuh"),
+    source!("gemm/sm90/gather.cuh"),
+    source!("gemm/sm90/main_loop_16.cuh"),
+    source!("gemm/sm90/pipeline.cuh"),
+    source!("gemm/sm90/producer.cuh"),
+    source!("gemm/sm90/scheduler.cuh"),
+    source!("gemm/sm90/staging.cuh"),
+];
+
+cuda_enum! {
+    /// How results leave the kernel.
+    pub(crate) enum EpilogueKind {
+        /// Each thread stores its own.
+        Direct,
+        /// Through staging tiles in shared memory, and TMA.
+        Staged,
+        /// The same, for an output whose columns are contiguous.
+        StagedTransposed,
+        /// They are the gradient of an activation's output, and go back through it.
+        ActivationBackward,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Epilogue {
+    kind: EpilogueKind,
+    /// The activation that results go back through, or the identity.
+    backward: ActivationKind,
+}
+
+impl Epilogue {
+    pub fn storing(kind: EpilogueKind) -> Self {
+        Self { kind, backward: ActivationKind::default() }
+    }
+
+    pub fn back_through(activation: ActivationKind) -> Self {
+        Self { kind: EpilogueKind::ActivationBackward, backward: activation }
+    }
+}
+
+cuda_struct! {
+    pub(crate) struct EpilogueArguments {
+        out_map: sys::CUtensorMap,
+        pre_activation_map: sys::CUtensorMap,
+        routing_weights: Matrix,
+        weighted: Matrix,
+        dots: Matrix,
+    }
+}
+
+impl EpilogueArguments {
+    fn mapped([out_map, pre_activation_map]: [sys::CUtensorMap; 2]) -> Self {
+        Self {
+            out_map,
+            pre_activation_map,
+            ..Self::routed(Matrix::default(), Matrix::default(), Matrix::default())
+        }
+    }
+
+    /// For [`Epilogue::back_through`].
+    pub fn routed(routing_weights: Matrix, weighted: Matrix, dots: Matrix) -> Self {
+        Self { out_map: UNUSED_MAP, pre_activation_map: UNUSED_MAP, routing_weights, weighted, dots }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Sm90Gemm {
+    pub variant: Variant,
+    pub element: DType,
+    pub tiling: Tiling,
+    pub epilogue: Epilogue,
+}
+
+impl Kernel for Sm90Gemm {
+    /// The maps are those of the input and the weights.
+    type Parameters = (Gemm, EpilogueArguments, sys::CUtensorMap, sys::CUtensorMap);
+
+    fn program(self) -> Program {
+        let Self { variant, element, tiling, epilogue } = self;
+        let warpgroups = if epilogue.kind == EpilogueKind::ActivationBackward { 4 } else { 3 };
+        variant
+            .program(source!("gemm/sm90/kernel.cu"), c"gemm_sm90", Some(element))
+            .headers(HEADERS)
+            .set("ELEMENT", element)
+            .set("TILE_WEIGHTS", tiling.weights)
+            .set("STAGES", tiling.stages())
+            .set("EPILOGUE", epilogue.kind)
+            .set("BACKWARD_NONLINEARITY", epilogue.backward.nonlinearity)
+            .set("BACKWARD_GATED", epilogue.backward.gated)
+            .threads("THREADS", 128 * warpgroups)
+            .cluster(tiling.cluster)
+            .shared_bytes(tiling.shared_bytes())
+            .expect("BLOCK_ROWS", BLOCK_ROWS)
+            .expect("SLAB", SLAB_ROWS as usize)
+            .expect("MainLoop::STEP", BOX_COLUMNS as usize)
+            .expect("STAGING_ROWS", STAGING_ROWS as usize)
+            .expect("STAGING_COLUMNS", BOX_COLUMNS as usize)
+            .expect("RAGGED_ROWS", RAGGED_ROWS as usize)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Tiling {
+    /// Weight rows in a tile.
+    pub weights: usize,
+    /// Blocks that share them.
+    pub cluster: usize,
+}
+
+impl Tiling {
+    /// The widths that the kernel has, narrowest first. Half a tile needs 64 lines if it is transposed or a gate.
+    fn widths(variant: Variant) -> &'static [usize] {
+        &[64, 128, 256][usize::from(variant.form != Form::Plain || variant.activation.gated)..]
+    }
+
+    pub fn choose(product: &Product, multiprocessors: usize) -> Self {
+        let Product { problem, variant, .. } = *product;
+        let widths = Self::widths(variant);
+        // Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
+        let pays = |&weights: &usize| {
+            problem.outputs as usize > variant.outputs_of(weights) / 2
+                && 4 * product.max_tiles(BLOCK_ROWS, variant.outputs_of(weights)) >= 3 * multiprocessors
+        };
+        let weights = widths.iter().copied().rfind(pays).unwrap_or(widths[0]);
+        // Sharing weights helps once some groups have rows for both blocks. Apart, a full block and a nearly empty one
+        // drift, and each reads the weights from memory.
+        let mean_rows = if variant.form == Form::WeightGradient {
+            problem.height
+        } else {
+            problem.groups.rows / problem.groups.count
+        };
+        Self { weights, cluster: if mean_rows as usize >= CLUSTERED_ROWS { 2 } else { 1 } }
+    }
+
+    fn stage_bytes(&self) -> usize {
+        (BLOCK_ROWS + self.weights) * 128
+    }
+
+    pub fn stages(&self) -> usize {
+        (SHARED_LIMIT - SHARED_OVERHEAD) / self.stage_bytes()
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        self.stages() * self.stage_bytes() + SHARED_OVERHEAD
+    }
+
+    #[cfg(test)]
+    pub(super) fn all(variant: Variant) -> impl Iterator<Item = Self> + Clone {
+        Self::widths(variant).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
+    }
+}
+
+impl Product {
+    /// The input and the weights.
+    fn operands(&self) -> [Tensor; 2] {
+        let Gemm { x, weights, group_stride, groups, inputs, outputs, height, .. } = self.problem;
+        let lines = outputs * self.variant.activation.operands() as i32;
+        let [columns, rows] = match self.variant.form {
+            Form::Plain => [inputs, lines],
+            Form::TransposedWeights => [lines, inputs],
+            Form::WeightGradient => {
+                return [
+                    Tensor::ragged(x, [height, groups.rows]),
+                    Tensor::ragged(weights, [outputs, groups.rows]),
+                ];
+            }
+        };
+        [
+            Tensor::stack(x, [inputs, groups.rows, 1], 0),
+            Tensor::stack(weights, [columns, rows, groups.count], group_stride),
+        ]
+    }
+
+    pub fn suits_hopper(&self) -> bool {
+        let ([x, weights], Variant { form, gathered, activation, .. }) = (self.operands(), self.variant);
+        // The gather needs no map, but copies whole 16-byte chunks; and a box must start on one.
+        let suits_gather = x.matrix.aligned != 0 && x.columns > 0 && x.columns % 8 == 0;
+        let suits_gate = !activation.gated || form == Form::Plain || self.problem.outputs % 8 == 0;
+        weights.suits_tma() && suits_gate && if gathered { suits_gather } else { x.suits_tma() }
+    }
+
+    /// How results leave, and the maps of the output and of the pre-activation.
+    fn choose_epilogue(&self) -> Result<(EpilogueKind, [sys::CUtensorMap; 2])> {
+        let Gemm { out, pre_activation, group_stride, groups, outputs, height, .. } = self.problem;
+        let suits = |tensor: &Tensor| {
+            tensor.matrix.dtype == DTypeCode::of(self.dtypes[1])
+                && tensor.suits_tma()
+                && tensor.columns % 8 == 0
+        };
+        let mut rows = Tensor::stack(out, [outputs, groups.rows, 1], 0);
+        if self.variant.form == Form::WeightGradient {
+            let aligned =
+                out.row_stride == 2 && (out.data as i64 | out.column_stride | group_stride) % 16 == 0;
+            let stored =
+                Matrix { row_stride: out.column_stride, column_stride: 2, aligned: aligned.into(), ..out };
+            let columns = Tensor::stack(stored, [height, outputs, groups.count], group_stride);
+            if suits(&columns) {
+                return Ok((
+                    EpilogueKind::StagedTransposed,
+                    [columns.tensor_map([STAGING_ROWS, BOX_COLUMNS])?, UNUSED_MAP],
+                ));
+            }
+            rows = Tensor::stack(out, [outputs, height, groups.count], group_stride);
+        }
+        let halves = [outputs, groups.rows, self.variant.activation.operands() as i32];
+        let pre_activation =
+            (pre_activation.data != 0).then(|| Tensor::stack(pre_activation, halves, 2 * i64::from(outputs)));
+        if !suits(&rows) || !pre_activation.iter().all(suits) {
+            return Ok((EpilogueKind::Direct, [UNUSED_MAP; 2]));
+        }
+        let map = |tensor: Tensor| tensor.tensor_map([BOX_COLUMNS, STAGING_ROWS]);
+        Ok((EpilogueKind::Staged, [map(rows)?, pre_activation.map_or(Ok(UNUSED_MAP), map)?]))
+    }
+
+    pub fn launch_on_hopper(&self, cuda: &Cuda) -> Result<()> {
+        let _current = cuda.context.enter()?;
+        let (kind, maps) = self.choose_epilogue()?;
+        let tiling = Tiling::choose(self, cuda.context.multiprocessors);
+        // SAFETY: `choose_epilogue` chose one that suits the outputs, and built its maps.
+        unsafe { self.launch_sm90(cuda, tiling, Epilogue::storing(kind), EpilogueArguments::mapped(maps)) }
+    }
+
+    /// # Safety
+    /// The product must suit the kernel, and its output and `arguments` must be as `epilogue` needs them.
+    pub unsafe fn launch_sm90(
+        &self,
+        cuda: &Cuda,
+        tiling: Tiling,
+        epilogue: Epilogue,
+        arguments: EpilogueArguments,
+    ) -> Result<()> {
+        let (Self { problem, variant, dtypes: [_, element, _] }, [x, weights]) = (*self, self.operands());
+        let (_current, multiprocessors) = (cuda.context.enter()?, cuda.context.multiprocessors);
+        let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
+        let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
+        let weights_map = weights.tensor_map([BOX_COLUMNS, box_rows])?;
+        let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, variant.outputs_of(tiling.weights));
+        let blocks = tiles.min(multiprocessors / tiling.cluster) * tiling.cluster;
+        let kernel = Sm90Gemm { variant, element, tiling, epilogue };
+        // SAFETY: each map that this variant uses is built. TMA clips to the maps; the kernel clips its other accesses
+        // to the groups, which lie within the rows.
+        unsafe { cuda.launch(kernel, blocks, (problem, arguments, x_map, weights_map)) }
+    }
+}

@@ -1,0 +1,28 @@
+//! The dense ops. Each file describes its own kernels, and launches them.
+
+mod activation;
+pub(crate) mod arguments;
+mod counting_sort;
+mod experts;
+mod gemm;
+mod index;
+mod losses;
+mod measure;
+mod permute;
+mod routing;
+
+/// A program for each entry point, file and setting that these ops can ask for on `target`.
+#[cfg(test)]
+pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Program> {
+    [
+        activation::programs(),
+        experts::programs(),
+        gemm::programs(target),
+        index::programs(),
+        losses::programs(),
+        measure::programs(target),
+        permute::programs(),
+        routing::programs(),
+    ]
+    .concat()
+}
