@@ -16,12 +16,17 @@ pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
     path
 }
 
-/// A checkpoint may be refused, but a layer that loads must run.
+/// A checkpoint may be refused, with a message that is safe to print. A layer that loads must run.
 pub fn load_and_run(path: &Path) {
-    let Ok(checkpoint) = Checkpoint::open(path) else { return };
-    let (cpu, summary) = (Cpu::new(), checkpoint.summary());
-    let first = summary.moe_layers.first().copied().unwrap_or(0);
-    if let Ok(layer) = checkpoint.load(&cpu, first, None) {
-        layer.forward(&Tensor::zeros(&cpu, DType::F32, &[1, summary.hidden]).unwrap()).unwrap();
+    let cpu = Cpu::new();
+    let loaded = Checkpoint::open(path).and_then(|checkpoint| {
+        let first = checkpoint.summary().moe_layers.first().copied().unwrap_or(0);
+        checkpoint.load(&cpu, first, None)
+    });
+    match loaded {
+        Ok(layer) => {
+            layer.forward(&Tensor::zeros(&cpu, DType::F32, &[1, layer.experts().hidden()]).unwrap()).unwrap();
+        }
+        Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
     }
 }
