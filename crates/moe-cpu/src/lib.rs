@@ -24,19 +24,14 @@ pub mod reference;
 
 mod activation;
 mod budget;
-mod experts;
-mod floats;
-mod index;
-mod losses;
-mod matmul;
+mod formats;
+mod gemm;
+mod gemv;
 mod matrix;
 mod measure;
 mod memory;
+mod ops;
 mod parallel;
-mod permute;
-mod routing;
-mod run;
-mod scales;
 mod simd;
 pub mod sparse;
 

@@ -1,4 +1,4 @@
-//! The processor's peak rate: the matmul's instruction, on registers alone.
+//! The processor's peak rate: the GEMM micro-kernel's instruction, on registers alone.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use moe_core::contract::Measure;
 use moe_core::{DType, Result};
 
 use crate::Cpu;
-use crate::matmul::kernel::{MAX_STRIP, MAX_VECTORS};
+use crate::gemm::micro_kernel::{MAX_MR, MAX_VECTORS};
 use crate::simd::{Simd, with_simd};
 
 const ROUNDS: usize = 1 << 22;
@@ -16,43 +16,43 @@ const FACTOR: f32 = f32::from_bits(0x3c13_3c57);
 
 /// Returns the FLOPs done.
 #[inline(always)]
-fn spin<S: Simd, const PAIRS: bool>(simd: S) -> usize {
+fn spin<S: Simd, const BF16_DOT: bool>(simd: S) -> usize {
     let factor = simd.splat(black_box(FACTOR));
-    // As many sums as the micro-kernel has, which the compiler cannot know to be equal.
-    let (mut sums, count) = ([factor; MAX_STRIP * MAX_VECTORS], S::STRIP * MAX_VECTORS);
-    for sum in &mut sums[..count] {
-        *sum = simd.splat(black_box(0.0));
+    // As many accumulators as the micro-kernel has, which the compiler cannot know to be equal.
+    let (mut accumulators, count) = ([factor; MAX_MR * MAX_VECTORS], S::MR * MAX_VECTORS);
+    for accumulator in &mut accumulators[..count] {
+        *accumulator = simd.splat(black_box(0.0));
     }
     for _ in 0..ROUNDS {
-        for sum in &mut sums[..count] {
-            *sum = match PAIRS {
-                true => simd.dot_pairs(factor, factor, *sum),
-                false => simd.multiply_add(factor, factor, *sum),
+        for accumulator in &mut accumulators[..count] {
+            *accumulator = match BF16_DOT {
+                true => simd.dot_bf16(factor, factor, *accumulator),
+                false => simd.multiply_add(factor, factor, *accumulator),
             };
         }
     }
-    for &sum in &sums[..count] {
-        black_box(sum);
+    for &accumulator in &accumulators[..count] {
+        black_box(accumulator);
     }
-    (2 << u8::from(PAIRS)) * ROUNDS * count * S::LANES
+    (2 << u8::from(BF16_DOT)) * ROUNDS * count * S::LANES
 }
 
 /// # Safety
-/// The matrix unit must be available.
+/// AMX must be available.
 #[cfg(target_arch = "x86_64")]
-unsafe fn spin_matrix_unit() -> usize {
-    use crate::simd::amx::{MatrixUnit, SIDE};
+unsafe fn spin_amx() -> usize {
+    use crate::simd::amx::{Amx, SIDE};
     let factors = [FACTOR; SIDE * SIDE];
-    // SAFETY: the caller proves the unit, and `factors` fills a register.
+    // SAFETY: the caller proves that AMX is there, and `factors` fills a register.
     unsafe {
-        let unit = MatrixUnit::configure();
-        unit.load::<4>(factors.as_ptr(), SIDE);
-        unit.load::<5>(factors.as_ptr(), SIDE);
+        let amx = Amx::configure();
+        amx.load::<4>(factors.as_ptr(), SIDE);
+        amx.load::<5>(factors.as_ptr(), SIDE);
         for _ in 0..ROUNDS / 4 {
-            unit.multiply::<0, 4, 5>();
-            unit.multiply::<1, 4, 5>();
-            unit.multiply::<2, 4, 5>();
-            unit.multiply::<3, 4, 5>();
+            amx.multiply::<0, 4, 5>();
+            amx.multiply::<1, 4, 5>();
+            amx.multiply::<2, 4, 5>();
+            amx.multiply::<3, 4, 5>();
         }
     }
     4 * ROUNDS * SIDE.pow(3)
@@ -61,11 +61,11 @@ unsafe fn spin_matrix_unit() -> usize {
 #[inline(always)]
 fn spin_on<S: Simd>(simd: S, dtype: DType) -> usize {
     #[cfg(target_arch = "x86_64")]
-    if simd.has_matrix_unit() && dtype == DType::BF16 {
+    if simd.has_amx() && dtype == DType::BF16 {
         // SAFETY: just checked.
-        return unsafe { spin_matrix_unit() };
+        return unsafe { spin_amx() };
     }
-    if S::HAS_PAIRS && dtype == DType::BF16 { spin::<S, true>(simd) } else { spin::<S, false>(simd) }
+    if S::HAS_BF16_DOT && dtype == DType::BF16 { spin::<S, true>(simd) } else { spin::<S, false>(simd) }
 }
 
 impl Measure for Cpu {

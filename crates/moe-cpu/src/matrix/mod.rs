@@ -1,27 +1,30 @@
-//! Strided matrices of any dtype, read a run of a row at a time.
+//! Strided matrices of any dtype, read a part of a row at a time.
 
 mod contiguous;
+mod slice;
 mod write;
 
 use std::marker::PhantomData;
 
+use moe_core::internal::{ElementType, WideFloat};
 use moe_core::{DType, Layout, View, f16};
 
 pub(crate) use contiguous::{elements, elements_mut, indices, indices_mut, row_ranges};
+pub(crate) use slice::VectorSlice;
 pub(crate) use write::MatrixMut;
 
 use crate::Cpu;
-use crate::floats::{E4M3, E5M2, decode_bf16};
-use crate::run::Run;
-use crate::simd::{Simd, apart};
+use crate::simd::floats::{E4M3, E5M2, decode_bf16};
+use crate::simd::{Simd, outlined};
 
-/// The first matrix of a view, which must have one; a vector is a single row. Its methods check their indices.
+/// The first matrix of a view; a vector is a single row. Its methods check their indices against its fields, which is
+/// why those are private.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
     data: *const u8,
-    pub dtype: DType,
-    pub rows: usize,
-    pub columns: usize,
+    dtype: DType,
+    rows: usize,
+    columns: usize,
     /// In elements.
     row_stride: usize,
     column_stride: usize,
@@ -42,14 +45,30 @@ impl<'a> Matrix<'a> {
     fn over(memory: *const u8, layout: &Layout) -> Self {
         let ([rows, columns], [row_stride, column_stride]) = match (layout.shape(), layout.strides()) {
             (&[columns], &[stride]) => ([1, columns], [0, stride]),
-            (&[.., rows, columns], &[.., row_stride, column_stride]) => {
-                ([rows, columns], [row_stride, column_stride])
+            (&[ref leading @ .., rows, columns], &[.., row_stride, column_stride]) => {
+                // A view of no matrices has no memory behind its first one.
+                ([if leading.contains(&0) { 0 } else { rows }, columns], [row_stride, column_stride])
             }
             _ => unreachable!("the core checks ranks"),
         };
         let (data, dtype) = (memory.wrapping_add(layout.byte_offset()), layout.dtype());
         let column_stride = if columns > 1 { column_stride } else { 1 };
         Self { data, dtype, rows, columns, row_stride, column_stride, memory: PhantomData }
+    }
+
+    #[inline(always)]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    #[inline(always)]
+    pub fn columns(&self) -> usize {
+        self.columns
     }
 
     /// This matrix, `elements` further on.
@@ -72,17 +91,17 @@ impl<'a> Matrix<'a> {
 
     /// All its elements, if they are f32 and row-major with no gaps.
     pub fn as_floats(&self) -> Option<&'a [f32]> {
-        let (length, is_packed) =
+        let (length, is_dense) =
             (self.rows * self.columns, self.has_contiguous_rows() && self.row_stride == self.columns);
         // SAFETY: they are then the view's own elements, which are in bounds, aligned and borrowed.
-        (self.dtype == DType::F32 && is_packed && length > 0)
+        (self.dtype == DType::F32 && is_dense && length > 0)
             .then(|| unsafe { std::slice::from_raw_parts(self.data.cast(), length) })
     }
 
-    /// The address of a run of `length` elements. A view's elements are in bounds and aligned, so these are.
+    /// The address of `length` elements from `(row, column)` on. A view's elements are in bounds and aligned, so these are.
     #[inline(always)]
-    pub fn run(&self, row: usize, column: usize, length: usize) -> *const u8 {
-        assert!(row < self.rows && column + length <= self.columns);
+    pub fn address(&self, row: usize, column: usize, length: usize) -> *const u8 {
+        assert!(row < self.rows && column.saturating_add(length) <= self.columns);
         self.data.wrapping_add((row * self.row_stride + column * self.column_stride) * self.dtype.size())
     }
 
@@ -94,11 +113,11 @@ impl<'a> Matrix<'a> {
 
     /// `length` elements from `(row, column)` on, if they can be loaded as whole vectors.
     #[inline(always)]
-    pub fn vectors<S: Simd>(&self, row: usize, column: usize, length: usize) -> Option<Run<'a>> {
-        let is_wide = matches!(self.dtype, DType::F32 | DType::F16 | DType::BF16);
-        // SAFETY: `run` checks the range, which is contiguous and borrowed.
-        (is_wide && self.has_contiguous_rows() && length.is_multiple_of(S::LANES))
-            .then(|| unsafe { Run::new(self.run(row, column, length), self.dtype, length) })
+    pub fn vectors<S: Simd>(&self, row: usize, column: usize, length: usize) -> Option<VectorSlice<'a>> {
+        let dtype = WideFloat::of(self.dtype)?;
+        // SAFETY: `address` checks the range, which is contiguous and borrowed.
+        (self.has_contiguous_rows() && length.is_multiple_of(S::LANES))
+            .then(|| unsafe { VectorSlice::new(self.address(row, column, length), dtype, length) })
     }
 
     /// `values[i] = merge(values[i], element (row, column + i))`, for elements stored as `T`.
@@ -111,15 +130,15 @@ impl<'a> Matrix<'a> {
         merge: impl Fn(V, T) -> V,
     ) {
         assert_eq!(size_of::<T>(), self.dtype.size());
-        let from = self.run(row, column, values.len()).cast::<T>();
+        let from = self.address(row, column, values.len()).cast::<T>();
         if self.has_contiguous_rows() {
             for (index, value) in values.iter_mut().enumerate() {
-                // SAFETY: `run` checked the range. The separate loop lets this one vectorise.
+                // SAFETY: `address` checked the range. The separate loop lets this one vectorise.
                 *value = merge(*value, unsafe { from.add(index).read() });
             }
         } else {
             for (index, value) in values.iter_mut().enumerate() {
-                // SAFETY: `run` checked the range.
+                // SAFETY: `address` checked the range.
                 *value = merge(*value, unsafe { from.add(index * self.column_stride).read() });
             }
         }
@@ -135,10 +154,12 @@ impl<'a> Matrix<'a> {
         values: &mut [f32],
         merge: impl Fn(f32, f32) -> f32,
     ) {
-        match self.dtype {
-            DType::F32 => self.merge_raw(row, column, values, merge),
-            DType::BF16 => self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits))),
-            _ => {
+        match WideFloat::of(self.dtype) {
+            Some(WideFloat::F32) => self.merge_raw(row, column, values, merge),
+            Some(WideFloat::BF16) => {
+                self.merge_raw(row, column, values, |old, bits| merge(old, decode_bf16(bits)))
+            }
+            Some(WideFloat::F16) | None => {
                 // Widening first leaves a plain loop, which the compiler vectorises.
                 let mut buffer = [0.0; 128];
                 for (index, chunk) in values.chunks_mut(buffer.len()).enumerate() {
@@ -154,18 +175,18 @@ impl<'a> Matrix<'a> {
     #[inline(always)]
     pub fn read<S: Simd>(&self, simd: S, row: usize, column: usize, values: &mut [f32]) {
         match self.vectors::<S>(row, column, values.len()) {
-            Some(run) => run.read(simd, values),
+            Some(slice) => slice.read(simd, values),
             None => self.read_any(simd, row, column, values),
         }
     }
 
     #[inline(never)]
     fn read_any<S: Simd>(&self, simd: S, row: usize, column: usize, values: &mut [f32]) {
-        apart!(simd, {
+        outlined!(simd, {
             let whole = self.vectors::<S>(row, column, values.len() / S::LANES * S::LANES);
-            let (head, rest) = values.split_at_mut(whole.map_or(0, |run| run.length()));
-            if let Some(run) = whole {
-                run.read(simd, head);
+            let (head, rest) = values.split_at_mut(whole.map_or(0, |slice| slice.length()));
+            if let Some(slice) = whole {
+                slice.read(simd, head);
             }
             self.read_elements(row, column + head.len(), rest);
         });
@@ -173,12 +194,15 @@ impl<'a> Matrix<'a> {
 
     #[inline(always)]
     fn read_elements(&self, row: usize, column: usize, values: &mut [f32]) {
-        match self.dtype {
-            DType::F32 => self.merge_raw(row, column, values, |_, value| value),
-            DType::F8E4M3 => self.merge_raw(row, column, values, |_, bits| E4M3.decode(bits)),
-            DType::F8E5M2 => self.merge_raw(row, column, values, |_, bits| E5M2.decode(bits)),
-            DType::BF16 => self.merge_raw(row, column, values, |_, bits| decode_bf16(bits)),
-            _ => self.merge_raw(row, column, values, |_, bits| f16::from_bits(bits).to_f32()),
+        match ElementType::of(self.dtype) {
+            ElementType::F32 => self.merge_raw(row, column, values, |_, value| value),
+            ElementType::F8E4M3 => self.merge_raw(row, column, values, |_, bits| E4M3.decode(bits)),
+            ElementType::F8E5M2 => self.merge_raw(row, column, values, |_, bits| E5M2.decode(bits)),
+            ElementType::BF16 => self.merge_raw(row, column, values, |_, bits| decode_bf16(bits)),
+            ElementType::F16 => self.merge_raw(row, column, values, |_, bits| f16::from_bits(bits).to_f32()),
+            ElementType::U8 | ElementType::I16 | ElementType::I32 | ElementType::I64 => {
+                not_a_float(self.dtype)
+            }
         }
     }
 
@@ -201,11 +225,22 @@ impl<'a> Matrix<'a> {
     /// Fills `values` from `(row, column)` on. Floats give their bits, which `write_integers` puts back.
     #[inline(always)]
     pub fn read_integers(&self, row: usize, column: usize, values: &mut [i64]) {
-        match self.dtype.size() {
-            1 => self.merge_raw(row, column, values, |_, value: u8| value.into()),
-            2 => self.merge_raw(row, column, values, |_, value: i16| value.into()),
-            4 => self.merge_raw(row, column, values, |_, value: i32| value.into()),
-            _ => self.merge_raw(row, column, values, |_, value: i64| value),
+        match ElementType::of(self.dtype) {
+            ElementType::U8 | ElementType::F8E4M3 | ElementType::F8E5M2 => {
+                self.merge_raw(row, column, values, |_, value: u8| value.into())
+            }
+            ElementType::I16 | ElementType::F16 | ElementType::BF16 => {
+                self.merge_raw(row, column, values, |_, value: i16| value.into())
+            }
+            ElementType::I32 | ElementType::F32 => {
+                self.merge_raw(row, column, values, |_, value: i32| value.into())
+            }
+            ElementType::I64 => self.merge_raw(row, column, values, |_, value: i64| value),
         }
     }
+}
+
+#[cold]
+fn not_a_float(dtype: DType) -> ! {
+    unreachable!("the core let {dtype} through where a float belongs")
 }

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::ptr::copy_nonoverlapping;
 
+use moe_core::internal::ElementType;
 use moe_core::{DType, Element, ViewMut, f16};
 
-use super::Matrix;
+use super::slice::copy_streaming;
+use super::{Matrix, not_a_float};
 use crate::Cpu;
-use crate::floats::{E4M3, E5M2, encode_bf16};
 use crate::memory::CACHE_LINE;
-use crate::run::copy_streaming;
-use crate::simd::{Simd, apart};
+use crate::simd::floats::{E4M3, E5M2, encode_bf16};
+use crate::simd::{Simd, outlined};
 
 /// An output this large will not be found in a cache anyway.
 const STREAMED_BYTES: usize = 32 << 20;
@@ -69,10 +70,10 @@ impl<'a> MatrixMut<'a> {
         encode: impl Fn(V) -> T,
     ) {
         assert_eq!(size_of::<T>(), self.0.dtype.size());
-        let to = self.0.run(row, column, values.len()).cast::<T>().cast_mut();
+        let to = self.0.address(row, column, values.len()).cast::<T>().cast_mut();
         if self.0.has_contiguous_rows() {
             for (index, &value) in values.iter().enumerate() {
-                // SAFETY: `run` checked the range, the pointer came from a unique borrow, and the caller excludes races.
+                // SAFETY: `address` checked the range, the pointer came from a unique borrow, and the caller excludes races.
                 unsafe { to.add(index).write(encode(value)) };
             }
         } else {
@@ -89,7 +90,7 @@ impl<'a> MatrixMut<'a> {
         // SAFETY: the pointer came from a unique borrow, and the caller excludes races.
         unsafe {
             match self.0.vectors::<S>(row, column, values.len()) {
-                Some(run) => run.write(simd, values),
+                Some(slice) => slice.write(simd, values),
                 None => self.write_any(simd, row, column, values),
             }
         }
@@ -98,19 +99,22 @@ impl<'a> MatrixMut<'a> {
     #[inline(never)]
     unsafe fn write_any<S: Simd>(&self, simd: S, row: usize, column: usize, values: &[f32]) {
         // SAFETY: as in `write`.
-        apart!(simd, unsafe {
+        outlined!(simd, unsafe {
             let whole = self.0.vectors::<S>(row, column, values.len() / S::LANES * S::LANES);
-            let (head, rest) = values.split_at(whole.map_or(0, |run| run.length()));
-            if let Some(run) = whole {
-                run.write(simd, head);
+            let (head, rest) = values.split_at(whole.map_or(0, |slice| slice.length()));
+            if let Some(slice) = whole {
+                slice.write(simd, head);
             }
             let column = column + head.len();
-            match self.0.dtype {
-                DType::F32 => self.write_raw(row, column, rest, |value| value),
-                DType::F8E4M3 => self.write_raw(row, column, rest, |value| E4M3.encode(value)),
-                DType::F8E5M2 => self.write_raw(row, column, rest, |value| E5M2.encode(value)),
-                DType::BF16 => self.write_raw(row, column, rest, |value| encode_bf16(value) as i16),
-                _ => self.write_raw(row, column, rest, f16::from_f32),
+            match ElementType::of(self.0.dtype) {
+                ElementType::F32 => self.write_raw(row, column, rest, |value| value),
+                ElementType::F8E4M3 => self.write_raw(row, column, rest, |value| E4M3.encode(value)),
+                ElementType::F8E5M2 => self.write_raw(row, column, rest, |value| E5M2.encode(value)),
+                ElementType::BF16 => self.write_raw(row, column, rest, |value| encode_bf16(value) as i16),
+                ElementType::F16 => self.write_raw(row, column, rest, f16::from_f32),
+                ElementType::U8 | ElementType::I16 | ElementType::I32 | ElementType::I64 => {
+                    not_a_float(self.0.dtype)
+                }
             }
         });
     }
@@ -121,7 +125,7 @@ impl<'a> MatrixMut<'a> {
         // SAFETY: as in `write`.
         unsafe {
             match self.0.vectors::<S>(row, column, values.len()).filter(|_| self.outgrows_caches()) {
-                Some(run) => run.stream(simd, values),
+                Some(slice) => slice.stream(simd, values),
                 None => self.write_any(simd, row, column, values),
             }
         }
@@ -155,11 +159,17 @@ impl<'a> MatrixMut<'a> {
     unsafe fn write_bits<V: Copy>(&self, row: usize, column: usize, values: &[V], bits: impl Fn(V) -> i64) {
         // SAFETY: the caller excludes races.
         unsafe {
-            match self.0.dtype.size() {
-                1 => self.write_raw(row, column, values, |value| bits(value) as u8),
-                2 => self.write_raw(row, column, values, |value| bits(value) as i16),
-                4 => self.write_raw(row, column, values, |value| bits(value) as i32),
-                _ => self.write_raw(row, column, values, bits),
+            match ElementType::of(self.0.dtype) {
+                ElementType::U8 | ElementType::F8E4M3 | ElementType::F8E5M2 => {
+                    self.write_raw(row, column, values, |value| bits(value) as u8)
+                }
+                ElementType::I16 | ElementType::F16 | ElementType::BF16 => {
+                    self.write_raw(row, column, values, |value| bits(value) as i16)
+                }
+                ElementType::I32 | ElementType::F32 => {
+                    self.write_raw(row, column, values, |value| bits(value) as i32)
+                }
+                ElementType::I64 => self.write_raw(row, column, values, bits),
             }
         }
     }
@@ -169,9 +179,12 @@ impl<'a> MatrixMut<'a> {
     pub unsafe fn copy_row(&self, simd: impl Simd, row: usize, source: &Matrix<'_>, source_row: usize) {
         let Matrix { dtype, columns, column_stride, .. } = self.0;
         assert_eq!(dtype, source.dtype);
-        let (to, from, size) =
-            (self.0.run(row, 0, columns).cast_mut(), source.run(source_row, 0, columns), dtype.size());
-        // SAFETY: `run` checked both rows, a shared and a unique borrow cannot overlap, and the caller excludes races.
+        let (to, from, size) = (
+            self.0.address(row, 0, columns).cast_mut(),
+            source.address(source_row, 0, columns),
+            dtype.size(),
+        );
+        // SAFETY: `address` checked both rows, a shared and a unique borrow cannot overlap, and the caller excludes races.
         unsafe {
             if self.0.has_contiguous_rows() && source.has_contiguous_rows() {
                 let bytes = columns * size;
@@ -182,11 +195,15 @@ impl<'a> MatrixMut<'a> {
                 };
             }
             let strides = [column_stride, source.column_stride];
-            match size {
-                1 => copy_strided::<u8>(to, from, strides, columns),
-                2 => copy_strided::<u16>(to, from, strides, columns),
-                4 => copy_strided::<u32>(to, from, strides, columns),
-                _ => copy_strided::<u64>(to, from, strides, columns),
+            match ElementType::of(dtype) {
+                ElementType::U8 | ElementType::F8E4M3 | ElementType::F8E5M2 => {
+                    copy_strided::<u8>(to, from, strides, columns)
+                }
+                ElementType::I16 | ElementType::F16 | ElementType::BF16 => {
+                    copy_strided::<u16>(to, from, strides, columns)
+                }
+                ElementType::I32 | ElementType::F32 => copy_strided::<u32>(to, from, strides, columns),
+                ElementType::I64 => copy_strided::<u64>(to, from, strides, columns),
             }
         }
     }
@@ -200,7 +217,7 @@ impl<'a> MatrixMut<'a> {
 }
 
 /// # Safety
-/// Both runs must be valid for `count` elements of `T` at their strides.
+/// Both rows must be valid for `count` elements of `T` at their strides.
 unsafe fn copy_strided<T>(to: *mut u8, from: *const u8, [to_stride, from_stride]: [usize; 2], count: usize) {
     for index in 0..count {
         // SAFETY: the caller's promise.

@@ -1,4 +1,4 @@
-//! AMX: a matrix unit with eight registers of 16 rows by 16 words.
+//! AMX: Intel's matrix unit, with eight tile registers of 16 rows by 16 words.
 //!
 //! Rust has no stable intrinsics for it. The compiler never uses these registers, so they keep their values from one
 //! `asm!` to the next.
@@ -34,11 +34,11 @@ fn ask_for_permission() -> bool {
 }
 
 /// This thread's unit, with every register at its full size. Dropping it leaves the unit clean for other libraries.
-pub(crate) struct MatrixUnit(PhantomData<*const ()>);
+pub(crate) struct Amx(PhantomData<*const ()>);
 
-impl MatrixUnit {
+impl Amx {
     /// # Safety
-    /// [`is_available`] must hold, and this thread may have no other `MatrixUnit`.
+    /// [`is_available`] must hold, and this thread may have no other `Amx`.
     #[inline(always)]
     pub unsafe fn configure() -> Self {
         static SHAPES: [u8; 64] = {
@@ -95,18 +95,18 @@ impl MatrixUnit {
         }
     }
 
-    /// `SUMS[i][j]` gains the dot products of the bf16 pairs `LEFT[i][k]` and `RIGHT[k][j]`.
+    /// `ACCUMULATOR[i][j]` gains the dot products of the bf16 pairs `LEFT[i][k]` and `RIGHT[k][j]`.
     #[inline(always)]
-    pub fn multiply<const SUMS: u8, const LEFT: u8, const RIGHT: u8>(&self) {
+    pub fn multiply<const ACCUMULATOR: u8, const LEFT: u8, const RIGHT: u8>(&self) {
         // SAFETY: `self` proves that the unit is configured, and the assembler refuses a register named twice.
         unsafe {
-            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const LEFT, const RIGHT,
+            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const ACCUMULATOR, const LEFT, const RIGHT,
                 options(nomem, nostack, preserves_flags));
         }
     }
 }
 
-impl Drop for MatrixUnit {
+impl Drop for Amx {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: `self` proves the unit.

@@ -23,10 +23,10 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Vector = __m256;
     const LANES: usize = 8;
-    const STRIP: usize = 4;
+    const MR: usize = 4;
 
     #[inline(always)]
-    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+    fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
@@ -173,7 +173,8 @@ impl Simd for Avx2 {
         unsafe { _mm256_fmadd_ps(a, b, sum) }
     }
 
-    /// Left alone, the compiler loads a factor early and spills a sum for it, which more than halves a matmul's rate.
+    /// Left alone, the compiler loads a factor early and spills an accumulator for it, which more than halves a
+    /// matmul's rate.
     #[inline(always)]
     fn multiply_add_in_order(self, a: __m256, b: __m256, sum: __m256) -> __m256 {
         #[inline]

@@ -4,11 +4,11 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{E2M1, InstructionSet, MAX_LANES, Simd};
-use crate::floats::{LN_2_PARTS, LOWEST_EXPONENT};
+use crate::simd::floats::{LN_2_PARTS, LOWEST_EXPONENT};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx512<const BF16: bool> {
-    has_matrix_unit: bool,
+    has_amx: bool,
 }
 
 pub(super) fn is_available() -> bool {
@@ -23,23 +23,23 @@ impl<const BF16: bool> Avx512<BF16> {
     /// # Safety
     /// `set` must be available and include AVX-512, and with `BF16` that extension too.
     pub unsafe fn assume(set: InstructionSet) -> Self {
-        Self { has_matrix_unit: set == InstructionSet::Amx }
+        Self { has_amx: set == InstructionSet::Amx }
     }
 }
 
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
     const LANES: usize = 16;
-    const STRIP: usize = 8;
-    const HAS_PAIRS: bool = BF16;
+    const MR: usize = 8;
+    const HAS_BF16_DOT: bool = BF16;
 
     #[inline(always)]
-    fn has_matrix_unit(self) -> bool {
-        BF16 && self.has_matrix_unit
+    fn has_amx(self) -> bool {
+        BF16 && self.has_amx
     }
 
     #[inline(always)]
-    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+    fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
@@ -192,7 +192,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     /// `e^x = 2^n * e^r`, with `n` in sixteenths. Their powers are looked up, and leave `r` so small that a cubic will do.
     #[inline(always)]
-    fn decay(self, x: __m512) -> __m512 {
+    fn exp_nonpositive(self, x: __m512) -> __m512 {
         // Adding 1.5 * 2^19 rounds to sixteenths, and leaves those in the low bits.
         const SHIFTER: f32 = 786_432.0;
         const POWERS: [f32; 16] = {
@@ -229,14 +229,14 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+    fn dot_bf16(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
         assert!(BF16);
         // SAFETY: `self` proves the features, and both vector types are 64 plain bytes.
         unsafe { _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b)) }
     }
 
     #[inline(always)]
-    unsafe fn load_pairs(self, low: *const u16, high: *const u16) -> __m512 {
+    unsafe fn interleave_bf16(self, low: *const u16, high: *const u16) -> __m512 {
         // SAFETY: as in `load`.
         unsafe {
             let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(low.cast()));

@@ -9,13 +9,14 @@ pub(crate) mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod floats;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
 
 use std::fmt;
 
-use crate::floats::{LOWEST_EXPONENT, exp};
+use floats::{LOWEST_EXPONENT, exp};
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
@@ -98,20 +99,21 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// 32-bit lanes: f32 values, or pairs of bf16.
     type Vector: Copy;
     const LANES: usize;
-    /// The lines of a micro-kernel: with three vectors each, as many as the registers hold. It divides `LANES`.
-    const STRIP: usize;
-    /// Whether [`dot_pairs`](Self::dot_pairs) exists.
-    const HAS_PAIRS: bool = false;
+    /// The lines that the GEMM micro-kernel broadcasts, as BLIS names them. Each has three vectors of accumulators, and
+    /// together those nearly fill the registers. It divides `LANES`.
+    const MR: usize;
+    /// Whether [`dot_bf16`](Self::dot_bf16) exists.
+    const HAS_BF16_DOT: bool = false;
 
     /// Whether AMX may be used. It is known only at run time, so that other kernels are not compiled again for it.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    fn has_matrix_unit(self) -> bool {
+    fn has_amx(self) -> bool {
         false
     }
 
     /// Calls `body` in a function with this set's features.
-    fn run<R>(self, body: impl FnOnce() -> R) -> R;
+    fn with_features<R>(self, body: impl FnOnce() -> R) -> R;
 
     fn splat(self, value: f32) -> Self::Vector;
 
@@ -204,7 +206,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// `e^x` for `x` up to zero. A result too small for a normal f32 is zero.
     #[inline(always)]
-    fn decay(self, x: Self::Vector) -> Self::Vector {
+    fn exp_nonpositive(self, x: Self::Vector) -> Self::Vector {
         let mut lanes = self.lanes(x);
         for lane in &mut lanes[..Self::LANES] {
             let power = exp(self, *lane);
@@ -239,13 +241,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
     }
 
     /// `sum` plus, in each lane, the dot product of two pairs of bf16.
-    fn dot_pairs(self, _a: Self::Vector, _b: Self::Vector, _sum: Self::Vector) -> Self::Vector {
-        unreachable!("callers check `HAS_PAIRS`")
+    fn dot_bf16(self, _a: Self::Vector, _b: Self::Vector, _sum: Self::Vector) -> Self::Vector {
+        unreachable!("callers check `HAS_BF16_DOT`")
     }
 
-    /// Lane `i` gets the pair of `low[i]` and `high[i]`. Only with `HAS_PAIRS`; safety as for [`load`](Self::load).
-    unsafe fn load_pairs(self, _low: *const u16, _high: *const u16) -> Self::Vector {
-        unreachable!("callers check `HAS_PAIRS`")
+    /// Lane `i` gets the pair of `low[i]` and `high[i]`. Only with `HAS_BF16_DOT`; safety as for [`load`](Self::load).
+    unsafe fn interleave_bf16(self, _low: *const u16, _high: *const u16) -> Self::Vector {
+        unreachable!("callers check `HAS_BF16_DOT`")
     }
 
     /// Transposes the square of the first `LANES` vectors.
@@ -294,23 +296,23 @@ macro_rules! with_simd {
     };
     (@run $token:expr, $simd:ident, $body:expr) => {{
         let $simd = $token;
-        $crate::simd::Simd::run($simd, #[inline(always)] || $body)
+        $crate::simd::Simd::with_features($simd, #[inline(always)] || $body)
     }};
 }
 pub(crate) use with_simd;
 
 /// Evaluates `$body` in a function of its own, with the features of `$simd`. It has all the registers to itself, and
 /// is compiled once however many kernels call it.
-macro_rules! apart {
+macro_rules! outlined {
     ($simd:expr, $body:expr) => {
-        $crate::simd::Simd::run(
+        $crate::simd::Simd::with_features(
             $simd,
             #[inline(always)]
             || $body,
         )
     };
 }
-pub(crate) use apart;
+pub(crate) use outlined;
 
 /// Orders this thread's [`Simd::stream`]s before whatever it does next.
 pub(crate) fn finish_streaming() {

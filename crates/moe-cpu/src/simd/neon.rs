@@ -24,10 +24,10 @@ impl<const BF16: bool> Neon<BF16> {
 type Vector = [float32x4_t; 2];
 
 /// The standard library has no stable intrinsic for this instruction. It is not marked pure, or the compiler would
-/// reorder the micro-kernel and spill its sums.
+/// reorder the micro-kernel and spill its accumulators.
 #[inline]
 #[target_feature(enable = "neon,bf16")]
-fn dot_pairs(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
+fn dot_bf16(a: float32x4_t, b: float32x4_t, mut sum: float32x4_t) -> float32x4_t {
     // SAFETY: the feature is enabled, and the instruction touches only these registers.
     unsafe {
         asm!(
@@ -85,11 +85,11 @@ fn transpose_four([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
 impl<const BF16: bool> Simd for Neon<BF16> {
     type Vector = Vector;
     const LANES: usize = 8;
-    const STRIP: usize = 4;
-    const HAS_PAIRS: bool = BF16;
+    const MR: usize = 4;
+    const HAS_BF16_DOT: bool = BF16;
 
     #[inline(always)]
-    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+    fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "neon")]
         fn enabled<R>(body: impl FnOnce() -> R) -> R {
             body()
@@ -210,14 +210,14 @@ impl<const BF16: bool> Simd for Neon<BF16> {
     }
 
     #[inline(always)]
-    fn dot_pairs(self, a: Vector, b: Vector, sum: Vector) -> Vector {
+    fn dot_bf16(self, a: Vector, b: Vector, sum: Vector) -> Vector {
         assert!(BF16);
         // SAFETY: `self` proves the features.
-        unsafe { [dot_pairs(a[0], b[0], sum[0]), dot_pairs(a[1], b[1], sum[1])] }
+        unsafe { [dot_bf16(a[0], b[0], sum[0]), dot_bf16(a[1], b[1], sum[1])] }
     }
 
     #[inline(always)]
-    unsafe fn load_pairs(self, low: *const u16, high: *const u16) -> Vector {
+    unsafe fn interleave_bf16(self, low: *const u16, high: *const u16) -> Vector {
         // SAFETY: as in `load_f16`.
         unsafe { join(vld1q_u16(low), vld1q_u16(high)) }
     }

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use moe_core::f16;
 
 use super::{E2M1, MAX_LANES, Simd};
-use crate::floats::{decode_bf16, encode_bf16};
+use crate::simd::floats::{decode_bf16, encode_bf16};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable;
@@ -13,10 +13,10 @@ pub(crate) struct Portable;
 impl Simd for Portable {
     type Vector = [f32; 4];
     const LANES: usize = 4;
-    const STRIP: usize = 4;
+    const MR: usize = 4;
 
     #[inline(never)]
-    fn run<R>(self, body: impl FnOnce() -> R) -> R {
+    fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         body()
     }
 
@@ -51,8 +51,9 @@ impl Simd for Portable {
 
     #[inline(always)]
     unsafe fn load_bf16(self, from: *const u16) -> [f32; 4] {
+        // One read of all four would be taken apart in scalar registers, while these become a vector load.
         // SAFETY: the caller's promise.
-        unsafe { from.cast::<[u16; 4]>().read_unaligned() }.map(decode_bf16)
+        from_fn(|lane| decode_bf16(unsafe { from.add(lane).read_unaligned() }))
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! The two block-sparse products, on the dense matmul's micro-kernel.
+//! The two block-sparse products, on the GEMM's micro-kernel.
 //!
 //! The right operand is packed once, with the result's columns along the lanes. Rows of the left one, which is a
 //! stored block or a row of blocks of a dense matrix, are broadcast from where they lie.
@@ -12,21 +12,21 @@ use moe_sparse::contract::{SampledMatmulRequest, SparseMatmulRequest};
 use super::operands::{Lines, Stack};
 use super::panels::Panels;
 use crate::Cpu;
-use crate::matmul::kernel::{Lookahead, Operands, multiply};
-use crate::matmul::operand::Operand;
-use crate::matmul::words::{BLOCK_WORDS, STAGING, lines_of, pack};
+use crate::gemm::micro_kernel::{Operands, Prefetcher, multiply};
+use crate::gemm::operand::Operand;
+use crate::gemm::pack::{BLOCK_WORDS, STAGING, lines_of, pack};
 use crate::matrix::{Matrix, MatrixMut, indices};
 use crate::memory::CacheLine;
 use crate::parallel::for_each_task;
-use crate::simd::{Simd, apart, with_simd};
+use crate::simd::{Simd, outlined, with_simd};
 
 /// The most rows, and columns, of a tile of results. It is the largest block.
 const TILE: usize = 128;
-/// From one row of sums to the next. The extra cache line keeps them out of each other's cache sets.
+/// From one row of accumulators to the next. The extra cache line keeps them out of each other's cache sets.
 const PITCH: usize = TILE + 16;
 
 thread_local! {
-    /// Converted rows, and a tile of sums.
+    /// Converted rows, and a tile of accumulators.
     static BUFFER: RefCell<Vec<CacheLine>> = RefCell::new(CacheLine::zeros(STAGING + TILE * PITCH));
 }
 
@@ -34,23 +34,24 @@ fn with_buffer(body: impl FnOnce(&mut [f32])) {
     BUFFER.with_borrow_mut(|lines| body(bytemuck::cast_slice_mut(lines)));
 }
 
-/// One thread's sums: `[block][PITCH]`.
+/// One thread's accumulators: `[block][PITCH]`.
 struct Tile<'a, S> {
     simd: S,
-    pairs: bool,
+    bf16_dot: bool,
     block: usize,
     /// Floats from one vector of the packed operand to the next.
     pitch: usize,
     staging: &'a mut [f32],
-    sums: &'a mut [f32],
-    lookahead: Lookahead,
+    accumulators: &'a mut [f32],
+    prefetcher: Prefetcher,
 }
 
 impl<S: Simd> Tile<'_, S> {
-    /// `sums` gets, or with `add` also gets, the `block` rows of `left` from `row` on, times the start of `packed`.
+    /// `accumulators` gets, or with `add` also gets, the `block` rows of `left` from `row` on, times the start of
+    /// `packed`.
     #[inline(always)]
     fn multiply(&mut self, left: Matrix<'_>, row: usize, packed: &[f32], columns: usize, add: bool) {
-        if S::HAS_PAIRS && self.pairs {
+        if S::HAS_BF16_DOT && self.bf16_dot {
             self.multiply_words::<true>(left, row, packed, columns.div_ceil(S::LANES), add);
         } else {
             self.multiply_words::<false>(left, row, packed, columns.div_ceil(S::LANES), add);
@@ -58,7 +59,7 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(always)]
-    fn multiply_words<const PAIRS: bool>(
+    fn multiply_words<const BF16_DOT: bool>(
         &mut self,
         left: Matrix<'_>,
         row: usize,
@@ -66,26 +67,29 @@ impl<S: Simd> Tile<'_, S> {
         vectors: usize,
         add: bool,
     ) {
-        let (words, left) = (left.columns.div_ceil(1 + usize::from(PAIRS)), Operand::rows(left, None));
-        let sums = &mut self.sums[..self.block * PITCH];
-        assert!(vectors * S::LANES <= TILE && packed.len() >= (vectors - 1) * self.pitch + words * S::LANES);
+        let (words, left) = (left.columns().div_ceil(1 + usize::from(BF16_DOT)), Operand::rows(left, None));
+        let accumulators = &mut self.accumulators[..self.block * PITCH];
+        assert!(self.block.is_multiple_of(S::LANES) && (1..=TILE / S::LANES).contains(&vectors));
+        assert!(packed.len() >= (vectors - 1) * self.pitch + words * S::LANES);
         for start in (0..words.max(1)).step_by(BLOCK_WORDS) {
             let span = start..words.min(start + BLOCK_WORDS);
             for first in (0..self.block).step_by(S::LANES) {
                 let lines = row + first..row + first + S::LANES;
-                let lines = lines_of::<S, PAIRS>(self.simd, &left, lines, span.clone(), self.staging);
+                let lines = lines_of::<S, BF16_DOT>(self.simd, &left, lines, span.clone(), self.staging);
                 let operands = Operands {
                     words: span.len(),
                     panel: packed[start * S::LANES..].as_ptr(),
                     panel_stride: self.pitch,
                     vectors,
-                    sums: sums[first * PITCH..].as_mut_ptr(),
-                    sums_strides: [PITCH, S::LANES],
+                    accumulators: accumulators[first * PITCH..].as_mut_ptr(),
+                    accumulator_strides: [PITCH, S::LANES],
                     accumulate: add || start > 0,
                 };
-                // SAFETY: `packed` and `sums` were checked to hold all the vectors, the rows have the span's words,
-                // and the lanes divide the block.
-                unsafe { multiply::<S, PAIRS>(self.simd, (&lines, S::LANES), operands, &mut self.lookahead) };
+                // SAFETY: `packed` and `accumulators` were checked to hold all the vectors, the rows have the span's
+                // words, and the lanes divide the block.
+                unsafe {
+                    multiply::<S, BF16_DOT>(self.simd, (&lines, S::LANES), operands, &mut self.prefetcher)
+                };
             }
         }
     }
@@ -94,9 +98,9 @@ impl<S: Simd> Tile<'_, S> {
     /// No other thread may use these `columns` of the `block` rows of `out` from `row` on.
     #[inline(always)]
     unsafe fn store(&self, out: MatrixMut<'_>, row: usize, columns: Range<usize>) {
-        for (offset, sums) in self.sums.chunks_exact(PITCH).take(self.block).enumerate() {
+        for (offset, accumulators) in self.accumulators.chunks_exact(PITCH).take(self.block).enumerate() {
             // SAFETY: the caller's promise.
-            unsafe { out.write(self.simd, row + offset, columns.start, &sums[..columns.len()]) };
+            unsafe { out.write(self.simd, row + offset, columns.start, &accumulators[..columns.len()]) };
         }
     }
 }
@@ -125,14 +129,15 @@ fn run_on<S: Simd>(
     right: Stack<Matrix<'_>>,
     product: &impl Product,
 ) -> Result<()> {
-    let gives_pairs = |matrix| Operand::rows(matrix, None).gives_pairs();
+    let suits_bf16_dot = |matrix| Operand::rows(matrix, None).suits_bf16_dot();
     let (first, parts) = (right.nth(0), product.parts());
-    let pairs = S::HAS_PAIRS && gives_pairs(first) && product.left().is_some_and(gives_pairs);
+    let bf16_dot = S::HAS_BF16_DOT && suits_bf16_dot(first) && product.left().is_some_and(suits_bf16_dot);
     // The extra word keeps the vectors' streams out of each other's cache sets.
-    let pitch = (first.columns.div_ceil(1 + usize::from(pairs)) + 1) * S::LANES;
-    let panels = Panels { matrices: right.count(), parts: first.rows.div_ceil(S::LANES), part_length: pitch };
+    let pitch = (first.columns().div_ceil(1 + usize::from(bf16_dot)) + 1) * S::LANES;
+    let panels =
+        Panels { matrices: right.count(), parts: first.rows().div_ceil(S::LANES), part_length: pitch };
     let pack = |matrix, vector, floats: &mut [f32]| {
-        with_buffer(|staging| match S::HAS_PAIRS && pairs {
+        with_buffer(|staging| match S::HAS_BF16_DOT && bf16_dot {
             true => pack_vector::<S, true>(simd, right.nth(matrix), vector, floats, staging),
             false => pack_vector::<S, false>(simd, right.nth(matrix), vector, floats, staging),
         });
@@ -144,36 +149,44 @@ fn run_on<S: Simd>(
                 (matrices.start + own, &floats[own * panels.length()..][..panels.length()]);
             let place = [matrix / lines.heads, matrix % lines.heads * lines.rows + row, part];
             with_buffer(|buffer| {
-                let (staging, sums) = buffer.split_at_mut(STAGING);
+                let (staging, accumulators) = buffer.split_at_mut(STAGING);
                 let mut tile = Tile {
                     simd,
-                    pairs,
+                    bf16_dot,
                     block: lines.block,
                     pitch,
                     staging,
-                    sums,
-                    lookahead: Lookahead::NONE,
+                    accumulators,
+                    prefetcher: Prefetcher::NONE,
                 };
                 // SAFETY: each index has one thread, and a place of its own.
-                apart!(simd, unsafe { product.compute(&mut tile, place, packed) });
+                outlined!(simd, unsafe { product.compute(&mut tile, place, packed) });
             });
         });
     })
 }
 
 /// `floats[word][lane]` gets the words of the rows of `matrix` from `vector * LANES` on.
-fn pack_vector<S: Simd, const PAIRS: bool>(
+fn pack_vector<S: Simd, const BF16_DOT: bool>(
     simd: S,
     matrix: Matrix<'_>,
     vector: usize,
     floats: &mut [f32],
     staging: &mut [f32],
 ) {
-    let (words, operand) = (matrix.columns.div_ceil(1 + usize::from(PAIRS)), Operand::rows(matrix, None));
-    let rows = vector * S::LANES..matrix.rows.min((vector + 1) * S::LANES);
+    let (words, operand) =
+        (matrix.columns().div_ceil(1 + usize::from(BF16_DOT)), Operand::rows(matrix, None));
+    let rows = vector * S::LANES..matrix.rows().min((vector + 1) * S::LANES);
     for start in (0..words).step_by(BLOCK_WORDS) {
         let span = start..words.min(start + BLOCK_WORDS);
-        pack::<S, PAIRS>(simd, &operand, rows.clone(), span, (&mut floats[start * S::LANES..], 0), staging);
+        pack::<S, BF16_DOT>(
+            simd,
+            &operand,
+            rows.clone(),
+            span,
+            (&mut floats[start * S::LANES..], 0),
+            staging,
+        );
     }
 }
 
@@ -206,14 +219,14 @@ impl Product for SparseTimesDense<'_> {
             self.values.at(batch, self.sources.map_or(entry, |sources| sources[entry] as usize))
         };
         if entries.is_empty() {
-            tile.sums[..tile.block * PITCH].fill(0.0);
+            tile.accumulators[..tile.block * PITCH].fill(0.0);
         }
         for entry in entries.clone() {
             let block = block_of(entry);
             if entry + 1 < self.lines.columns.len() {
-                tile.lookahead = Lookahead::new(&block_of(entry + 1), [0, tile.block], [0, tile.block]);
+                tile.prefetcher = Prefetcher::new(&block_of(entry + 1), [0, tile.block], [0, tile.block]);
             }
-            let word = (self.lines.columns[entry] as usize * tile.block) >> u8::from(tile.pairs);
+            let word = (self.lines.columns[entry] as usize * tile.block) >> u8::from(tile.bf16_dot);
             let packed = &packed[columns.start / S::LANES * tile.pitch + word * S::LANES..];
             tile.multiply(block, 0, packed, columns.len(), entry > entries.start);
         }
@@ -257,7 +270,7 @@ impl Product for Sampled<'_> {
         for entry in self.lines.entries(line).skip(part).step_by(self.parts) {
             let packed = &packed[self.lines.columns[entry] as usize * block / S::LANES * tile.pitch..];
             let out = self.out.at(batch, entry);
-            tile.lookahead = Lookahead::new(out.as_matrix(), [0, block], [0, block]);
+            tile.prefetcher = Prefetcher::new(out.as_matrix(), [0, block], [0, block]);
             tile.multiply(left, line % self.lines.rows * block, packed, block, false);
             // SAFETY: each entry belongs to one part of one line.
             unsafe { tile.store(out, 0, 0..block) };

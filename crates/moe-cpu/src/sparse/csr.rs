@@ -41,7 +41,7 @@ fn for_each_run(
     dense: Stack<Matrix<'_>>,
     task: impl Fn(usize, Range<usize>, Option<Rows<'_>>) + Sync,
 ) -> Result<()> {
-    let Matrix { rows, columns, .. } = dense.nth(0);
+    let (rows, columns) = (dense.nth(0).rows(), dense.nth(0).columns());
     let panels =
         Panels { matrices: dense.count(), parts: rows, part_length: columns.next_multiple_of(MAX_LANES) };
     let (runs, pitch) = (lines.runs(TASK_ROWS), panels.part_length);
@@ -133,28 +133,30 @@ unsafe fn multiply_run<S: Simd>(
     x: Rows<'_>,
 ) {
     let mut buffer = CacheLine::zeros(run.len() * x.pitch.min(VECTORS * S::LANES));
-    let (first, all_sums) = (lines.entries(run.start).start, bytemuck::cast_slice_mut::<_, f32>(&mut buffer));
+    let (first, all_accumulators) =
+        (lines.entries(run.start).start, bytemuck::cast_slice_mut::<_, f32>(&mut buffer));
     lines.prefetch_columns(&run);
     let mut column = 0;
     while column < out.columns() {
         let vectors = vectors_for::<S>(out.columns() - column);
         let (width, mut remaining) =
             (vectors * S::LANES, run.clone().map(|line| lines.entries(line)).collect::<Vec<_>>());
-        all_sums.fill(0.0);
+        all_accumulators.fill(0.0);
         for end in band_ends(lines, &run, x, width) {
-            for (entries, sums) in remaining.iter_mut().zip(all_sums.chunks_exact_mut(width)) {
+            for (entries, accumulators) in remaining.iter_mut().zip(all_accumulators.chunks_exact_mut(width))
+            {
                 let terms = (&lines.columns[entries.clone()], &factors[entries.start - first..], end);
                 entries.start += match vectors {
-                    1 => add_terms::<S, 1>(simd, sums, terms, x, column),
-                    2 => add_terms::<S, 2>(simd, sums, terms, x, column),
-                    4 => add_terms::<S, 4>(simd, sums, terms, x, column),
-                    _ => add_terms::<S, VECTORS>(simd, sums, terms, x, column),
+                    1 => add_terms::<S, 1>(simd, accumulators, terms, x, column),
+                    2 => add_terms::<S, 2>(simd, accumulators, terms, x, column),
+                    4 => add_terms::<S, 4>(simd, accumulators, terms, x, column),
+                    _ => add_terms::<S, VECTORS>(simd, accumulators, terms, x, column),
                 };
             }
         }
-        for (row, sums) in run.clone().zip(all_sums.chunks_exact(width)) {
+        for (row, accumulators) in run.clone().zip(all_accumulators.chunks_exact(width)) {
             // SAFETY: the caller's promise.
-            unsafe { out.write(simd, row, column, &sums[..width.min(out.columns() - column)]) };
+            unsafe { out.write(simd, row, column, &accumulators[..width.min(out.columns() - column)]) };
         }
         column += width;
     }
@@ -164,16 +166,17 @@ unsafe fn multiply_run<S: Simd>(
 #[inline(always)]
 fn add_terms<S: Simd, const COUNT: usize>(
     simd: S,
-    sums: &mut [f32],
+    accumulators: &mut [f32],
     (rows, factors, end): (&[i32], &[f32], i32),
     x: Rows<'_>,
     column: usize,
 ) -> usize {
-    let (sums, mut totals, mut taken) = (&mut sums[..COUNT * S::LANES], [simd.splat(0.0); COUNT], 0);
-    // SAFETY: `sums` and each `source` were cut to `COUNT` vectors.
+    let (accumulators, mut registers, mut taken) =
+        (&mut accumulators[..COUNT * S::LANES], [simd.splat(0.0); COUNT], 0);
+    // SAFETY: `accumulators` and each `source` were cut to `COUNT` vectors.
     unsafe {
-        for (vector, total) in totals.iter_mut().enumerate() {
-            *total = simd.load(sums.as_ptr().add(vector * S::LANES));
+        for (vector, register) in registers.iter_mut().enumerate() {
+            *register = simd.load(accumulators.as_ptr().add(vector * S::LANES));
         }
         for (&row, &factor) in rows.iter().zip(factors) {
             if row >= end {
@@ -181,13 +184,14 @@ fn add_terms<S: Simd, const COUNT: usize>(
             }
             let (source, factor) =
                 (&x.floats[row as usize * x.pitch + column..][..COUNT * S::LANES], simd.splat(factor));
-            for (vector, total) in totals.iter_mut().enumerate() {
-                *total = simd.multiply_add(simd.load(source.as_ptr().add(vector * S::LANES)), factor, *total);
+            for (vector, register) in registers.iter_mut().enumerate() {
+                *register =
+                    simd.multiply_add(simd.load(source.as_ptr().add(vector * S::LANES)), factor, *register);
             }
             taken += 1;
         }
-        for (vector, &total) in totals.iter().enumerate() {
-            simd.store(sums.as_mut_ptr().add(vector * S::LANES), total);
+        for (vector, &register) in registers.iter().enumerate() {
+            simd.store(accumulators.as_mut_ptr().add(vector * S::LANES), register);
         }
     }
     taken
@@ -230,7 +234,7 @@ unsafe fn sample_run<S: Simd>(
     for end in band_ends(lines, &run, right, pitch) {
         for (row, entries) in run.clone().zip(&mut remaining).filter(|(_, entries)| !Range::is_empty(entries))
         {
-            left.read(simd, row, 0, &mut own[..left.columns]);
+            left.read(simd, row, 0, &mut own[..left.columns()]);
             // Whole vectors of entries are taken, even if they reach into the next band.
             while entries.start < entries.end && lines.columns[entries.start] < end {
                 let rows = &lines.columns[entries.start..entries.end.min(entries.start + S::LANES)];
@@ -267,7 +271,7 @@ fn dot_rows<S: Simd>(simd: S, own: &[f32], rows: &[i32], right: Rows<'_>) -> [f3
     simd.lanes(simd.sum_each(&mut partial))
 }
 
-/// Adds to each row's `partial` sums its products with `own`, from `column` on. A row at a time reads fastest.
+/// Adds to each row's `partial` accumulators its products with `own`, from `column` on. A row at a time reads fastest.
 #[inline(always)]
 fn add_products<S: Simd, const COUNT: usize>(
     simd: S,
@@ -283,19 +287,20 @@ fn add_products<S: Simd, const COUNT: usize>(
         for (vector, factor) in factors.iter_mut().enumerate() {
             *factor = simd.load(own.as_ptr().add(vector * S::LANES));
         }
-        // Written out, so that the sums stay in registers. Each has two chains, since one would outlast its loads.
+        // Written out, so that the accumulators stay in registers. Each has two chains, since one would outlast its
+        // loads.
         macro_rules! lanes {
             ($($lane:literal)*) => {$(
                 if $lane >= rows.len().min(S::LANES) {
                     return;
                 }
                 let source = &right.floats[rows[$lane] as usize * right.pitch + column..][..COUNT * S::LANES];
-                let mut sums = [partial[$lane], simd.splat(-0.0)];
+                let mut accumulators = [partial[$lane], simd.splat(-0.0)];
                 for (vector, &factor) in factors.iter().enumerate() {
                     let values = simd.load(source.as_ptr().add(vector * S::LANES));
-                    sums[vector % 2] = simd.multiply_add(values, factor, sums[vector % 2]);
+                    accumulators[vector % 2] = simd.multiply_add(values, factor, accumulators[vector % 2]);
                 }
-                partial[$lane] = simd.add(sums[0], sums[1]);
+                partial[$lane] = simd.add(accumulators[0], accumulators[1]);
             )*};
         }
         lanes!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);

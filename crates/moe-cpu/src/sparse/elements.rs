@@ -12,7 +12,7 @@ use crate::simd::with_simd;
 use crate::{Cpu, unsupported};
 
 /// The elements taken at a time.
-const RUN: usize = 1024;
+const CHUNK: usize = 1024;
 
 pub(super) fn elementwise(cpu: &Cpu, request: ElementwiseRequest<'_, Cpu>) -> Result<()> {
     let ElementwiseRequest { out, x, operation, .. } = request;
@@ -21,17 +21,18 @@ pub(super) fn elementwise(cpu: &Cpu, request: ElementwiseRequest<'_, Cpu>) -> Re
         Operation::Scale(_) => x,
         _ => return Err(unsupported("elementwise", "this operation")),
     };
-    // Runs go along the last axis, so it should be the last that is longer than one.
+    // Chunks go along the last axis, so it should be the last that is longer than one.
     let axis = x.shape().iter().rposition(|&extent| extent > 1).unwrap_or(3);
     let stack = |view| View::transpose(view, axis, 3).map(Stack::from);
     let (out, x, other) = (Stack::from(out.transpose(axis, 3)?), stack(x)?, stack(other)?);
-    let Matrix { rows, columns, .. } = x.nth(0);
-    let runs = columns.div_ceil(RUN);
-    for_each_range(x.count() * rows * runs, 4 * columns.min(RUN), |range| {
-        let mut buffer = [0.0; RUN];
+    let (rows, columns) = (x.nth(0).rows(), x.nth(0).columns());
+    let chunks = columns.div_ceil(CHUNK);
+    for_each_range(x.count() * rows * chunks, 4 * columns.min(CHUNK), |range| {
+        let mut buffer = [0.0; CHUNK];
         with_simd!(cpu, |simd| for index in range {
-            let (matrix, row, column) = (index / runs / rows, index / runs % rows, index % runs * RUN);
-            let (values, other) = (&mut buffer[..RUN.min(columns - column)], other.nth(matrix));
+            let (matrix, row, column) =
+                (index / chunks / rows, index / chunks % rows, index % chunks * CHUNK);
+            let (values, other) = (&mut buffer[..CHUNK.min(columns - column)], other.nth(matrix));
             x.nth(matrix).read(simd, row, column, values);
             match operation {
                 Operation::Add(_) => other.merge(simd, row, column, values, |value, term| value + term),
@@ -44,9 +45,12 @@ pub(super) fn elementwise(cpu: &Cpu, request: ElementwiseRequest<'_, Cpu>) -> Re
                         |value, flag: u8| if flag == 0 { fill } else { value },
                     );
                 }
-                _ => other.merge(simd, row, column, values, |value, factor| value * factor),
+                Operation::Multiply(_) => {
+                    other.merge(simd, row, column, values, |value, factor| value * factor)
+                }
+                _ => unreachable!("any other operation was refused above"),
             }
-            // SAFETY: each run is in one range, and so has one thread.
+            // SAFETY: each chunk is in one range, and so has one thread.
             unsafe { out.nth(matrix).write(simd, row, column, values) };
         });
     });
@@ -121,7 +125,7 @@ pub(super) fn move_entries(cpu: &Cpu, request: MoveRequest<'_, Cpu>) -> Result<(
             });
         }
         Movement::Reorder(sources) => {
-            let (sources, block) = (indices(sources), x.nth(0).rows);
+            let (sources, block) = (indices(sources), x.nth(0).rows());
             for_each_range(out.count(), 16 * block * block, |range| {
                 for (batch, entry) in range.map(|index| (index / sources.len(), index % sources.len())) {
                     let from = x.at(batch, sources[entry] as usize);

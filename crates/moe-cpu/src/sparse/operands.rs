@@ -67,7 +67,7 @@ macro_rules! stack_of {
 
 stack_of!(Matrix from View, MatrixMut from ViewMut);
 
-/// CSR's values, `[B, entries, 1, 1]`, as `[B, 1, 1, entries]`: a row's entries are then a run.
+/// CSR's values, `[B, entries, 1, 1]`, as `[B, 1, 1, entries]`: a row's entries are then adjacent.
 pub(super) fn along_rows(values: View<'_, Cpu>) -> Result<Stack<Matrix<'_>>> {
     Ok(values.transpose(1, 3)?.into())
 }

@@ -12,7 +12,7 @@ const ROUND_FLOATS: usize = 1 << 19;
 /// Fewer floats than this are not worth another thread.
 const TASK_FLOATS: usize = 1 << 13;
 
-/// Each matrix's copy is `parts` runs of `part_length` floats.
+/// Each matrix's copy is `parts` parts of `part_length` floats.
 #[derive(Clone, Copy)]
 pub(super) struct Panels {
     pub matrices: usize,

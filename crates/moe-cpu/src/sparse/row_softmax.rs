@@ -7,10 +7,10 @@ use moe_sparse::contract::{SoftmaxBackwardRequest, SoftmaxRequest};
 
 use super::operands::{Lines, Stack, along_rows, along_rows_mut};
 use crate::Cpu;
-use crate::floats::sum;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::parallel::for_each_range;
+use crate::simd::floats::sum;
 use crate::simd::{MAX_LANES, Simd, prefetch, with_simd};
 
 /// A row is padded to whole groups, which are whole vectors of any set.
@@ -78,8 +78,9 @@ impl Row {
     /// Asks for the piece that lies a line of blocks further on. A row's pieces are too short for the hardware to follow.
     #[inline(always)]
     fn prefetch_next_line(&self, block: &Matrix<'_>, stride: usize) {
-        let size = block.dtype.size();
-        let piece = block.run(self.offset, 0, 0).wrapping_add(self.entries.len().wrapping_mul(stride * size));
+        let size = block.dtype().size();
+        let piece =
+            block.address(self.offset, 0, 0).wrapping_add(self.entries.len().wrapping_mul(stride * size));
         (0..(self.block * size).div_ceil(CACHE_LINE))
             .for_each(|line| prefetch(piece.wrapping_add(line * CACHE_LINE)));
     }
@@ -146,7 +147,8 @@ fn normalize<S: Simd>(simd: S, row: &mut [f32], scale: f32) {
         }
         let (offset, scale) = (simd.splat(-simd.largest(largest)), simd.splat(scale));
         for values in row.chunks_exact_mut(S::LANES) {
-            let powers = simd.decay(simd.multiply(simd.add(simd.load(values.as_ptr()), offset), scale));
+            let powers =
+                simd.exp_nonpositive(simd.multiply(simd.add(simd.load(values.as_ptr()), offset), scale));
             simd.store(values.as_mut_ptr(), powers);
             sums = simd.add(sums, powers);
         }

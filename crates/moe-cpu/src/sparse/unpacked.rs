@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use super::operands::Lines;
-use crate::floats::sum;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::Simd;
+use crate::simd::floats::sum;
 
 /// The columns taken at a time.
 const CHUNK: usize = 64;
@@ -25,17 +25,17 @@ pub(super) unsafe fn multiply_run(
 ) {
     let (first, mut buffer) = (lines.entries_of(&run).start, [0.0; CHUNK]);
     for row in run {
-        for column in (0..x.columns).step_by(CHUNK) {
-            let sums = &mut buffer[..CHUNK.min(x.columns - column)];
-            sums.fill(0.0);
+        for column in (0..x.columns()).step_by(CHUNK) {
+            let accumulators = &mut buffer[..CHUNK.min(x.columns() - column)];
+            accumulators.fill(0.0);
             for entry in lines.entries(row) {
                 let factor = factors[entry - first];
-                x.merge(simd, lines.columns[entry] as usize, column, sums, |sum, value| {
+                x.merge(simd, lines.columns[entry] as usize, column, accumulators, |sum, value| {
                     simd.multiply_add_one(factor, value, sum)
                 });
             }
             // SAFETY: the caller's promise.
-            unsafe { out.write(simd, row, column, sums) };
+            unsafe { out.write(simd, row, column, accumulators) };
         }
     }
 }
@@ -55,8 +55,8 @@ pub(super) unsafe fn sample_run(
     for row in run {
         for entry in lines.entries(row) {
             let mut dot = 0.0;
-            for column in (0..left.columns).step_by(CHUNK) {
-                let products = &mut buffer[..CHUNK.min(left.columns - column)];
+            for column in (0..left.columns()).step_by(CHUNK) {
+                let products = &mut buffer[..CHUNK.min(left.columns() - column)];
                 left.read(simd, row, column, products);
                 right
                     .merge(simd, lines.columns[entry] as usize, column, products, |left, right| left * right);

@@ -1,0 +1,93 @@
+//! What a decoder yields: codes, with a scale and an offset for each 16 of them.
+
+use crate::simd::Simd;
+
+/// The weights that are decoded together. As bytes, their codes fill an AVX2 register.
+pub(crate) const SUB_BLOCK: usize = 32;
+/// The weights that share a scale and an offset.
+const SCALE_GROUP: usize = 16;
+
+/// [`SUB_BLOCK`] weights, each `code * scale + offset`.
+pub(crate) struct SubBlock<S: Simd, C> {
+    pub codes: C,
+    /// For the first 16 weights and for the last 16, each in every lane.
+    pub scales: [S::Vector; SUB_BLOCK / SCALE_GROUP],
+    pub offsets: [S::Vector; SUB_BLOCK / SCALE_GROUP],
+}
+
+impl<S: Simd, C: Codes> SubBlock<S, C> {
+    /// Weights without offsets.
+    #[inline(always)]
+    pub fn scaled(simd: S, codes: C, scales: [S::Vector; 2]) -> Self {
+        // Adding -0 changes nothing, so the compiler drops the addition.
+        Self { codes, scales, offsets: [simd.splat(-0.0); 2] }
+    }
+
+    /// The weights from `vector * LANES` on.
+    #[inline(always)]
+    pub fn weights(&self, simd: S, vector: usize) -> S::Vector {
+        let column = vector * S::LANES;
+        let group = column / SCALE_GROUP;
+        simd.multiply_add(self.codes.to_floats(simd, column), self.scales[group], self.offsets[group])
+    }
+}
+
+/// The codes of a sub-block. Most formats yield `[i8; 32]`; the other forms convert to floats in fewer instructions.
+pub(crate) trait Codes {
+    /// The codes from `column`, a multiple of the lanes, on.
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector;
+}
+
+impl Codes for [i8; SUB_BLOCK] {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        // SAFETY: the codes were cut to a vector.
+        unsafe { simd.load_signed(self[column..][..S::LANES].as_ptr().cast()) }
+    }
+}
+
+impl<C: Codes> Codes for &C {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        C::to_floats(self, simd, column)
+    }
+}
+
+/// Unsigned codes, each `byte & mask`. High bits are not shifted down: the decoder divides the scale instead.
+pub(super) struct MaskedBytes<'a> {
+    pub bytes: &'a [u8; SUB_BLOCK],
+    pub mask: u8,
+}
+
+impl Codes for MaskedBytes<'_> {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        // SAFETY: the bytes were cut to a vector.
+        unsafe { simd.load_masked(self.bytes[column..][..S::LANES].as_ptr(), self.mask) }
+    }
+}
+
+/// 4-bit floats, two in a byte and the low nibble first.
+pub(super) struct E2m1Nibbles<'a>(pub &'a [u8; SUB_BLOCK / 2]);
+
+impl Codes for E2m1Nibbles<'_> {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        // SAFETY: the bytes were cut to a vector.
+        unsafe { simd.load_e2m1(self.0[column / 2..][..S::LANES / 2].as_ptr()) }
+    }
+}
+
+/// A factor of a scale in every lane. A broadcast from a table is cheaper than a conversion.
+#[inline(always)]
+pub(super) fn splat_i8<S: Simd>(simd: S, factor: i8) -> S::Vector {
+    static VALUES: [f32; 256] = {
+        let (mut values, mut bits) = ([0.0; 256], 0);
+        while bits < 256 {
+            values[bits] = bits as i8 as f32;
+            bits += 1;
+        }
+        values
+    };
+    simd.splat(VALUES[usize::from(factor as u8)])
+}

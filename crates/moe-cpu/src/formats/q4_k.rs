@@ -1,0 +1,159 @@
+//! GGUF's Q4_K: eight sub-blocks of 32 weights, each `d * factor * code - dmin * minimum`.
+//!
+//! | Part | Bytes | Contents |
+//! |---|---|---|
+//! | scales | 0..4 | `d` and `dmin`, as f16 |
+//! | | 4..16 | eight factors and eight minimums of 6 bits: see [`factors_and_minimums`] |
+//! | codes | 0..128 | each 32 bytes hold one sub-block in their low nibbles and the next in their high ones |
+
+use moe_core::internal::Format;
+
+use super::codes::{Codes, MaskedBytes, splat_i8};
+use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use crate::simd::Simd;
+
+#[derive(Clone, Copy)]
+pub(super) struct Q4K;
+
+impl Decoder for Q4K {
+    const FORMAT: Format = Format::Q4K;
+    const FUSES_SEVERAL_TOKENS: bool = true;
+    #[cfg(target_arch = "x86_64")]
+    const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    const AVX2_NEON_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx2_neon::try_compute::<Self>);
+
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
+        let [factors, minimums] = factors_and_minimums(block);
+        let (mask, place) = if index.is_multiple_of(2) { (0x0f, 1.0) } else { (0xf0, 1.0 / 16.0) };
+        let unit = simd.multiply(block.splat_f16(simd, 0), simd.splat(place));
+        let offset_unit = simd.multiply(block.splat_f16(simd, 2), simd.splat(-1.0));
+        SubBlock {
+            codes: MaskedBytes { bytes: block.codes_at(index / 2 * SUB_BLOCK), mask },
+            scales: [simd.multiply(unit, splat_i8(simd, factors[index] as i8)); 2],
+            offsets: [simd.multiply(offset_unit, splat_i8(simd, minimums[index] as i8)); 2],
+        }
+    }
+}
+
+/// The 6-bit fields, from three words. The first word has four factors in the low bits of its bytes, and the second
+/// four minimums. The other four of each kind have their top two bits above those, and a nibble in the third word.
+#[inline(always)]
+fn factors_and_minimums(block: Block<'_>) -> [[u8; 8]; 2] {
+    #[inline(always)]
+    fn join(word: u32, nibbles: u32) -> [u8; 8] {
+        let last = nibbles & 0x0f0f_0f0f | word >> 2 & 0x3030_3030;
+        (u64::from(last) << 32 | u64::from(word & 0x3f3f_3f3f)).to_le_bytes()
+    }
+    let word = |offset| u32::from_le_bytes(block.scales_at(offset));
+    [join(word(4), word(12)), join(word(8), word(12) >> 4)]
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx512_bf16 {
+    use std::arch::x86_64::*;
+
+    use super::Q4K;
+    use crate::formats::Blocks;
+    use crate::gemv::avx512_bf16::{
+        Accumulators, MAX_STEP, SLOTS, Step, bf16, load_bytes, nibbles, select, table, vector,
+    };
+
+    /// The minimums are multiplied by sums of the inputs.
+    impl Step for Q4K {
+        const STEP: usize = 256;
+        const ORDER: [u8; MAX_STEP] = table!(u8; MAX_STEP, |slot| {
+            let (byte, nibble) = (slot / 128 * 64 + slot % SLOTS * 2 + slot / 64 % 2, slot / SLOTS % 2);
+            byte / 32 * 64 + nibble * 32 + byte % 32
+        });
+        const HAS_INPUT_SUMS: bool = true;
+
+        #[inline(always)]
+        unsafe fn add_step<const TOKENS: usize>(
+            blocks: Blocks,
+            _: usize,
+            accumulators: &mut Accumulators<TOKENS>,
+        ) {
+            // SAFETY: the caller's promise, and `accumulators` proves the set.
+            unsafe {
+                // Lanes get the eight factors and then the eight minimums. Each starts from the byte with its low bits
+                // and that with its high ones, which differ only for the last four of each kind.
+                let header = _mm512_broadcast_i32x4(_mm_loadu_si128(blocks.scales.cast()));
+                let sources = vector!(u32, |lane| {
+                    let high = 4 + lane / 8 * 4 + lane % 4;
+                    0x8080_0000 | high << 8 | if lane % 8 < 4 { high } else { 12 + lane % 4 }
+                });
+                let bytes = _mm512_shuffle_epi8(header, sources);
+                let fields = select(
+                    vector!(u32, |lane| if lane % 8 < 4 { 63 } else { 15 }),
+                    _mm512_srlv_epi32(bytes, vector!(u32, |lane| if lane < 12 { 0 } else { 4 })),
+                    _mm512_srli_epi32::<10>(bytes),
+                );
+                let units = vector!(u16, |lane| if lane < 8 { 0x0100 } else { 0x0302 });
+                let units =
+                    _mm256_shuffle_epi8(_mm512_castsi512_si256(header), _mm512_castsi512_si256(units));
+                let scales = _mm512_mul_ps(_mm512_cvtepi32_ps(fields), _mm512_cvtph_ps(units));
+
+                let values = vector!(u16, |code| bf16((code % 16) as f32));
+                for part in 0..2 {
+                    let (codes, first) =
+                        (nibbles(load_bytes(blocks.codes, 64 * part, 128), [values; 2]), 4 * part);
+                    for nibble in 0..2 {
+                        let own = vector!(u32, |lane| lane / 8 * 2);
+                        let own = _mm512_add_epi32(own, _mm512_set1_epi32((first + nibble) as i32));
+                        let terms =
+                            [(first + nibble, codes[nibble]), (first + nibble + 2, codes[nibble + 2])];
+                        accumulators.add(terms, _mm512_permutexvar_ps(own, scales));
+                    }
+                }
+                for (chains, token) in accumulators.chains.iter_mut().zip(accumulators.tokens) {
+                    chains.push(_mm512_fmadd_ps(
+                        scales,
+                        _mm512_loadu_ps(token.add(Self::STEP / 2)),
+                        chains.next(),
+                    ));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+mod avx2_neon {
+    use super::{Q4K, factors_and_minimums};
+    use crate::formats::{Blocks, SUB_BLOCK};
+    use crate::gemv::avx2_neon::{Accumulators, Scales, Step};
+    use crate::simd::Bits;
+
+    /// The minimums are multiplied by sums of the inputs.
+    impl Step for Q4K {
+        const STEP: usize = 8 * SUB_BLOCK;
+        const IS_SIGNED: bool = false;
+        const HAS_INPUT_SUMS: bool = true;
+
+        #[inline(always)]
+        unsafe fn add_step<S: Bits, const TOKENS: usize>(
+            simd: S,
+            blocks: Blocks,
+            accumulators: &mut Accumulators<S, Self, TOKENS>,
+        ) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let block = blocks.first::<Self>();
+                let [factors, minimums] = factors_and_minimums(block);
+                let factors = simd.multiply(simd.load_signed(factors.as_ptr()), block.splat_f16(simd, 0));
+                let minimums = simd.multiply(simd.load_signed(minimums.as_ptr()), block.splat_f16(simd, 2));
+                let scales = Scales::new(simd, factors, factors);
+                for couple in 0..4 {
+                    let low = simd.load(blocks.codes.add(couple * SUB_BLOCK).cast());
+                    let own = [simd.splat(scales.get(2 * couple)), simd.splat(scales.get(2 * couple + 1))];
+                    accumulators.add(simd, couple, [low, simd.field(low, -4, u32::MAX)], 15, own);
+                }
+                for (chains, token) in accumulators.chains.iter_mut().zip(accumulators.tokens) {
+                    chains.push(simd.multiply_add(minimums, simd.load(token.add(Self::STEP)), chains.next()));
+                }
+            }
+        }
+    }
+}

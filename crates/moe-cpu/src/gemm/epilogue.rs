@@ -1,0 +1,58 @@
+//! The epilogue of the GEMM and the GEMV: what happens to finished accumulators.
+
+use std::ops::Range;
+
+use super::Product;
+use crate::activation::{ActivationKernel, LINE, Line};
+use crate::matrix::MatrixMut;
+use crate::simd::{Simd, outlined};
+
+/// The outputs that are activated together.
+pub(crate) const CHUNK: usize = LINE;
+
+/// An activation that results go through on their way out. If it is gated, the weights have gate and up halves.
+#[derive(Clone, Copy)]
+pub(crate) struct Fusion<'a> {
+    pub activation: ActivationKernel,
+    /// Gets the results before the activation, which the backward pass needs.
+    pub saved: Option<MatrixMut<'a>>,
+}
+
+/// Adds the bias and the old output to one row's accumulators, and activates and stores them.
+/// `lines` holds those of the gate half, and then as many of the up half if there is one.
+///
+/// # Safety
+/// No other thread may use that part of the output.
+#[inline(never)]
+pub(crate) unsafe fn epilogue<S: Simd>(
+    simd: S,
+    product: &Product<'_>,
+    lines: &mut [Line],
+    row: usize,
+    outputs: Range<usize>,
+) {
+    let (width, count) = (product.out.columns(), outputs.len().div_ceil(CHUNK));
+    let pre_activation = product.fusion.as_ref().map_or(Some(&product.out), |fusion| fusion.saved.as_ref());
+    // SAFETY: the caller's promise.
+    outlined!(simd, unsafe {
+        for half in 0..product.halves() {
+            let accumulators = &mut lines[half * count..].as_flattened_mut()[..outputs.len()];
+            let column = half * width + outputs.start;
+            if let Some(bias) = &product.bias {
+                bias.merge(simd, 0, column, accumulators, |result, bias| result + bias);
+            }
+            if product.add {
+                product.out.add_to(simd, row, column, accumulators);
+            }
+            if let Some(out) = pre_activation {
+                out.write(simd, row, column, accumulators);
+            }
+        }
+        let Some(fusion) = &product.fusion else { return };
+        for (index, column) in outputs.clone().step_by(CHUNK).enumerate() {
+            let operands = [&lines[index], &lines[(product.halves() - 1) * count + index]];
+            let results = fusion.activation.forward(simd, operands);
+            product.out.write(simd, row, column, &results[..CHUNK.min(outputs.end - column)]);
+        }
+    });
+}

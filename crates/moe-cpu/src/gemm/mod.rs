@@ -1,0 +1,95 @@
+//! The grouped GEMM: one product for each group, blocked for the caches and computed by a micro-kernel.
+//!
+//! The blocking follows BLIS. Both operands are *lines* along the reduction: a token, or the weights of one output.
+//! Lines are measured in 32-bit *words*, which hold one f32, or two adjacent bf16 where the BF16 dot product is used.
+//! One operand plays the part of BLIS's B: it is packed into panels, with a line in each lane of a vector. The other
+//! plays A: its words are broadcast, so it can be read where it lies.
+//!
+//! | BLIS | Here | Size | Where it stays |
+//! |---|---|---|---|
+//! | MC by NC | a [`Tile`], which is one thread's task | up to 192 tokens by 512 weight rows | accumulators in L2 |
+//! | KC | a block of the reduction | up to 512 words | B's panel in L2 |
+//! | MR by KC | a micro-panel of A | `Simd::MR` lines: 4 or 8 | L1 |
+//! | MR by NR | the [`micro_kernel`]'s accumulators | NR is up to three vectors | registers |
+//!
+//! The layout of the weights decides which operand is B, so that weights are never transposed:
+//!
+//! - [`row_major`] weights, as checkpoints have them, are A. An expert sees few tokens, so packing its weights would
+//!   cost as much as multiplying by them. Only the tokens are packed, and they are gathered on the way.
+//! - [`column_major`] weights, as both gradients have them, are B.
+//!
+//! Unlike in BLIS, threads share no packed panel. [`schedule`] cuts all groups into tiles, and each thread [`pack`]s
+//! what its own tile needs. Quantised weights are dequantised at that point, so the micro-kernel knows no format.
+//! After the last block of the reduction, the [`epilogue`](mod@epilogue) adds the bias, applies the activation and
+//! stores the results. A product with few tokens goes to the [GEMV](crate::gemv) instead.
+
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod column_major;
+mod epilogue;
+pub(crate) mod micro_kernel;
+pub(crate) mod operand;
+pub(crate) mod pack;
+mod row_major;
+mod rows;
+mod schedule;
+mod tile;
+
+use std::ops::Range;
+
+use moe_core::{Result, View, Weights};
+
+use crate::formats::QuantizedMatrix;
+use crate::matrix::{Matrix, MatrixMut};
+use crate::{Cpu, unsupported};
+pub(crate) use epilogue::{CHUNK, Fusion, epilogue};
+use operand::Operand;
+pub(crate) use rows::{Rows, Tokens};
+pub(crate) use schedule::compute;
+pub(crate) use tile::{BUFFER_FLOATS, Tile};
+
+/// One group's product: `out[r] = weights * x[r]` for each of `rows`.
+#[derive(Clone)]
+pub(crate) struct Product<'a> {
+    pub out: MatrixMut<'a>,
+    pub x: Operand<'a>,
+    pub weights: Operand<'a>,
+    pub rows: Range<usize>,
+    /// One row, added to each result.
+    pub bias: Option<Matrix<'a>>,
+    /// Whether results are added to the output.
+    pub add: bool,
+    pub fusion: Option<Fusion<'a>>,
+}
+
+impl<'a> Product<'a> {
+    pub fn new(out: MatrixMut<'a>, x: Operand<'a>, weights: Operand<'a>, rows: Range<usize>) -> Self {
+        Self { out, x, weights, rows, bias: None, add: false, fusion: None }
+    }
+
+    /// One for each matrix of `weights` whose group of `rows` has any.
+    pub fn for_groups(
+        out: MatrixMut<'a>,
+        x: Matrix<'a>,
+        weights: Weights<'a, Cpu>,
+        bias: Option<View<'a, Cpu>>,
+        rows: &Rows<'a>,
+    ) -> Result<Vec<Self>> {
+        let x = Operand::rows(x, rows.tokens);
+        let product = |(group, range): (usize, &Range<usize>)| {
+            let weights = match weights {
+                Weights::Dense(weights) => Operand::rows(Matrix::new(weights.select(group)?), None),
+                Weights::Packed(packed) => Operand::quantized(QuantizedMatrix::new(packed, group)?),
+                _ => return Err(unsupported("grouped_matmul", "these weights")),
+            };
+            let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
+            Ok(Self { bias, ..Self::new(out, x, weights, range.clone()) })
+        };
+        rows.ranges.iter().enumerate().filter(|(_, range)| !range.is_empty()).map(product).collect()
+    }
+
+    /// The weight rows behind each output: two if a gated activation is fused, or else one.
+    pub fn halves(&self) -> usize {
+        self.fusion.map_or(1, |fusion| fusion.activation.operands())
+    }
+}

@@ -1,0 +1,101 @@
+//! The two sides of a product, however they are stored.
+
+use moe_core::DType;
+
+use super::rows::Tokens;
+use crate::formats::QuantizedMatrix;
+use crate::matrix::Matrix;
+
+/// One side of a product: lines of inputs.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand<'a> {
+    /// `[lines, inputs]`, but for the axis that is gathered.
+    pub matrix: Matrix<'a>,
+    /// Set for quantised weights. `matrix` is then their codes.
+    pub quantized: Option<QuantizedMatrix<'a>>,
+    line_tokens: Option<Tokens<'a>>,
+    input_tokens: Option<Tokens<'a>>,
+}
+
+impl<'a> Operand<'a> {
+    /// Each row of `matrix` is a line; or with `tokens`, each of their rows.
+    pub fn rows(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
+        Self { matrix, quantized: None, line_tokens: tokens, input_tokens: None }
+    }
+
+    /// Each row of `matrix` is an input; or with `tokens`, each of their rows.
+    pub fn columns(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
+        Self { matrix: matrix.transposed(), quantized: None, line_tokens: None, input_tokens: tokens }
+    }
+
+    pub fn quantized(quantized: QuantizedMatrix<'a>) -> Self {
+        Self { quantized: Some(quantized), ..Self::rows(quantized.codes(), None) }
+    }
+
+    /// Whether each line is a contiguous row.
+    pub fn has_stored_lines(&self) -> bool {
+        self.input_tokens.is_none()
+            && self.matrix.has_contiguous_rows()
+            && self.quantized.is_none_or(|quantized| !quantized.is_transposed())
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.input_tokens.map_or(self.matrix.columns(), |tokens| tokens.pair_of_row.len())
+    }
+
+    /// Whether its inputs are gathered.
+    pub fn has_scattered_inputs(&self) -> bool {
+        self.input_tokens.is_some()
+    }
+
+    pub fn source(&self, bf16_dot: bool) -> Source {
+        if let Some(quantized) = &self.quantized {
+            return if quantized.is_transposed() { Source::Columns } else { Source::Dequantized };
+        }
+        let matrix = &self.matrix;
+        let holds_words = if bf16_dot {
+            matrix.dtype() == DType::BF16 && matrix.columns().is_multiple_of(2)
+        } else {
+            matrix.dtype() == DType::F32
+        };
+        let is_column_major = !matrix.has_contiguous_rows() && matrix.transposed().has_contiguous_rows();
+        if self.input_tokens.is_some() || (is_column_major && self.line_tokens.is_none()) {
+            Source::Columns
+        } else if matrix.has_contiguous_rows() && holds_words {
+            Source::InPlace
+        } else {
+            Source::Converted
+        }
+    }
+
+    /// Whether it can be multiplied by the BF16 dot product.
+    pub fn suits_bf16_dot(&self) -> bool {
+        match &self.quantized {
+            Some(quantized) => !quantized.is_transposed() && quantized.columns().is_multiple_of(2),
+            None => self.matrix.dtype() == DType::BF16 && self.source(true) != Source::Converted,
+        }
+    }
+
+    #[inline(always)]
+    pub fn stored_line(&self, line: usize) -> usize {
+        self.line_tokens.map_or(line, |tokens| tokens.of(line))
+    }
+
+    #[inline(always)]
+    pub fn stored_input(&self, input: usize) -> usize {
+        self.input_tokens.map_or(input, |tokens| tokens.of(input))
+    }
+}
+
+/// Where the lines of an operand come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// The matrix holds them as words.
+    InPlace,
+    /// It is column-major, so adjacent lines are read together.
+    Columns,
+    /// Each is converted to f32. This does not suit the BF16 dot product.
+    Converted,
+    /// Each is dequantised from a row of blocks.
+    Dequantized,
+}

@@ -1,0 +1,242 @@
+//! The hand-tuned GEMV of integer codes on AVX2 and NEON, which both have eight lanes. Formats supply a [`Step`].
+//!
+//! 32 codes fill a vector, four to a lane. Each is masked and converted where it lies in its lane, so none crosses
+//! lanes and nothing is rounded. Tokens are staged in that order, divided by the value of the code's place. Scales
+//! multiply the partial sums afterwards.
+
+use std::marker::PhantomData;
+
+use moe_core::DType;
+
+use super::{Chains, Kernel, PREFETCH_DISTANCE, compute_with};
+use crate::formats::{Blocks, Decoder, QuantizedMatrix, SUB_BLOCK};
+use crate::gemm::{Product, Tile};
+use crate::memory::CACHE_LINE;
+use crate::simd::{self, Bits, outlined, prefetch};
+use crate::{Cpu, InstructionSet};
+
+const LANES: usize = 8;
+const MAX_STEP: usize = 256;
+pub(crate) const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
+/// The bits of 2^-96 and 2^96. A smaller token might lose bits when staged, and a sum of larger ones might overflow
+/// before its scale is applied.
+const MODERATE: std::ops::Range<u32> = (127 - 96) << 23..(127 + 96) << 23;
+
+/// A [`TunedGemv`](crate::formats::TunedGemv).
+///
+/// # Safety
+/// No other thread may use the tile's part of the output.
+pub(crate) unsafe fn try_compute<D: Step>(
+    cpu: &Cpu,
+    product: &Product<'_>,
+    tile: &Tile,
+    buffer: &mut [f32],
+) -> bool {
+    // SAFETY: the caller's promise, and a `Cpu` holds only a set that the processor has.
+    unsafe {
+        match cpu.instructions {
+            #[cfg(target_arch = "x86_64")]
+            InstructionSet::Avx2 => try_on::<_, D>(simd::Avx2::assume(), product, tile, buffer),
+            #[cfg(target_arch = "aarch64")]
+            InstructionSet::Neon | InstructionSet::NeonBf16 => {
+                try_on::<_, D>(simd::Neon::<false>::assume(), product, tile, buffer)
+            }
+            _ => false,
+        }
+    }
+}
+
+/// As [`try_compute`].
+unsafe fn try_on<S: Bits, D: Step>(simd: S, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) -> bool {
+    const { assert!(S::LANES == LANES) };
+    // Offsets that are applied to sums of inputs cancel part of the result. That costs more bits than f32 tokens can
+    // spare.
+    let loses_bits = D::HAS_INPUT_SUMS && product.x.matrix.dtype() == DType::F32;
+    let suits = !loses_bits
+        && product.x.inputs().is_multiple_of(D::STEP)
+        && has_moderate_tokens(simd, product, buffer);
+    if suits {
+        let kernel = Avx2NeonKernel::<D> {
+            product,
+            weights: super::quantized::weights_of::<D>(product),
+            decoder: PhantomData,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { compute_with(simd, &kernel, product, tile, buffer) };
+    }
+    suits
+}
+
+fn has_moderate_tokens(simd: impl Bits, product: &Product<'_>, buffer: &mut [f32]) -> bool {
+    let (x, mut is_moderate) = (&product.x, true);
+    let values = &mut buffer[..x.inputs()];
+    outlined!(
+        simd,
+        for row in product.rows.clone() {
+            x.matrix.read(simd, x.stored_line(row), 0, values);
+            for value in &*values {
+                is_moderate &= (*value == 0.0) | MODERATE.contains(&value.abs().to_bits());
+            }
+        }
+    );
+    is_moderate
+}
+
+/// How a format is multiplied, one *step* of a row at a time. A step of several blocks loads them together, so
+/// it needs the codes and the scales in separate planes.
+pub(crate) trait Step: Decoder {
+    /// The weights in a step: whole blocks, and whole vectors of codes.
+    const STEP: usize;
+    /// Signed codes are moved to the top of their lane first.
+    const IS_SIGNED: bool = true;
+    /// How many times larger a vector's bytes are than the codes.
+    const UNIT: f32 = 1.0;
+    /// Whether a staged step ends with one more vector: minus the sum of each vector's inputs.
+    const HAS_INPUT_SUMS: bool = false;
+
+    /// The column of this byte of this vector of a step.
+    #[inline(always)]
+    fn column(vector: usize, byte: usize) -> usize {
+        vector * SUB_BLOCK + byte
+    }
+
+    /// Adds the step that starts at `blocks`.
+    ///
+    /// # Safety
+    /// The blocks must have a step of weights, and the tokens of `accumulators` a staged one.
+    unsafe fn add_step<S: Bits, const TOKENS: usize>(
+        simd: S,
+        blocks: Blocks,
+        accumulators: &mut Accumulators<S, Self, TOKENS>,
+    );
+}
+
+#[derive(Clone, Copy)]
+struct Avx2NeonKernel<'a, D> {
+    product: &'a Product<'a>,
+    weights: &'a QuantizedMatrix<'a>,
+    decoder: PhantomData<D>,
+}
+
+impl<D: Step> Avx2NeonKernel<'_, D> {
+    /// The words of a staged step.
+    const WORDS: usize = D::STEP + if D::HAS_INPUT_SUMS { LANES } else { 0 };
+}
+
+impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
+    #[inline(always)]
+    fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
+        let (x, mut inputs) = (&self.product.x, [0.0; MAX_STEP]);
+        for (start, words) in (0..x.inputs()).step_by(D::STEP).zip(staging.chunks_exact_mut(Self::WORDS)) {
+            x.matrix.read(simd, x.stored_line(row), start, &mut inputs[..D::STEP]);
+            let (vectors, sums) = words.split_at_mut(D::STEP);
+            for (vector, slots) in vectors.as_chunks_mut::<SUB_BLOCK>().0.iter_mut().enumerate() {
+                let mut totals = [0.0; LANES];
+                for (byte, slots) in slots.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
+                    let place = D::UNIT * (1 << if D::IS_SIGNED { 24 } else { 8 * byte }) as f32;
+                    for lane in 0..LANES {
+                        let input = inputs[D::column(vector, 4 * lane + byte)];
+                        (slots[lane], totals[lane]) = (input * place.recip(), totals[lane] - input);
+                    }
+                }
+                if D::HAS_INPUT_SUMS {
+                    sums[vector] = totals.iter().sum();
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn dot<const TOKENS: usize>(
+        self,
+        simd: S,
+        row: usize,
+        tokens: [*const f32; TOKENS],
+    ) -> [S::Vector; TOKENS] {
+        let mut blocks = self.weights.blocks(row);
+        let mut accumulators =
+            Accumulators { tokens, chains: [Chains::new(simd); TOKENS], decoder: PhantomData };
+        let (step_blocks, bytes) = const {
+            let count = D::STEP / D::FORMAT.block();
+            (count, count * D::FORMAT.code_bytes())
+        };
+        for _ in 0..self.weights.columns() / D::STEP {
+            let upcoming = blocks.skip::<D>(PREFETCH_DISTANCE / bytes * step_blocks);
+            (0..bytes.div_ceil(CACHE_LINE))
+                .for_each(|line| prefetch(upcoming.codes.wrapping_add(line * CACHE_LINE)));
+            prefetch(upcoming.scales);
+            // SAFETY: the row has whole steps, and the caller staged the tokens.
+            unsafe { D::add_step(simd, blocks, &mut accumulators) };
+            blocks = blocks.skip::<D>(step_blocks);
+            accumulators.tokens.iter_mut().for_each(|token| *token = token.wrapping_add(Self::WORDS));
+        }
+        Chains::totals(simd, accumulators.chains)
+    }
+}
+
+/// Each token's current step, and its accumulators so far.
+pub(crate) struct Accumulators<S: Bits, D, const TOKENS: usize> {
+    pub tokens: [*const f32; TOKENS],
+    pub chains: [Chains<S>; TOKENS],
+    decoder: PhantomData<D>,
+}
+
+impl<S: Bits, D: Step, const TOKENS: usize> Accumulators<S, D, TOKENS> {
+    /// Adds the products of the vectors `2 * couple` and `2 * couple + 1` of the step, each times its `scales`. Only
+    /// the bits of `mask` count in each byte. The two take turns, to hide the latency of an addition.
+    ///
+    /// # Safety
+    /// The tokens must have those vectors.
+    #[inline(always)]
+    pub unsafe fn add(
+        &mut self,
+        simd: S,
+        couple: usize,
+        vectors: [S::Vector; 2],
+        mask: u32,
+        scales: [S::Vector; 2],
+    ) {
+        let mut partial = [[simd.splat(-0.0); 2]; TOKENS];
+        for byte in 0..4 {
+            for (vector, &bytes) in vectors.iter().enumerate() {
+                let codes = simd.to_floats(match D::IS_SIGNED {
+                    true => simd.field(bytes, 24 - 8 * byte as i32, mask << 24),
+                    false => simd.field(bytes, 0, mask << (8 * byte)),
+                });
+                for (sums, token) in partial.iter_mut().zip(self.tokens) {
+                    // SAFETY: the caller's promise.
+                    let inputs =
+                        unsafe { simd.load(token.add((2 * couple + vector) * SUB_BLOCK + byte * LANES)) };
+                    sums[vector] = simd.multiply_add(codes, inputs, sums[vector]);
+                }
+            }
+        }
+        for (chains, sums) in self.chains.iter_mut().zip(partial) {
+            for vector in 0..2 {
+                chains.push(simd.multiply_add_in_order(sums[vector], scales[vector], chains.next()));
+            }
+        }
+    }
+}
+
+/// A block's scales, kept in memory: a broadcast from there takes no turn of the arithmetic units.
+pub(crate) struct Scales([f32; 2 * LANES]);
+
+impl Scales {
+    #[inline(always)]
+    pub fn new<S: Bits>(simd: S, low: S::Vector, high: S::Vector) -> Self {
+        let mut all = [0.0; 2 * LANES];
+        // SAFETY: `all` holds two vectors.
+        unsafe {
+            simd.store(all.as_mut_ptr(), low);
+            simd.store(all.as_mut_ptr().add(LANES), high);
+        }
+        Self(all)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> f32 {
+        // SAFETY: it is a reference.
+        unsafe { std::ptr::read_volatile(&self.0[index]) }
+    }
+}

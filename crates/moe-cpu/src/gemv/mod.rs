@@ -1,0 +1,246 @@
+//! The GEMV, or decode kernel: a few tokens, whose dot products are taken as each row of weights streams past.
+//!
+//! The reduction lies along the lanes, so none is idle however few the tokens are. This module has the loops that every
+//! [`Kernel`] shares: it stages the tokens, walks the rows, adds up the lanes and calls the epilogue.
+
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(crate) mod avx2_neon;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512_bf16;
+mod dense;
+pub(crate) mod quantized;
+
+use std::ops::Range;
+
+use crate::Cpu;
+use crate::formats::{self, SUB_BLOCK};
+use crate::gemm::{BUFFER_FLOATS, CHUNK, Product, Tile, epilogue};
+use crate::simd::{MAX_LANES, Simd, outlined, with_simd};
+
+/// With more rows than this, the GEMM is faster.
+const MAX_ROWS: usize = 8;
+const MAX_INPUTS: usize = 20 << 10;
+const _: () = assert!(MAX_ROWS * staging_pitch(MAX_INPUTS) <= BUFFER_FLOATS);
+/// The tokens that share one pass over a row.
+const MAX_TOKENS: usize = 4;
+/// How far ahead weights are prefetched, in bytes.
+const PREFETCH_DISTANCE: usize = 4096;
+
+/// Whether `product` is one for the GEMV.
+pub(crate) fn suits(product: &Product<'_>) -> bool {
+    let inputs = product.x.inputs();
+    let is_row_major = product.x.has_stored_lines() && product.weights.has_stored_lines();
+    product.rows.len() <= MAX_ROWS && inputs <= MAX_INPUTS && inputs.is_multiple_of(SUB_BLOCK) && is_row_major
+}
+
+/// Computes `tile` of `product`.
+///
+/// # Safety
+/// The product must be one that [`suits`] the GEMV, and no other thread may use the tile's part of the output.
+pub(crate) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
+    match &product.weights.quantized {
+        // SAFETY: the caller's promise.
+        Some(weights) => unsafe { formats::compute_gemv(weights.format(), cpu, product, tile, buffer) },
+        // SAFETY: as above.
+        None => with_simd!(cpu, |simd| unsafe {
+            compute_with(simd, &dense::Dense::new(simd, product), product, tile, buffer)
+        }),
+    }
+}
+
+/// The floats from one staged token to the next. The last cache line keeps them out of each other's cache sets.
+const fn staging_pitch(inputs: usize) -> usize {
+    inputs.div_ceil(256) * (256 + 16) + 16
+}
+
+/// One way to multiply a product's rows of weights by its tokens.
+trait Kernel<S: Simd>: Copy {
+    /// Without this, [`dot`](Self::dot) is compiled for one token alone, and the product may have no more.
+    const TAKES_SEVERAL_TOKENS: bool = true;
+
+    /// Puts this `row` of the tokens into `staging`, in the form that `dot` reads. There is room for it as f32, in
+    /// whole blocks of any format, and for a cache line more in each 256 inputs.
+    fn stage(self, simd: S, row: usize, staging: &mut [f32]);
+
+    /// For each token, lanes that add up to its dot product with this `row` of weights.
+    ///
+    /// # Safety
+    /// Each token must have been staged.
+    unsafe fn dot<const TOKENS: usize>(
+        self,
+        simd: S,
+        row: usize,
+        tokens: [*const f32; TOKENS],
+    ) -> [S::Vector; TOKENS];
+}
+
+/// For each token and each of up to `LANES` rows of weights, the result of [`Kernel::dot`].
+type Partial<S> = [[<S as Simd>::Vector; MAX_LANES]; MAX_ROWS];
+
+/// A [`Kernel`] as a trait object, so that [`compute_with`] is compiled once for an instruction set, not for each
+/// format.
+trait DynKernel<S: Simd> {
+    fn stage_token(&self, simd: S, row: usize, staging: &mut [f32]);
+
+    /// Multiplies `rows` by `tokens`, taking `per_pass` of those at a time.
+    ///
+    /// # Safety
+    /// Each token must have been staged.
+    unsafe fn dot_rows(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        tokens: &[*const f32],
+        per_pass: usize,
+        partial: &mut Partial<S>,
+    );
+}
+
+impl<S: Simd, K: Kernel<S>> DynKernel<S> for K {
+    fn stage_token(&self, simd: S, row: usize, staging: &mut [f32]) {
+        outlined!(simd, self.stage(simd, row, staging));
+    }
+
+    unsafe fn dot_rows(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        tokens: &[*const f32],
+        per_pass: usize,
+        partial: &mut Partial<S>,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if per_pass == 1 {
+                dot_in_passes::<S, 1>(simd, *self, rows, tokens, partial);
+            } else if K::TAKES_SEVERAL_TOKENS {
+                match per_pass {
+                    2 => dot_in_passes::<S, 2>(simd, *self, rows, tokens, partial),
+                    3 => dot_in_passes::<S, 3>(simd, *self, rows, tokens, partial),
+                    _ => dot_in_passes::<S, MAX_TOKENS>(simd, *self, rows, tokens, partial),
+                }
+            } else {
+                unreachable!("this kernel takes one token");
+            }
+        }
+    }
+}
+
+/// [`compute`] with a given kernel. Safety as there.
+#[inline(never)]
+unsafe fn compute_with<S: Simd>(
+    simd: S,
+    kernel: &dyn DynKernel<S>,
+    product: &Product<'_>,
+    tile: &Tile,
+    buffer: &mut [f32],
+) {
+    let (count, pitch) = (tile.rows.len(), staging_pitch(product.x.inputs()));
+    for (row, staging) in tile.rows.clone().zip(buffer[..count * pitch].chunks_exact_mut(pitch)) {
+        kernel.stage_token(simd, row, staging);
+    }
+    // All passes take the same number of tokens, so the last token may be repeated.
+    let tokens: [_; MAX_ROWS] = std::array::from_fn(|token| buffer[token.min(count - 1) * pitch..].as_ptr());
+    let per_pass = count.div_ceil(count.div_ceil(MAX_TOKENS));
+    let (tokens, halves) = (&tokens[..count.next_multiple_of(per_pass)], product.halves());
+
+    outlined!(simd, {
+        let (mut lines, mut partial) =
+            ([[[0.0; CHUNK]; 2]; MAX_ROWS], [[simd.splat(0.0); MAX_LANES]; MAX_ROWS]);
+        for first in tile.outputs.clone().step_by(CHUNK) {
+            let outputs = first..tile.outputs.end.min(first + CHUNK);
+            for half in 0..halves {
+                for start in outputs.clone().step_by(S::LANES) {
+                    let top = half * product.out.columns();
+                    let rows = top + start..top + outputs.end.min(start + S::LANES);
+                    // SAFETY: the tokens were staged.
+                    unsafe { kernel.dot_rows(simd, rows, tokens, per_pass, &mut partial) };
+                    for (lines, square) in lines.iter_mut().zip(&mut partial[..count]) {
+                        let results = &mut lines[half][start - first..][..S::LANES];
+                        // SAFETY: `results` was cut to a vector.
+                        unsafe { simd.store(results.as_mut_ptr(), simd.sum_each(square)) };
+                    }
+                }
+            }
+            for (lines, row) in lines.iter_mut().zip(tile.rows.clone()) {
+                // SAFETY: the caller's promise.
+                unsafe { epilogue(simd, product, lines, row, outputs.clone()) };
+            }
+        }
+    });
+}
+
+/// Fills `partial[token][row]`. A row's passes follow each other, so that memory is never left idle for long.
+///
+/// # Safety
+/// Each token must have been staged.
+#[inline(never)]
+unsafe fn dot_in_passes<S: Simd, const TOKENS: usize>(
+    simd: S,
+    kernel: impl Kernel<S>,
+    rows: Range<usize>,
+    tokens: &[*const f32],
+    partial: &mut Partial<S>,
+) {
+    outlined!(
+        simd,
+        for (lane, row) in rows.enumerate() {
+            for (&tokens, partial) in
+                tokens.as_chunks::<TOKENS>().0.iter().zip(partial.as_chunks_mut::<TOKENS>().0)
+            {
+                // SAFETY: the caller's promise.
+                let dots = unsafe { kernel.dot(simd, row, tokens) };
+                (0..TOKENS).for_each(|token| partial[token][lane] = dots[token]);
+            }
+        }
+    );
+}
+
+/// Adds `weights` times the f32 inputs from `column` on to each token's accumulators.
+///
+/// # Safety
+/// Each token must have a vector of inputs there.
+#[inline(always)]
+unsafe fn accumulate<S: Simd, const TOKENS: usize>(
+    simd: S,
+    accumulators: &mut [Chains<S>; TOKENS],
+    tokens: [*const f32; TOKENS],
+    column: usize,
+    weights: S::Vector,
+) {
+    for (chains, token) in accumulators.iter_mut().zip(tokens) {
+        // SAFETY: the caller's promise.
+        chains.push(simd.multiply_add(unsafe { simd.load(token.add(column)) }, weights, chains.next()));
+    }
+}
+
+/// Two accumulators that take turns, to hide the latency of an addition.
+#[derive(Clone, Copy)]
+pub(crate) struct Chains<S: Simd>([S::Vector; 2]);
+
+impl<S: Simd> Chains<S> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self([simd.splat(0.0); 2])
+    }
+
+    /// The accumulator whose turn it is. Give the result to [`push`](Self::push).
+    #[inline(always)]
+    pub fn next(&self) -> S::Vector {
+        self.0[0]
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, accumulator: S::Vector) {
+        self.0 = [self.0[1], accumulator];
+    }
+
+    #[inline(always)]
+    fn totals<const TOKENS: usize>(simd: S, all: [Self; TOKENS]) -> [S::Vector; TOKENS] {
+        let mut totals = [simd.splat(0.0); TOKENS];
+        for (total, Self([first, second])) in totals.iter_mut().zip(all) {
+            *total = simd.add(first, second);
+        }
+        totals
+    }
+}

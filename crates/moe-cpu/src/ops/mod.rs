@@ -1,0 +1,11 @@
+//! The ops of the core's contract. Each takes a validated request and shares its work among the threads.
+
+mod activation;
+mod bias_gradient;
+mod experts;
+mod index;
+mod losses;
+mod matmul;
+mod permute;
+mod routing;
+mod scales;
