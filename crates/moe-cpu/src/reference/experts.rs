@@ -75,16 +75,16 @@ impl<'a, F: Float + 'static> Experts<'a, F> {
         let ([gate_up, down], groups) =
             (self.projections.map(|matrices| matrices.permuted_axes([0, 2, 1])), plan.groups());
         let activated = activate(pre_activation, self.activation)?;
-        let of_results = gather(gradient, Some(weights), plan)?;
-        let of_activated = grouped_matmul(of_results.view(), down.as_standard_layout().view(), groups)?;
-        let of_projected = activate_backward(of_activated.view(), pre_activation, self.activation)?;
-        let of_rows = grouped_matmul(of_projected.view(), gate_up.as_standard_layout().view(), groups)?;
+        let grad_results = gather(gradient, Some(weights), plan)?;
+        let grad_activated = grouped_matmul(grad_results.view(), down.as_standard_layout().view(), groups)?;
+        let grad_projected = activate_backward(grad_activated.view(), pre_activation, self.activation)?;
+        let grad_rows = grouped_matmul(grad_projected.view(), gate_up.as_standard_layout().view(), groups)?;
         Ok(ExpertsGradients {
-            x: combine(of_rows.view(), None, plan)?,
-            gate_up: weight_gradient(of_projected.view(), gather(x, None, plan)?.view(), groups)?,
-            gate_up_bias: bias_gradient(of_projected.view(), groups)?,
-            down: weight_gradient(of_results.view(), activated.view(), groups)?,
-            down_bias: bias_gradient(of_results.view(), groups)?,
+            x: combine(grad_rows.view(), None, plan)?,
+            gate_up: weight_gradient(grad_projected.view(), gather(x, None, plan)?.view(), groups)?,
+            gate_up_bias: bias_gradient(grad_projected.view(), groups)?,
+            down: weight_gradient(grad_results.view(), activated.view(), groups)?,
+            down_bias: bias_gradient(grad_results.view(), groups)?,
             weights: pair_dot(self.project(1, activated, plan)?.view(), gradient, plan)?,
         })
     }

@@ -61,7 +61,7 @@ pub fn router_losses<F: Float>(
         let largest = row.iter().fold(F::neg_infinity(), |largest, &z| largest.max(z));
         let log_sum = largest
             - shares.iter().fold(F::zero(), |best, &share| if share <= best { best } else { share }).ln();
-        let log_sum = if largest.is_finite() { log_sum } else { largest };
+        let log_sum = if largest.is_finite() || row.iter().any(|z| z.is_nan()) { log_sum } else { largest };
         let divisor = sum(&sigmoids) + constant(1e-20);
         let probabilities = if takes_sigmoids {
             sigmoids.iter().map(|&share| share / divisor).collect()
@@ -76,9 +76,9 @@ pub fn router_losses<F: Float>(
         losses.balance_loss = losses.balance_loss + own_loss;
         losses.z_loss = losses.z_loss + log_sum * log_sum / total;
         for (expert, &probability) in probabilities.iter().enumerate() {
-            let slope = if takes_sigmoids { probability * sigmoid(-row[expert]) } else { probability };
+            let derivative = if takes_sigmoids { probability * sigmoid(-row[expert]) } else { probability };
             losses.probability_sums[expert] = losses.probability_sums[expert] + probability;
-            losses.balance_gradient[[token, expert]] = slope * (factors[expert] - own_loss);
+            losses.balance_gradient[[token, expert]] = derivative * (factors[expert] - own_loss);
             if !shares[expert].is_zero() {
                 losses.z_gradient[[token, expert]] = (log_sum + log_sum) * shares[expert] / total;
             }

@@ -97,7 +97,9 @@ pub fn top_k_backward<F: Float>(
                 let derivative = match rule.score {
                     Score::Softmax => scores[place] * (is_own - scores[other]),
                     _ if rule.renormalize => scores[place] * (is_own - scores[other]) * sigmoid(-own[other]),
-                    _ => scores[place] * is_own * sigmoid(-own[other]),
+                    _ if other == place => scores[place] * sigmoid(-own[other]),
+                    // A plain sigmoid depends on no other logit, so not even NaN passes between them.
+                    _ => continue,
                 };
                 out[[token, expert]] =
                     out[[token, expert]] + gradient * constant(rule.scale.into()) * derivative;
