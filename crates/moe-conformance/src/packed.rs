@@ -1,14 +1,23 @@
 //! Random quantised weights. Every bit is drawn, so they try a decoder harder than a quantiser's output would.
 
 use moe_core::contract::Device;
+use moe_core::internal::{FactorType, Format};
 use moe_core::{OwnedWeights, Packing, Result, Tensor, f16};
 use moe_cpu::Cpu;
 use rayon::prelude::*;
 
 use crate::random::Random;
 
-pub(crate) const PACKINGS: [Packing; 5] =
-    [Packing::Fp8, Packing::Mxfp4, Packing::Q8_0, Packing::Q4K, Packing::Q6K];
+/// Every format of the core's table.
+pub(crate) fn packings() -> impl Iterator<Item = Packing> + Clone {
+    Format::ALL.iter().map(|format| format.packing())
+}
+
+/// The first row length from `inputs` on that `packing` can have.
+#[cfg(feature = "suite")]
+pub(crate) fn whole_blocks(packing: Packing, inputs: usize) -> usize {
+    if packing == Packing::Fp8 { inputs } else { inputs.next_multiple_of(packing.block()) }
+}
 
 /// Bytes drawn from one generator. It is fixed, so that the values do not depend on the threads.
 const CHUNK: usize = 1 << 16;
@@ -28,12 +37,12 @@ impl HostWeights {
         spread: f32,
         seed: u64,
     ) -> Result<Self> {
-        let ([(of_codes, codes), (of_scales, scales)], block) = (packing.parts(), packing.block());
+        let ([(code_dtype, codes), (scale_dtype, scales)], block) = (packing.parts(), packing.block());
         let rows = if packing == Packing::Fp8 { outputs.div_ceil(rows_per_scale) } else { outputs };
-        let scale_bytes = scales * of_scales.size();
-        let mut codes = Tensor::empty(&Cpu::new(), of_codes, &[experts, outputs, inputs * codes / block])?;
+        let scale_bytes = scales * scale_dtype.size();
+        let mut codes = Tensor::empty(&Cpu::new(), code_dtype, &[experts, outputs, inputs * codes / block])?;
         let mut scales =
-            Tensor::empty(&Cpu::new(), of_scales, &[experts, rows, inputs.div_ceil(block) * scales])?;
+            Tensor::empty(&Cpu::new(), scale_dtype, &[experts, rows, inputs.div_ceil(block) * scales])?;
         draw(&mut codes, 2 * seed, |bytes, _| {
             // These two are FP8's NaN.
             bytes
@@ -43,7 +52,7 @@ impl HostWeights {
         });
         draw(&mut scales, 2 * seed + 1, |bytes, random| {
             for scale in bytes.chunks_exact_mut(scale_bytes) {
-                set_scale(packing, scale, spread * (0.5 + random.uniform()));
+                set_factors(Format::of(packing), scale, spread * (0.5 + random.uniform()));
             }
         });
         Ok(Self { packing, codes, scales })
@@ -69,16 +78,15 @@ fn draw(tensor: &mut Tensor<Cpu>, seed: u64, adjust: impl Fn(&mut [u8], &mut Ran
     });
 }
 
-/// Each divisor is about the spread of a format's random codes.
-fn set_scale(packing: Packing, scale: &mut [u8], spread: f32) {
-    let half = |value: f32| f16::from_f32(value).to_le_bytes();
-    match packing {
-        Packing::Fp8 => scale.copy_from_slice(&(spread / 100.0).to_le_bytes()),
-        Packing::Mxfp4 => scale[0] = ((spread / 2.0).to_bits() >> 23) as u8,
-        Packing::Q8_0 => scale.copy_from_slice(&half(spread / 74.0)),
-        Packing::Q4K => {
-            scale[..4].copy_from_slice([half(spread / 260.0), half(7.5 * spread / 260.0)].as_flattened())
+/// Sets the floating-point factors among a block's `scales`, whose other bits stay random.
+fn set_factors(format: Format, scales: &mut [u8], spread: f32) {
+    let row = format.row();
+    for (index, unit) in row.unit_factors.iter().enumerate() {
+        let mut set = |bytes: &[u8]| scales[index * bytes.len()..][..bytes.len()].copy_from_slice(bytes);
+        match row.factor_type {
+            FactorType::F32 => set(&(spread * unit).to_le_bytes()),
+            FactorType::F16 => set(&f16::from_f32(spread * unit).to_le_bytes()),
+            FactorType::E8M0 => set(&[((spread * unit).to_bits() >> 23) as u8]),
         }
-        _ => scale.copy_from_slice(&half(spread / 1370.0)),
     }
 }

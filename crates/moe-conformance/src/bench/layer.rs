@@ -108,7 +108,7 @@ pub(super) fn train<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> 
     let of = |wanted| {
         gradients.parameters.iter().find(|(parameter, _)| *parameter == wanted).map(|(_, out)| out.view())
     };
-    let [of_gate_up, of_down] =
+    let [grad_gate_up, grad_down] =
         [Parameter::GateUp, Parameter::Down].map(|wanted| of(wanted).expect("every layer has both"));
     verify_input_gradient(
         &layer,
@@ -116,7 +116,7 @@ pub(super) fn train<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> 
         &tape,
         shape.checked_tokens(),
     )?;
-    verify_weight_gradients(&layer, [x.view(), gradient.view(), of_gate_up, of_down], &tape)?;
+    verify_weight_gradients(&layer, [x.view(), gradient.view(), grad_gate_up, grad_down], &tape)?;
 
     let (kept_bytes, (mut y, mut tape, mut all, mut scratch)) =
         (tape.byte_count(), (y, tape, gradients, scratch));

@@ -43,18 +43,18 @@ impl Permutation {
     fn plan<B: Backend>(&self, device: &B) -> Result<(Tensor<B>, Routing<B>, reference::Plan)> {
         let Self { tokens, experts, top_k, spec, masked, .. } = *self;
         let ids = random_ids(tokens, top_k, experts);
-        let mut of_pairs = Array2::from_elem((tokens, if masked { experts } else { top_k }), -1);
+        let mut pair_ids = Array2::from_elem((tokens, if masked { experts } else { top_k }), -1);
         for (pair, &id) in ids.iter().enumerate() {
-            of_pairs[[pair / top_k, if masked { id as usize } else { pair % top_k }]] = id.into();
+            pair_ids[[pair / top_k, if masked { id as usize } else { pair % top_k }]] = id.into();
         }
         let choices = if masked {
             Tensor::from_slice(
                 device,
-                &of_pairs.iter().map(|&id| u8::from(id >= 0)).collect::<Vec<_>>(),
-                of_pairs.shape(),
+                &pair_ids.iter().map(|&id| u8::from(id >= 0)).collect::<Vec<_>>(),
+                pair_ids.shape(),
             )?
         } else {
-            Tensor::from_slice(device, &ids, of_pairs.shape())?
+            Tensor::from_slice(device, &ids, pair_ids.shape())?
         };
         let routing = if masked {
             Routing::from_mask(device, &choices, spec)
@@ -62,7 +62,7 @@ impl Permutation {
             Routing::new(device, &choices, spec)
         }?;
         let (plan, rows) =
-            (reference::plan(of_pairs.view(), spec)?, routing.row_of_pair().to_vec::<i32>(device)?);
+            (reference::plan(pair_ids.view(), spec)?, routing.row_of_pair().to_vec::<i32>(device)?);
         if !rows.iter().map(|&row| usize::try_from(row).ok()).eq(plan.row_of_pair().iter().copied()) {
             return Err(wrong_result("the plan differs from the reference".into()));
         }

@@ -47,34 +47,39 @@ pub fn verify_layer<B: Backend>(
     worst_row_error(&download_rows(layer.device(), y.reshape(&shape)?, &sample.tokens)?, &expected, y.dtype())
 }
 
-/// Checks the gradient `of_x` on up to `tokens` tokens, as [`verify_layer`] checks the output.
+/// Checks the gradient `grad_x` on up to `tokens` tokens, as [`verify_layer`] checks the output.
 pub(super) fn verify_input_gradient<B: Backend>(
     layer: &Layer<B>,
-    [x, gradient, of_x]: [View<'_, B>; 3],
+    [x, gradient, grad_x]: [View<'_, B>; 3],
     tape: &Tape<B>,
     tokens: usize,
 ) -> Result<f32> {
     let sample = Sample::new(layer, x, [tape.expert_ids(), tape.routing_weights()], tokens)?;
     let (device, gradient) = (layer.device(), download_rows(layer.device(), gradient, &sample.tokens)?);
-    let (mut expected, mut of_weights) = (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
+    let (mut expected, mut grad_weights) =
+        (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
     sample.for_each_expert(|expert, plan| {
-        let kept = expert.pre_activation(sample.x.view(), plan)?;
+        let saved = expert.pre_activation(sample.x.view(), plan)?;
         let own =
-            expert.backward(gradient.view(), kept.view(), sample.x.view(), sample.weights.view(), plan)?;
+            expert.backward(gradient.view(), saved.view(), sample.x.view(), sample.weights.view(), plan)?;
         expected += &own.x;
-        of_weights += &own.weights;
+        grad_weights += &own.weights;
         Ok(())
     })?;
-    let of_logits =
-        reference::top_k_backward(of_weights.view(), sample.logits.view(), sample.ids.view(), layer.gate())?;
-    expected += &of_logits.dot(&download(device, layer.router())?);
-    worst_row_error(&download_rows(device, of_x, &sample.tokens)?, &expected, of_x.dtype())
+    let grad_logits = reference::top_k_backward(
+        grad_weights.view(),
+        sample.logits.view(),
+        sample.ids.view(),
+        layer.gate(),
+    )?;
+    expected += &grad_logits.dot(&download(device, layer.router())?);
+    worst_row_error(&download_rows(device, grad_x, &sample.tokens)?, &expected, grad_x.dtype())
 }
 
 /// Checks the gradients of both projections at the last unit of the last expert, which is an MLP of width one.
 pub(super) fn verify_weight_gradients<B: Backend>(
     layer: &Layer<B>,
-    [x, gradient, of_gate_up, of_down]: [View<'_, B>; 4],
+    [x, gradient, grad_gate_up, grad_down]: [View<'_, B>; 4],
     tape: &Tape<B>,
 ) -> Result<f32> {
     let (device, experts) = (layer.device(), layer.experts());
@@ -92,9 +97,9 @@ pub(super) fn verify_weight_gradients<B: Backend>(
     let plan = plan_of_one(&download_ids(device, tape.expert_ids())?, last)?;
     let (x, gradient, weights) =
         (download(device, x)?, download(device, gradient)?, download(device, tape.routing_weights())?);
-    let kept = expert.pre_activation(x.view(), &plan)?;
-    let expected = expert.backward(gradient.view(), kept.view(), x.view(), weights.view(), &plan)?;
-    let ([own_gate_up, own_down], dtype) = (unit(of_gate_up, of_down)?, of_down.dtype());
+    let saved = expert.pre_activation(x.view(), &plan)?;
+    let expected = expert.backward(gradient.view(), saved.view(), x.view(), weights.view(), &plan)?;
+    let ([own_gate_up, own_down], dtype) = (unit(grad_gate_up, grad_down)?, grad_down.dtype());
     let first = worst_row_error(&own_gate_up, &expected.gate_up.remove_axis(Axis(0)), dtype)?;
     Ok(first.max(worst_row_error(&own_down.reversed_axes(), &expected.down.remove_axis(Axis(2)), dtype)?))
 }

@@ -8,7 +8,7 @@ use super::matmul::Pass;
 use super::permute::{Permutation, Step};
 use super::sparse::{self, Sparsity};
 use super::{LayerShape, Prepared, layer, matmul};
-use crate::packed::PACKINGS;
+use crate::packed::packings;
 
 const GRANITE: LayerShape = LayerShape::GRANITE;
 const QWEN3: LayerShape = LayerShape::new([16384, 2048, 768, 128, 8]);
@@ -124,7 +124,7 @@ pub fn workloads() -> Vec<Workload> {
         ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128], 16),
     ] {
         for tokens in (0..=9).map(|power| 1 << power) {
-            for packing in [None].into_iter().chain(PACKINGS.map(Some)) {
+            for packing in [None].into_iter().chain(packings().map(Some)) {
                 let suffix = packing.map(|packing| format!("/{packing}")).unwrap_or_default();
                 let is_usual =
                     if packing.is_some() { tokens == packed_batch } else { batches.contains(&tokens) };

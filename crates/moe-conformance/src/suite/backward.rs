@@ -1,12 +1,12 @@
 //! Checking a backward pass that fills [`Gradients`].
 
 use moe_core::{Backend, DType, Gradients, Parameter};
-use ndarray::{Array, ArrayD, Dimension};
+use ndarray::{ArrayD, Dimension, IxDyn};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::Outcome;
-use super::compare::{expect_close, sum_error};
+use super::bounded::Bounded;
 use super::data::WIDE_FLOATS;
 use super::placed::{Placed, Placement, run_twice_on};
 use crate::random::Random;
@@ -21,13 +21,12 @@ pub enum Target {
 /// One gradient from the reference, and how far a back end's may lie from it before its last rounding.
 pub struct Expected {
     pub target: Target,
-    values: ArrayD<f64>,
-    errors: ArrayD<f64>,
+    pub bounded: Bounded<IxDyn>,
 }
 
 impl Expected {
-    pub fn new<D: Dimension>(target: Target, values: Array<f64, D>, errors: Array<f64, D>) -> Self {
-        Self { target, values: values.into_dyn(), errors: errors.into_dyn() }
+    pub fn new<D: Dimension>(target: Target, bounded: Bounded<D>) -> Self {
+        Self { target, bounded: bounded.into_dyn() }
     }
 }
 
@@ -67,12 +66,12 @@ impl Backward {
         let wanted: Vec<_> = wanted
             .map(|(_, expected)| {
                 let adds = accumulate && matches!(expected.target, Target::Of(_));
-                (adds.then(|| random.array(dtype, expected.values.raw_dim(), 3.0)), expected)
+                (adds.then(|| random.array(dtype, expected.bounded.values.raw_dim(), 3.0)), expected)
             })
             .collect();
         let place = |(old, expected): &(Option<ArrayD<f64>>, Expected)| match old {
             Some(old) => Placed::input(device, dtype, old, placement),
-            None => Placed::output(device, dtype, expected.values.shape(), placement),
+            None => Placed::output(device, dtype, expected.bounded.values.shape(), placement),
         };
         let results = run_twice_on(
             || wanted.iter().map(place).collect(),
@@ -88,12 +87,9 @@ impl Backward {
                 backward(gradients)
             },
         )?;
-        for (result, (old, Expected { target, mut values, mut errors })) in results.iter().zip(wanted) {
-            if let Some(old) = old {
-                errors += &((old.abs() + values.abs()) * sum_error(1));
-                values += &old;
-            }
-            expect_close(&format!("gradient {target:?}"), dtype, result, &values, &errors)?;
+        for (result, (old, Expected { target, bounded })) in results.iter().zip(wanted) {
+            let sum = old.iter().fold(bounded, |sum, old| sum.plus(&Bounded::exact(old), 1));
+            sum.expect(&format!("gradient {target:?}"), dtype, result)?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Test data on the host: f64 arrays whose values some dtype holds exactly.
 
+use moe_core::internal::{self, ElementType};
 use moe_core::{Activation, DType, F8E4M3, F8E5M2, bf16, f16};
 use ndarray::{Array, Array2, Dimension, ShapeBuilder};
 use proptest::prelude::*;
@@ -12,9 +13,16 @@ pub const FLOATS: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F8E4
 
 /// Its limit is low enough for values near one to reach.
 pub const CLAMPED: Activation = Activation::ClampedSwiGlu { limit: 1.5, alpha: 1.702 };
-pub const ACTIVATIONS: [Activation; 8] = {
-    use Activation::*;
-    [SwiGlu, GeGlu, GeGluTanh, CLAMPED, Gelu, GeluTanh, Relu, ReluSquared]
+/// The core's list of every activation, with that limit.
+pub const ACTIVATIONS: [Activation; internal::ACTIVATIONS.len()] = {
+    let (mut all, mut index) = (internal::ACTIVATIONS, 0);
+    while index < all.len() {
+        if matches!(all[index], Activation::ClampedSwiGlu { .. }) {
+            all[index] = CLAMPED;
+        }
+        index += 1;
+    }
+    all
 };
 
 /// `N` dtypes: half the time all the same, which is what fast kernels take.
@@ -29,13 +37,13 @@ pub fn extent(largest: usize) -> impl Strategy<Value = usize> {
 
 /// The little-endian bytes of `value` in `dtype`, and zeros after them.
 pub fn encode(dtype: DType, value: f64) -> [u8; 8] {
-    let bits: u64 = match dtype {
-        DType::F32 => (value as f32).to_bits().into(),
-        DType::F16 => f16::from_f32(value as f32).to_bits().into(),
-        DType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
-        DType::F8E4M3 => F8E4M3::from_f32(value as f32).to_bits().into(),
-        DType::F8E5M2 => F8E5M2::from_f32(value as f32).to_bits().into(),
-        _ => value as i64 as u64,
+    let bits: u64 = match ElementType::of(dtype) {
+        ElementType::F32 => (value as f32).to_bits().into(),
+        ElementType::F16 => f16::from_f32(value as f32).to_bits().into(),
+        ElementType::BF16 => bf16::from_f32(value as f32).to_bits().into(),
+        ElementType::F8E4M3 => F8E4M3::from_f32(value as f32).to_bits().into(),
+        ElementType::F8E5M2 => F8E5M2::from_f32(value as f32).to_bits().into(),
+        ElementType::U8 | ElementType::I16 | ElementType::I32 | ElementType::I64 => value as i64 as u64,
     };
     bits.to_le_bytes()
 }
@@ -46,16 +54,16 @@ pub fn encode_all(dtype: DType, values: &mut dyn Iterator<Item = &f64>) -> Vec<u
 
 pub fn decode(dtype: DType, bytes: &[u8]) -> f64 {
     let bits = bytes[..dtype.size()].iter().rev().fold(0u64, |bits, &byte| bits << 8 | u64::from(byte));
-    match dtype {
-        DType::F32 => f32::from_bits(bits as u32).into(),
-        DType::F16 => f16::from_bits(bits as u16).into(),
-        DType::BF16 => bf16::from_bits(bits as u16).into(),
-        DType::F8E4M3 => F8E4M3::from_bits(bits as u8).to_f64(),
-        DType::F8E5M2 => F8E5M2::from_bits(bits as u8).to_f64(),
-        DType::U8 => bits as f64,
-        DType::I16 => (bits as i16).into(),
-        DType::I32 => (bits as i32).into(),
-        _ => bits as i64 as f64,
+    match ElementType::of(dtype) {
+        ElementType::F32 => f32::from_bits(bits as u32).into(),
+        ElementType::F16 => f16::from_bits(bits as u16).into(),
+        ElementType::BF16 => bf16::from_bits(bits as u16).into(),
+        ElementType::F8E4M3 => F8E4M3::from_bits(bits as u8).to_f64(),
+        ElementType::F8E5M2 => F8E5M2::from_bits(bits as u8).to_f64(),
+        ElementType::U8 => bits as f64,
+        ElementType::I16 => (bits as i16).into(),
+        ElementType::I32 => (bits as i32).into(),
+        ElementType::I64 => bits as i64 as f64,
     }
 }
 

@@ -95,9 +95,9 @@ impl Branch {
         let plan = reference::plan(ids.to_shape(pairs)?.view(), RoutingSpec::new(self.router.nrows()))?;
 
         let (experts, inputs) = (self.operands.reference(), by_pair(x) * before);
-        let kept = experts.pre_activation(inputs.view(), &plan)?;
+        let saved = experts.pre_activation(inputs.view(), &plan)?;
         let mut all =
-            experts.backward(by_pair(gradient).view(), kept.view(), inputs.view(), after.view(), &plan)?;
+            experts.backward(by_pair(gradient).view(), saved.view(), inputs.view(), after.view(), &plan)?;
         if weighs_inputs {
             all.weights = (&all.x * by_pair(x)).sum_axis(Axis(1)).insert_axis(Axis(1));
         }
@@ -137,10 +137,11 @@ impl Family {
         let (ids, weights) =
             reference::top_k(logits.view(), self.gate, bias.as_ref().map(|bias| bias.view()))?;
         let (mut y, all) = routed.run([&x, &gradient], &self.kept(&ids), &weights, self.weighs_inputs)?;
-        let of_logits = reference::top_k_backward(all.weights.view(), logits.view(), ids.view(), self.gate)?;
-        let mut of_x = all.x + of_logits.dot(&routed.router);
+        let grad_logits =
+            reference::top_k_backward(all.weights.view(), logits.view(), ids.view(), self.gate)?;
+        let mut grad_x = all.x + grad_logits.dot(&routed.router);
         let mut expected = vec![
-            (Parameter::Router, of_logits.t().dot(&x).into_dyn()),
+            (Parameter::Router, grad_logits.t().dot(&x).into_dyn()),
             (Parameter::GateUp, all.gate_up.into_dyn()),
             (Parameter::Down, all.down.into_dyn()),
         ];
@@ -149,9 +150,9 @@ impl Family {
                 .dot(&shared.router.t())
                 .mapv(|logit| if has_gate { 1.0 / (1.0 + (-logit).exp()) } else { 1.0 });
             let (own, all) = shared.run([&x, &gradient], &Array2::zeros(weights.dim()), &weights, false)?;
-            let of_logits = all.weights * &weights * (1.0 - &weights);
-            (y, of_x) = (y + own, of_x + all.x + of_logits.dot(&shared.router));
-            expected.extend(has_gate.then(|| (Parameter::SharedGate, of_logits.t().dot(&x).into_dyn())));
+            let grad_logits = all.weights * &weights * (1.0 - &weights);
+            (y, grad_x) = (y + own, grad_x + all.x + grad_logits.dot(&shared.router));
+            expected.extend(has_gate.then(|| (Parameter::SharedGate, grad_logits.t().dot(&x).into_dyn())));
             expected.extend([
                 (Parameter::SharedGateUp, all.gate_up.into_dyn()),
                 (Parameter::SharedDown, all.down.into_dyn()),
@@ -166,7 +167,7 @@ impl Family {
         expect_near(
             "gradient Input",
             &download(device, &gradients.input)?,
-            &of_x.to_shape(shape)?.to_owned(),
+            &grad_x.to_shape(shape)?.to_owned(),
         )?;
         let listed = layer.parameters_mut().map(|(parameter, _)| parameter);
         expect(

@@ -8,19 +8,21 @@ mod data;
 mod families;
 mod known;
 mod misuse;
+mod non_finite;
 mod operands;
 mod placed;
 mod products;
 mod refusals;
 mod sharing;
 mod sparse;
+mod strides;
 mod transformer_engine;
 
 use std::env;
 use std::fmt::Debug;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use moe_core::{Error, ErrorKind};
+use moe_core::{Backend, Error, ErrorKind};
 use moe_sparse::SparseBackend;
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
@@ -34,10 +36,15 @@ trait Case: Clone + Debug + Send + 'static {
 
     fn examples() -> Vec<(&'static str, Self)>;
 
-    fn strategy() -> impl Strategy<Value = Self>;
+    /// More examples, made from a table so that no entry of it is left out.
+    fn grid() -> Vec<(String, Self)> {
+        Vec::new()
+    }
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome;
+    fn strategy() -> impl Strategy<Value = Self>;
 }
+
+const SHRINK_STEPS: u32 = 64;
 
 /// A test that is one function.
 type Scenario<B> = (&'static str, fn(&B) -> Outcome);
@@ -46,7 +53,8 @@ struct Test {
     name: String,
     /// Why it does not run by default.
     ignored: Option<String>,
-    run: Box<dyn FnOnce() -> Outcome + Send>,
+    /// It takes the most steps by which to shrink a random case that fails.
+    run: Box<dyn FnOnce(u32) -> Outcome + Send>,
 }
 
 /// Every test, for one device.
@@ -60,9 +68,21 @@ impl Suite {
     ///
     /// A `device` that could not be opened gives one ignored test, which shows the reason.
     pub fn new<B: SparseBackend>(name: &str, device: moe_core::Result<B>) -> Self {
+        Self::with(name, device, |suite, device| {
+            suite.add_dense(device);
+            sparse::add_all(suite, device);
+        })
+    }
+
+    /// [`new`](Self::new) for a back end that has no sparse ops.
+    pub fn without_sparse<B: Backend>(name: &str, device: moe_core::Result<B>) -> Self {
+        Self::with(name, device, Self::add_dense)
+    }
+
+    fn with<B>(name: &str, device: moe_core::Result<B>, add_tests: fn(&mut Self, &B)) -> Self {
         let mut suite = Self { name: name.into(), tests: Vec::new() };
         match device {
-            Ok(device) => suite.add_all(&device),
+            Ok(device) => add_tests(&mut suite, &device),
             Err(error) => {
                 let required = env::var("MOEKIT_REQUIRE").unwrap_or_default();
                 let is_required =
@@ -71,32 +91,32 @@ impl Suite {
                 suite.tests.push(Test {
                     name: format!("{name}::device"),
                     ignored,
-                    run: Box::new(|| Err(error.into())),
+                    run: Box::new(|_| Err(error.into())),
                 });
             }
         }
         suite
     }
 
-    fn add_all<B: SparseBackend>(&mut self, device: &B) {
-        self.add_case::<B, cases::TopK>(device);
-        self.add_case::<B, cases::TopKBackward>(device);
-        self.add_case::<B, cases::Losses>(device);
-        self.add_case::<B, cases::Plan>(device);
-        self.add_case::<B, cases::Maps>(device);
-        self.add_case::<B, cases::Integers>(device);
-        self.add_case::<B, cases::Replicate>(device);
-        self.add_case::<B, cases::Convert>(device);
-        self.add_case::<B, cases::Gather>(device);
-        self.add_case::<B, cases::Combine>(device);
-        self.add_case::<B, cases::PairDot>(device);
-        self.add_case::<B, cases::Quantize>(device);
-        self.add_case::<B, cases::Matmul>(device);
-        self.add_case::<B, cases::Megablox>(device);
-        self.add_case::<B, cases::PackedMatmul>(device);
-        self.add_case::<B, cases::Activate>(device);
-        self.add_case::<B, cases::Experts>(device);
-        self.add_case::<B, cases::Layer>(device);
+    fn add_dense<B: Backend>(&mut self, device: &B) {
+        self.add_case(device, cases::TopK::check);
+        self.add_case(device, cases::TopKBackward::check);
+        self.add_case(device, cases::Losses::check);
+        self.add_case(device, cases::Plan::check);
+        self.add_case(device, cases::Maps::check);
+        self.add_case(device, cases::Integers::check);
+        self.add_case(device, cases::Replicate::check);
+        self.add_case(device, cases::Convert::check);
+        self.add_case(device, cases::Gather::check);
+        self.add_case(device, cases::Combine::check);
+        self.add_case(device, cases::PairDot::check);
+        self.add_case(device, cases::Quantize::check);
+        self.add_case(device, cases::Matmul::check);
+        self.add_case(device, cases::Megablox::check);
+        self.add_case(device, cases::PackedMatmul::check);
+        self.add_case(device, cases::Activate::check);
+        self.add_case(device, cases::Experts::check);
+        self.add_case(device, cases::Layer::check);
         for (name, case) in cases::Replicate::megablocks_grid() {
             self.add(device, "megablocks", &name, move |device| case.check(device));
         }
@@ -108,50 +128,60 @@ impl Suite {
         self.add_scenarios(device, "refusals", refusals::all());
         self.add_scenarios(device, "misuse", misuse::all());
         self.add_scenarios(device, "sharing", sharing::all());
-        sparse::add_all(self, device);
+        self.add_scenarios(device, "strides", strides::all());
+        non_finite::add_all(self, device);
     }
 
-    fn add_scenarios<B: SparseBackend>(&mut self, device: &B, family: &str, scenarios: Vec<Scenario<B>>) {
+    fn add_scenarios<B: Backend>(&mut self, device: &B, family: &str, scenarios: Vec<Scenario<B>>) {
         for (name, scenario) in scenarios {
             self.add(device, family, name, scenario);
         }
     }
 
-    fn add<B: SparseBackend>(
+    fn add<B: Backend>(
         &mut self,
         device: &B,
         family: &str,
         name: &str,
         test: impl FnOnce(&B) -> Outcome + Send + 'static,
     ) {
-        let (device, name) = (device.clone(), format!("{}::{family}::{name}", self.name));
-        let ignored = is_large(&name).then(|| "large".to_string());
-        self.tests.push(Test { name, ignored, run: Box::new(move || test(&device)) });
+        let device = device.clone();
+        self.push(family, name, Box::new(move |_| test(&device)));
     }
 
-    fn add_case<B: SparseBackend, C: Case>(&mut self, device: &B) {
-        for (name, case) in C::examples() {
-            self.add(device, C::OP, name, move |device| case.check(device));
+    fn push(&mut self, family: &str, name: &str, run: Box<dyn FnOnce(u32) -> Outcome + Send>) {
+        let name = format!("{}::{family}::{name}", self.name);
+        self.tests.push(Test { ignored: is_large(&name).then(|| "large".to_string()), name, run });
+    }
+
+    fn add_case<B: Backend, C: Case>(&mut self, device: &B, check: fn(&C, &B) -> Outcome) {
+        let examples = C::examples().into_iter().map(|(name, case)| (name.to_string(), case));
+        for (name, case) in examples.chain(C::grid()) {
+            self.add(device, C::OP, &name, move |device| check(&case, device));
         }
-        self.add(device, C::OP, "random", |device| {
+        let device = device.clone();
+        let random = move |max_shrink_iters| {
             let config = Config {
                 cases: setting("MOEKIT_CASES", 64)?,
                 rng_seed: RngSeed::Fixed(setting("MOEKIT_SEED", 0)?.into()),
-                max_shrink_iters: 64,
+                max_shrink_iters,
                 failure_persistence: None,
                 ..Config::default()
             };
-            let check = |case: C| case.check(device).map_err(|error| TestCaseError::fail(error.to_string()));
+            let check =
+                |case: C| check(&case, &device).map_err(|error| TestCaseError::fail(error.to_string()));
             Ok(TestRunner::new(config).run(&C::strategy(), check).map_err(|error| error.to_string())?)
-        });
+        };
+        self.push(C::OP, "random", Box::new(random));
     }
 
-    /// Runs here and now the tests whose names contain `filter`, and returns the name and message of each that fails.
+    /// Runs the tests whose names contain `filter`, as the result is read, and gives the name and message of each
+    /// that fails. It lets a test of the suite itself stop at the first.
     #[doc(hidden)]
-    pub fn failures(self, filter: &str) -> Vec<(String, String)> {
+    pub fn failures(self, filter: &str) -> impl Iterator<Item = (String, String)> {
         let selected =
-            self.tests.into_iter().filter(|test| test.ignored.is_none() && test.name.contains(filter));
-        selected.filter_map(|test| (test.run)().err().map(|error| (test.name, error.to_string()))).collect()
+            self.tests.into_iter().filter(move |test| test.ignored.is_none() && test.name.contains(filter));
+        selected.filter_map(|test| (test.run)(0).err().map(|error| (test.name, error.to_string())))
     }
 }
 
@@ -181,7 +211,7 @@ pub fn run(suites: impl IntoIterator<Item = Suite>) -> ! {
         // The reason follows the name, except for a runner that lists tests and then asks for each by name.
         let reason = ignored.as_ref().filter(|_| !arguments.list && !arguments.exact);
         let title = reason.map_or(name.clone(), |reason| format!("{name} ({reason})"));
-        Trial::ignorable_test(title, move || Ok(complete(run(), is_large(&name))?))
+        Trial::ignorable_test(title, move || Ok(complete(run(SHRINK_STEPS), is_large(&name))?))
             .with_ignored_flag(ignored.is_some())
     });
     libtest_mimic::run(&arguments, trials.collect()).exit()

@@ -7,7 +7,6 @@ use ndarray::{Array2, Array3, ArrayD, Ix2, Ix3, s};
 use super::Outcome;
 use super::backward::{Expected, Target};
 use super::bounded::Bounded;
-use super::compare::expect_close;
 use super::products::{by_group, outer_by_group};
 use crate::packed::HostWeights;
 use crate::random::Random;
@@ -33,7 +32,7 @@ impl Operands {
     pub fn draw(
         random: &mut Random,
         [tokens, hidden, width, experts]: [usize; 4],
-        [dtype, of_weights]: [DType; 2],
+        [dtype, weight_dtype]: [DType; 2],
         activation: Activation,
         biased: bool,
     ) -> Self {
@@ -41,10 +40,10 @@ impl Operands {
             (|inputs: usize| (inputs.max(1) as f64).sqrt().recip(), activation.operands() * width);
         Self {
             x: random.array(dtype, (tokens, hidden), 1.0),
-            gate_up: random.array(of_weights, (experts, projected, hidden), spread(hidden)),
-            down: random.array(of_weights, (experts, hidden, width), spread(width)),
+            gate_up: random.array(weight_dtype, (experts, projected, hidden), spread(hidden)),
+            down: random.array(weight_dtype, (experts, hidden, width), spread(width)),
             biases: [projected, hidden]
-                .map(|outputs| random.array(of_weights, (experts, outputs), f64::from(biased))),
+                .map(|outputs| random.array(weight_dtype, (experts, outputs), f64::from(biased))),
             activation,
             dtype,
             are_packed: false,
@@ -88,41 +87,51 @@ impl Operands {
         Ok(sums.plus(&self.bias_of_each_row(projection, plan), terms))
     }
 
-    /// Checks the result, of `dtype`, and the pre-activation if one was `kept`.
-    pub fn expect_forward(
+    /// The first projection of each row.
+    pub fn pre_activation(&self, plan: &Plan) -> Outcome<Bounded> {
+        let projected = self.project(0, &Bounded::exact(&gather(self.x.view(), None, plan)?), plan)?;
+        Ok(projected.around(self.reference().pre_activation(self.x.view(), plan)?))
+    }
+
+    fn output(&self, pre_activation: &Bounded, weights: &Array2<f64>, plan: &Plan) -> Outcome<Bounded> {
+        let results =
+            self.project(1, &pre_activation.activated(self.activation)?.rounded(self.dtype), plan)?;
+        results.rounded(self.dtype).times(&Bounded::exact(weights), weights.ncols(), |rows, weights| {
+            combine(rows.view(), Some(weights.view()), plan)
+        })
+    }
+
+    /// Checks the result of inference, of `dtype`, which shows no stage between.
+    pub fn expect_inference(
         &self,
         (out, dtype): (&ArrayD<f64>, DType),
-        kept: Option<&Array2<f64>>,
+        pre_activation: &Bounded,
         weights: &Array2<f64>,
         plan: &Plan,
     ) -> Outcome {
-        let projected = self.project(0, &Bounded::exact(&gather(self.x.view(), None, plan)?), plan)?;
-        if let Some(kept) = kept {
-            let expected = self.reference().pre_activation(self.x.view(), plan)?;
-            expect_close(
-                "pre_activation",
-                self.dtype,
-                &kept.clone().into_dyn(),
-                &expected,
-                &projected.errors,
-            )?;
-        }
-        let results = self.project(1, &projected.activated(self.activation)?.rounded(self.dtype), plan)?;
-        let sums = results.rounded(self.dtype).times(
-            &Bounded::exact(weights),
-            weights.ncols(),
-            |rows, weights| combine(rows.view(), Some(weights.view()), plan),
-        )?;
         let expected = self.reference().forward(self.x.view(), weights.view(), plan)?;
-        expect_close("out", dtype, out, &expected, &sums.errors)
+        self.output(pre_activation, weights, plan)?.around(expected).expect("out", dtype, out)
     }
 
-    /// The reference's gradients. It starts from the pre-activation that the device `kept`, since rounding one may
+    /// Checks the pre-activation that the device `saved`, and then its result from that.
+    pub fn expect_training(
+        &self,
+        (out, dtype): (&ArrayD<f64>, DType),
+        (saved, pre_activation): (&Array2<f64>, &Bounded),
+        weights: &Array2<f64>,
+        plan: &Plan,
+    ) -> Outcome {
+        pre_activation.expect("pre_activation", self.dtype, &saved.clone().into_dyn())?;
+        // The device activated the values that it had before it rounded them.
+        self.output(&Bounded::exact(saved).rounded(self.dtype), weights, plan)?.expect("out", dtype, out)
+    }
+
+    /// The reference's gradients. It starts from the pre-activation that the device `saved`, since rounding one may
     /// cross a kink of the activation.
     pub fn gradients(
         &self,
         gradient: &Array2<f64>,
-        kept: &Array2<f64>,
+        saved: &Array2<f64>,
         weights: &Array2<f64>,
         plan: &Plan,
     ) -> Outcome<ExpertsGradients> {
@@ -150,49 +159,49 @@ impl Operands {
             })
         };
 
-        let (of_results, activated) = (gathered(gradient)?, Bounded::exact(kept).activated(self.activation)?);
-        let of_activated = carry_back(&of_results, &self.down)?;
-        let of_projected = weigh(&of_activated)?.through_activation(kept, self.activation)?.rounded(dtype);
-        let of_x = carry_back(&of_projected, &self.gate_up)?
-            .times(&units, weights.ncols(), |rows, _| combine(rows.view(), None, plan))?;
-        let of_weights = row_dots(&of_activated, &activated, width)?
-            .plus(&row_dots(&of_results, &self.bias_of_each_row(1, plan), hidden)?, width);
+        let (grad_results, activated) =
+            (gathered(gradient)?, Bounded::exact(saved).activated(self.activation)?);
+        let grad_activated = carry_back(&grad_results, &self.down)?;
+        let grad_projected =
+            weigh(&grad_activated)?.through_activation(saved, self.activation)?.rounded(dtype);
+        let grad_x =
+            carry_back(&grad_projected, &self.gate_up)?
+                .times(&units, weights.ncols(), |rows, _| combine(rows.view(), None, plan))?;
+        let grad_weights = row_dots(&grad_activated, &activated, width)?
+            .plus(&row_dots(&grad_results, &self.bias_of_each_row(1, plan), hidden)?, width);
 
         let all =
-            self.reference().backward(gradient.view(), kept.view(), self.x.view(), weights.view(), plan)?;
+            self.reference().backward(gradient.view(), saved.view(), self.x.view(), weights.view(), plan)?;
+        let parameter = |parameter, bounded| Expected { target: Target::Of(parameter), bounded };
         let parameters = vec![
-            Expected::new(
-                Target::Of(Parameter::GateUp),
-                all.gate_up,
-                outer(&of_projected, &gathered(&self.x)?)?.errors,
+            parameter(
+                Parameter::GateUp,
+                outer(&grad_projected, &gathered(&self.x)?)?.around(all.gate_up).into_dyn(),
             ),
-            Expected::new(
-                Target::Of(Parameter::Down),
-                all.down,
-                outer(&of_results, &weigh(&activated)?.rounded(dtype))?.errors,
+            parameter(
+                Parameter::Down,
+                outer(&grad_results, &weigh(&activated)?.rounded(dtype))?.around(all.down).into_dyn(),
             ),
-            Expected::new(
-                Target::Of(Parameter::GateUpBias),
-                all.gate_up_bias,
-                column_sums(&of_projected)?.errors,
+            parameter(
+                Parameter::GateUpBias,
+                column_sums(&grad_projected)?.around(all.gate_up_bias).into_dyn(),
             ),
-            Expected::new(
-                Target::Of(Parameter::DownBias),
-                all.down_bias,
-                column_sums(&weigh(&of_results)?)?.errors,
+            parameter(
+                Parameter::DownBias,
+                column_sums(&weigh(&grad_results)?)?.around(all.down_bias).into_dyn(),
             ),
         ];
-        Ok(([Bounded { values: all.x, ..of_x }, Bounded { values: all.weights, ..of_weights }], parameters))
+        Ok(([grad_x.around(all.x), grad_weights.around(all.weights)], parameters))
     }
 }
 
 /// A pre-activation from the device, with zeros for its unused rows, which may hold anything.
-pub fn used_rows(kept: ArrayD<f64>, plan: &Plan) -> Outcome<Array2<f64>> {
-    let mut kept = kept.into_dimensionality::<Ix2>()?;
-    for (mut row, pair) in kept.rows_mut().into_iter().zip(plan.pair_of_row()) {
+pub fn used_rows(saved: ArrayD<f64>, plan: &Plan) -> Outcome<Array2<f64>> {
+    let mut saved = saved.into_dimensionality::<Ix2>()?;
+    for (mut row, pair) in saved.rows_mut().into_iter().zip(plan.pair_of_row()) {
         if pair.is_none() {
             row.fill(0.0);
         }
     }
-    Ok(kept)
+    Ok(saved)
 }

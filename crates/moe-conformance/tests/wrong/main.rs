@@ -1,17 +1,122 @@
-//! The suite, tested: it must pass a stranger's simple back end, and catch each fault planted in it.
+//! The suite, tested: it must catch each fault that is planted in the example back end.
 
-mod experts;
-mod host;
-mod losses;
-mod naive;
-mod sparse;
+mod faulty;
+#[path = "../../examples/backend/simple/mod.rs"]
+mod simple;
 
+use faulty::{Fault, Faulty};
 use moe_conformance::Suite;
-use naive::{Fault, Naive};
+use moe_core::DType::{self, BF16, F8E4M3, F8E5M2, F16, F32, I16, I32, I64};
+use moe_core::internal::Format;
+
+const WIDE: &[DType] = &[F32, F16, BF16];
+const FLOATS: &[DType] = &[F32, F16, BF16, F8E4M3, F8E5M2];
+const INTEGERS: &[DType] = &[I16, I32, I64];
+
+/// Fails with those `trials` in which no test whose name contains the filter fails with the given words.
+fn expect_caught<F: AsRef<str>>(trials: impl IntoIterator<Item = (Fault, F, &'static str)>) {
+    let is_missed = |(fault, filter, words): &(Fault, F, &str)| {
+        // The random cases are small, so they come before the rest of a family.
+        let filters = [format!("{}random", filter.as_ref()), filter.as_ref().into()];
+        let mut failures =
+            filters.iter().flat_map(|filter| Suite::new("faulty", Ok(Faulty(*fault))).failures(filter));
+        !failures.any(|(_, message)| message.contains(words))
+    };
+    let missed = trials.into_iter().filter(is_missed);
+    let missed = Vec::from_iter(
+        missed.map(|(fault, filter, words)| format!("{fault:?}, {}, {words}", filter.as_ref())),
+    );
+    assert!(missed.is_empty(), "the suite missed {missed:#?}");
+}
 
 #[test]
-fn a_right_back_end_passes() {
-    assert_eq!(Suite::new("naive", Ok(Naive(Fault::None))).failures(""), []);
+fn no_fault_gives_no_failure() {
+    for filter in ["::experts::random", "::layer::random"] {
+        assert_eq!(Suite::without_sparse("right", Ok(Faulty(Fault::None))).failures(filter).next(), None);
+    }
+}
+
+#[test]
+fn a_tenth_less_is_caught_in_each_op_and_dtype() {
+    // The method with the fault, the dtypes of its result, the family of tests, and the name of what they check.
+    let ops = [
+        ("top_k", &[F32][..], "top_k", "`weights`"),
+        ("top_k_backward", WIDE, "top_k_backward", "`out`"),
+        ("plan", &[I32], "plan", "`counts`"),
+        ("losses", &[F32], "losses", "_loss`"),
+        ("losses_backward", WIDE, "losses", "the logits' gradient"),
+        ("convert", FLOATS, "convert", "`out`"),
+        ("gather", FLOATS, "gather", "`out`"),
+        ("combine", FLOATS, "combine", "`out`"),
+        ("pair_dot", WIDE, "pair_dot", "`out`"),
+        ("scales", &[F32], "quantize", "`scales`"),
+        ("sort", INTEGERS, "integers", "expected"),
+        ("histogram", &[I32], "integers", "expected"),
+        ("cumsum", INTEGERS, "integers", "expected"),
+        ("round_up", INTEGERS, "integers", "expected"),
+        ("take", WIDE, "maps", "expected"),
+        ("replicate", WIDE, "replicate", "expected"),
+        ("replicate_backward", WIDE, "replicate", "expected"),
+        ("grouped_matmul", WIDE, "matmul", "`out`"),
+        ("grouped_matmul", &[F32, BF16], "megablox", "expected"),
+        ("weight_gradient", WIDE, "matmul", "the weights' gradient"),
+        ("bias_gradient", WIDE, "matmul", "the bias's gradient"),
+        ("activate", WIDE, "activate", "`out`"),
+        ("activate_backward", WIDE, "activate", "the input's gradient"),
+        ("combine", WIDE, "experts", "`out`"),
+        ("activate_backward", WIDE, "experts", "gradient Input"),
+        ("weights_gradient", WIDE, "experts", "gradient RoutingWeights"),
+        ("weight_gradient", WIDE, "experts", "gradient Of("),
+        ("bias_gradient", WIDE, "experts", "Bias)"),
+        ("combine", WIDE, "layer", "`out`"),
+        ("top_k_backward", WIDE, "layer", "gradient"),
+        ("sampled_matmul", WIDE, "sparse_masked_matmul", "expected"),
+        ("grouped_matmul", &[F32], "sparse_dense_mask", "expected"),
+        ("sampled_matmul", &[F32], "sparse_attention", "expected"),
+        ("sparse_matmul", WIDE, "sparse_matmul", "expected"),
+        ("sparse_matmul", WIDE, "sparse_attention", "`output`"),
+        ("sparse_softmax", WIDE, "sparse_softmax", "expected"),
+        ("sparse_softmax_backward", WIDE, "sparse_softmax", "expected"),
+        ("sparse_softmax_backward", WIDE, "sparse_attention", "`queries`"),
+        ("move_entries", WIDE, "sparse_tensors", "expected"),
+        ("elementwise", WIDE, "sparse_tensors", "expected"),
+    ];
+    expect_caught(ops.into_iter().flat_map(|(method, dtypes, family, words)| {
+        dtypes.iter().map(move |&dtype| (Fault::Shrunk(method, dtype), format!("::{family}::"), words))
+    }));
+}
+
+#[test]
+fn a_tenth_less_is_caught_in_each_format() {
+    let trials = Format::ALL.iter().flat_map(|format| {
+        let (name, forward, backward) = (
+            format.name(),
+            Fault::ShrunkFormat(format.packing(), false),
+            Fault::ShrunkFormat(format.packing(), true),
+        );
+        [
+            (forward, format!("::packed::{name}_decoding"), "`out`"),
+            (backward, format!("::packed::{name}_decoding"), "the input's gradient"),
+            (Fault::ShrunkExperts, format!("::experts::{name}_few_tokens"), "`out`"),
+            (Fault::ShrunkExperts, format!("::experts::{name}_many_tokens"), "`out`"),
+            (
+                Fault::Shrunk("activate_backward", BF16),
+                format!("::experts::{name}_few_tokens"),
+                "gradient Input",
+            ),
+        ]
+    });
+    expect_caught(trials);
+}
+
+/// The worst case of these is larger than their results.
+#[test]
+fn a_tenth_less_is_caught_after_long_sums() {
+    for name in ["q4_k", "q6_k", "mxfp4_with_biases", "long_reductions"] {
+        let suite = Suite::without_sparse("shrunk", Ok(Faulty(Fault::ShrunkExperts)));
+        let (test, message) = suite.failures(&format!("::experts::{name}")).next().expect(name);
+        assert!(test.ends_with(name) && message.contains("`out`"), "{test}: {message}");
+    }
 }
 
 #[test]
@@ -34,6 +139,8 @@ fn each_fault_is_caught() {
         (Fault::NeverAdds, "experts::random", "gradient Of("),
         (Fault::BiasGradientUnweighted, "experts::random", "DownBias"),
         (Fault::GeluGradientByTanh, "activate::tails", "the input's gradient"),
+        (Fault::NanGradientDropped, "non_finite::activations_f32", "whether the input's gradient is finite"),
+        (Fault::NanGradientDropped, "non_finite::experts_bf16_decoding", "whether gradient Input is finite"),
         (Fault::LossGradientLost, "layer::gpt_oss", "gradient Input"),
         (Fault::PaddingCounted, "losses::many_tokens", "`counts`"),
         (Fault::LastEntriesDropped, "sparse_known::odd_entry_count", "`out`"),
@@ -43,8 +150,5 @@ fn each_fault_is_caught() {
         (Fault::NeverAdds, "families::gated_shared_expert", "`y`"),
         (Fault::NoF16, "::matmul::random", "no f16"),
     ];
-    for (fault, test, words) in faults {
-        let failures = Suite::new("naive", Ok(Naive(fault))).failures(test);
-        assert!(failures.iter().any(|(_, message)| message.contains(words)), "{fault:?} gave {failures:?}");
-    }
+    expect_caught(faults);
 }

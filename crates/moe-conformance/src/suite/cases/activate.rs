@@ -5,7 +5,6 @@ use proptest::sample::select;
 
 use crate::random::Random;
 use crate::suite::bounded::Bounded;
-use crate::suite::compare::expect_close;
 use crate::suite::data::{ACTIVATIONS, WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
 use crate::suite::{Case, Outcome};
@@ -64,33 +63,33 @@ impl Case for Activate {
                 seed,
             })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Activate {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         self.activations.iter().try_for_each(|&activation| {
             self.check_one(device, activation).map_err(|error| format!("{activation:?}: {error}").into())
         })
     }
-}
 
-impl Activate {
     fn check_one<B: Backend>(&self, device: &B, activation: Activation) -> Outcome {
-        let ([of_x, of_out, of_gradient], [at_x, at_out, at_gradient]) = (self.dtypes, self.placements);
+        let ([x_dtype, out_dtype, gradient_dtype], [at_x, at_out, at_gradient]) =
+            (self.dtypes, self.placements);
         let mut random = Random::new(self.seed);
-        let x = random.array(of_x, (self.rows, activation.operands() * self.width), self.spread);
-        let placed = Placed::input(device, of_x, &x, at_x)?;
-        let [out] = run_twice(device, [(of_out, &[self.rows, self.width], at_out)], |[out]| {
+        let x = random.array(x_dtype, (self.rows, activation.operands() * self.width), self.spread);
+        let placed = Placed::input(device, x_dtype, &x, at_x)?;
+        let [out] = run_twice(device, [(out_dtype, &[self.rows, self.width], at_out)], |[out]| {
             activate_into(device, out, placed.view(), activation)
         })?;
-        let expected = Bounded::exact(&x).activated(activation)?;
-        expect_close("out", of_out, &out, &expected.values, &expected.errors)?;
+        Bounded::exact(&x).activated(activation)?.expect("out", out_dtype, &out)?;
 
-        let gradient = random.array(of_gradient, (self.rows, self.width), 1.0);
-        let placed_gradient = Placed::input(device, of_gradient, &gradient, at_gradient)?;
-        let [out] = run_twice(device, [(of_out, x.shape(), at_out)], |[out]| {
+        let gradient = random.array(gradient_dtype, (self.rows, self.width), 1.0);
+        let placed_gradient = Placed::input(device, gradient_dtype, &gradient, at_gradient)?;
+        let [out] = run_twice(device, [(out_dtype, x.shape(), at_out)], |[out]| {
             activate_backward_into(device, out, placed_gradient.view(), placed.view(), activation)
         })?;
         let expected = reference::activate_backward(gradient.view(), x.view(), activation)?;
-        let errors = Bounded::exact(&gradient).through_activation(&x, activation)?.errors;
-        expect_close("the input's gradient", of_out, &out, &expected, &errors)
+        let bounded = Bounded::exact(&gradient).through_activation(&x, activation)?.around(expected);
+        bounded.expect("the input's gradient", out_dtype, &out)
     }
 }

@@ -121,8 +121,10 @@ impl Case for Convert {
         (prop_oneof![1 => any_rank, 2 => matrix], -3..2, any::<u64>())
             .prop_map(|((shape, ends), exponent, seed)| Self { shape, ends, exponent, seed })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Convert {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let ([x_dtype, out_dtype], [x_placement, out_placement]) = (self.ends.dtypes, self.ends.placements);
         let x: ArrayD<f64> =
             Random::new(self.seed).array(x_dtype, IxDyn(&self.shape), 10f64.powi(self.exponent));

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::plan::{Ids, Plan};
+use crate::packed::{packings, whole_blocks};
 use crate::random::Random;
 use crate::suite::backward::{Backward, Expected, Target};
 use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, dtypes, extent};
@@ -27,11 +28,9 @@ pub struct Experts {
     backward: Backward,
 }
 
-impl Case for Experts {
-    const OP: &'static str = "experts";
-
-    fn examples() -> Vec<(&'static str, Self)> {
-        let case = |plan, hidden, width, dtype| Self {
+impl Experts {
+    fn dense(plan: Plan, hidden: usize, width: usize, dtype: DType) -> Self {
+        Self {
             plan,
             hidden,
             width,
@@ -41,14 +40,25 @@ impl Case for Experts {
             dtypes: [dtype, dtype, DType::F32, dtype],
             placements: [Placement::Packed; 5],
             backward: Backward::all(dtype),
-        };
+        }
+    }
+
+    fn packed(packing: Packing, tokens: usize, dtype: DType) -> Self {
+        Self {
+            packing: Some(packing),
+            ..Self::dense(Plan::packed(tokens, 2, 4, Ids::SomeInvalid), 256, 256, dtype)
+        }
+    }
+}
+
+impl Case for Experts {
+    const OP: &'static str = "experts";
+
+    fn examples() -> Vec<(&'static str, Self)> {
+        let (case, packed) = (Self::dense, Self::packed);
         let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
         let added = Backward { accumulate: true, ..Backward::all(f32) };
         let medium = || case(Plan::packed(400, 2, 3, Ids::SomeInvalid), 264, 264, bf16);
-        let packed = |packing, tokens, dtype| Self {
-            packing: Some(packing),
-            ..case(Plan::packed(tokens, 2, 4, Ids::SomeInvalid), 256, 256, dtype)
-        };
         vec![
             ("decoding", case(Plan::packed(16, 4, 12, Ids::Skewed), 320, 192, bf16)),
             ("decoding_f16", case(Plan::packed(45, 2, 4, Ids::Skewed), 128, 72, f16)),
@@ -94,42 +104,57 @@ impl Case for Experts {
         ]
     }
 
+    fn grid() -> Vec<(String, Self)> {
+        let cases = |packing| {
+            let size = whole_blocks(packing, 96);
+            let case = |tokens, dtype| Self {
+                packing: Some(packing),
+                ..Self::dense(Plan::packed(tokens, 2, 2, Ids::SomeInvalid), size, size, dtype)
+            };
+            [
+                (format!("{packing}_few_tokens"), case(3, DType::BF16)),
+                (format!("{packing}_many_tokens"), case(100, DType::F16)),
+            ]
+        };
+        packings().flat_map(cases).collect()
+    }
+
     fn strategy() -> impl Strategy<Value = Self> {
-        let (sizes, function) =
-            ((Plan::up_to(160, 4, 5), extent(100), extent(100)), (select(&ACTIVATIONS), any::<bool>()));
+        // A block can have 256 weights, so quantised experts get fewer rows.
+        let rows = prop_oneof![
+            2 => (Plan::up_to(160, 4, 5), Just(None)),
+            1 => (Plan::up_to(48, 3, 3), select(Vec::from_iter(packings().map(Some)))),
+        ];
+        let (sizes, function) = ((rows, extent(100), extent(100)), (select(&ACTIVATIONS), any::<bool>()));
         (sizes, function, dtypes(&WIDE_FLOATS), Placement::strategy(), Backward::strategy()).prop_map(
-            |((plan, hidden, width), (activation, biased), dtypes, placements, backward)| Self {
-                plan,
-                hidden,
-                width,
-                activation,
-                biased,
-                packing: None,
-                dtypes,
-                placements,
-                backward,
+            |(((plan, packing), hidden, width), (activation, biased), dtypes, placements, backward)| {
+                let [hidden, width] =
+                    [hidden, width].map(|size| packing.map_or(size, |packing| whole_blocks(packing, size)));
+                Self { plan, hidden, width, activation, biased, packing, dtypes, placements, backward }
             },
         )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Experts {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (routing, plan) = self.plan.build(device)?;
-        let ([of_x, of_experts, of_weights, of_out], [at_x, at_gate_up, at_down, at_out, at_kept]) =
+        let ([x_dtype, expert_dtype, weight_dtype, out_dtype], [at_x, at_gate_up, at_down, at_out, at_saved]) =
             (self.dtypes, self.placements);
         let (sizes, mut random) =
             ([self.plan.tokens, self.hidden, self.width, self.plan.experts], Random::new(self.plan.seed));
         let mut operands =
-            Operands::draw(&mut random, sizes, [of_x, of_experts], self.activation, self.biased);
+            Operands::draw(&mut random, sizes, [x_dtype, expert_dtype], self.activation, self.biased);
         let packed = self.packing.map_or(Ok(Vec::new()), |packing| operands.pack(packing, self.plan.seed))?;
         let packed = packed.iter().map(|host| host.upload(device)).collect::<Result<Vec<_>, _>>()?;
-        let weights = random.array(of_weights, (self.plan.tokens, self.plan.top_k), 1.0);
+        let weights = random.array(weight_dtype, (self.plan.tokens, self.plan.top_k), 1.0);
 
-        let x = Placed::input(device, of_x, &operands.x, at_x)?;
-        let gate_up = Placed::input(device, of_experts, &operands.gate_up, at_gate_up)?;
-        let gate_up_bias = Placed::input(device, of_experts, &operands.biases[0], at_gate_up)?;
-        let down = Placed::input(device, of_experts, &operands.down, at_down)?;
-        let down_bias = Placed::input(device, of_experts, &operands.biases[1], at_down)?;
-        let placed_weights = Placed::input(device, of_weights, &weights, self.plan.placement)?;
+        let x = Placed::input(device, x_dtype, &operands.x, at_x)?;
+        let gate_up = Placed::input(device, expert_dtype, &operands.gate_up, at_gate_up)?;
+        let gate_up_bias = Placed::input(device, expert_dtype, &operands.biases[0], at_gate_up)?;
+        let down = Placed::input(device, expert_dtype, &operands.down, at_down)?;
+        let down_bias = Placed::input(device, expert_dtype, &operands.biases[1], at_down)?;
+        let placed_weights = Placed::input(device, weight_dtype, &weights, self.plan.placement)?;
         let mut experts = match packed.as_slice() {
             [gate_up, down] => moe_core::Experts::new(gate_up, down, self.activation)?,
             _ => moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?,
@@ -141,37 +166,37 @@ impl Case for Experts {
             |scratch: &mut Scratch<B>| scratch_buffers(scratch).try_for_each(|buffer| poison(device, buffer));
 
         let (output, mut scratch) = (
-            (of_out, operands.x.shape(), at_out),
-            Scratch::for_experts(device, &experts, routing.rows(), of_x)?,
+            (out_dtype, operands.x.shape(), at_out),
+            Scratch::for_experts(device, &experts, routing.rows(), x_dtype)?,
         );
         let [out] = run_twice(device, [output], |[out]| {
             soil(&mut scratch)?;
             experts_into(device, out, x.view(), &experts, placed_weights.view(), &routing, &mut scratch)
         })?;
-        operands.expect_forward((&out, of_out), None, &weights, &plan)?;
+        let projected = operands.pre_activation(&plan)?;
+        operands.expect_inference((&out, out_dtype), &projected, &weights, &plan)?;
 
         let pass = ExpertsPass::new(device, x.view(), &experts, placed_weights.view(), &routing)?;
-        let mut scratch = Scratch::for_training(device, &experts, routing.rows(), of_x)?;
-        let mut kept = Placed::output(device, of_x, &[routing.rows(), operands.gate_up.dim().1], at_kept)?;
+        let mut scratch = Scratch::for_training(device, &experts, routing.rows(), x_dtype)?;
+        let mut saved =
+            Placed::output(device, x_dtype, &[routing.rows(), operands.gate_up.dim().1], at_saved)?;
         let [out] = run_twice(device, [output], |[out]| {
             soil(&mut scratch)?;
-            pass.forward_into(out, kept.view_mut(), &mut scratch)
+            pass.forward_into(out, saved.view_mut(), &mut scratch)
         })?;
-        let pre_activation = used_rows(kept.read()?, &plan)?;
-        operands.expect_forward((&out, of_out), Some(&pre_activation), &weights, &plan)?;
+        let pre_activation = used_rows(saved.read()?, &plan)?;
+        operands.expect_training((&out, out_dtype), (&pre_activation, &projected), &weights, &plan)?;
 
-        let gradient = random.array(of_out, operands.x.dim(), 1.0);
-        let placed_gradient = Placed::input(device, of_out, &gradient, at_out)?;
-        let ([of_tokens, of_pairs], parameters) =
+        let gradient = random.array(out_dtype, operands.x.dim(), 1.0);
+        let placed_gradient = Placed::input(device, out_dtype, &gradient, at_out)?;
+        let ([grad_x, grad_weights], parameters) =
             operands.gradients(&gradient, &pre_activation, &weights, &plan)?;
-        let mut expected = vec![
-            Expected::new(Target::Input, of_tokens.values, of_tokens.errors),
-            Expected::new(Target::RoutingWeights, of_pairs.values, of_pairs.errors),
-        ];
+        let mut expected =
+            vec![Expected::new(Target::Input, grad_x), Expected::new(Target::RoutingWeights, grad_weights)];
         expected.extend(parameters.into_iter().take(if self.biased { 4 } else { 2 }).skip(packed.len()));
         self.backward.check(device, expected, |gradients| {
             soil(&mut scratch)?;
-            pass.backward_into(gradients, placed_gradient.view(), kept.view(), &mut scratch)
+            pass.backward_into(gradients, placed_gradient.view(), saved.view(), &mut scratch)
         })
     }
 }

@@ -93,8 +93,10 @@ impl Case for Integers {
                 })
         })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Integers {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (mut random, span, dtype) = (Random::new(self.seed), 1usize << self.bits, self.dtype);
         let values = Array2::from_shape_simple_fn(self.shape, || {
             round(dtype, random.below(span + span / 8) as f64 - (span / 8) as f64)
@@ -117,9 +119,7 @@ impl Case for Integers {
             })?;
         expect_equal("out", &out, &expected.mapv(|value| round(out_dtype, value as f64)))
     }
-}
 
-impl Integers {
     fn check_sort<B: Backend>(
         &self,
         device: &B,

@@ -114,8 +114,10 @@ impl Case for Layer {
             },
         )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Layer {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, problem) = (*self, self.draw()?);
         let (layer, Problem { operands, ids, weights, plan, .. }) = (self.build(device, &problem)?, &problem);
         let x = Placed::input(device, dtype, &operands.x, self.placements[0])?;
@@ -132,7 +134,8 @@ impl Case for Layer {
         expect_close("expert_weights", DType::F32, &own_weights, weights, &slack)?;
         expect_plan(device, workspace.routing(), plan)?;
         let own_weights = own_weights.into_dimensionality::<Ix2>()?;
-        operands.expect_forward((&out, dtype), None, &own_weights, plan)?;
+        let projected = operands.pre_activation(plan)?;
+        operands.expect_inference((&out, dtype), &projected, &own_weights, plan)?;
 
         let (mut tape, mut scratch) =
             (layer.tape(tokens + 3, dtype)?, layer.training_scratch(tokens + 3, dtype)?);
@@ -140,31 +143,33 @@ impl Case for Layer {
         let [out] = run_twice(device, [output], |[out]| {
             layer.forward_taped_into(out, x.view(), &mut tape, &mut scratch)
         })?;
-        let kept = used_rows(download(device, tape.pre_activation())?, plan)?;
-        operands.expect_forward((&out, dtype), Some(&kept), &own_weights, plan)?;
+        let saved = used_rows(download(device, tape.pre_activation())?, plan)?;
+        operands.expect_training((&out, dtype), (&saved, &projected), &own_weights, plan)?;
 
         let mut random = Random::new(!self.seed);
         let gradient = random.array(dtype, (tokens, hidden), 1.0);
-        let of_loss = random.array(DType::F32, (tokens, experts), f64::from(self.has_loss));
-        let expected = self.gradients(device, &problem, &tape, [&gradient, &of_loss, &kept])?;
+        let loss_gradient = random.array(DType::F32, (tokens, experts), f64::from(self.has_loss));
+        let expected = self.gradients(device, &problem, &tape, [&gradient, &loss_gradient, &saved])?;
         let gradient = Placed::input(device, dtype, &gradient, self.placements[1])?;
-        let of_loss =
-            Placed::optional(device, DType::F32, self.has_loss.then_some(&of_loss), self.placements[0])?;
+        let loss_gradient = Placed::optional(
+            device,
+            DType::F32,
+            self.has_loss.then_some(&loss_gradient),
+            self.placements[0],
+        )?;
         self.backward.check(device, expected, |gradients| {
             scratch_buffers(&mut scratch).try_for_each(|buffer| poison(device, buffer))?;
             layer.backward_into(
                 gradients,
                 gradient.view(),
-                of_loss.as_ref().map(Placed::view),
+                loss_gradient.as_ref().map(Placed::view),
                 x.view(),
                 &tape,
                 &mut scratch,
             )
         })
     }
-}
 
-impl Layer {
     fn draw(&self) -> Outcome<Problem> {
         let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, mut random) =
             (*self, Random::new(self.seed));
@@ -208,29 +213,29 @@ impl Layer {
         device: &B,
         Problem { operands, router, logits, ids, plan, .. }: &Problem,
         tape: &Tape<B>,
-        [gradient, of_loss, kept]: [&Array2<f64>; 3],
+        [gradient, loss_gradient, saved]: [&Array2<f64>; 3],
     ) -> Outcome<Vec<Expected>> {
         let [tokens, _, _, experts] = self.sizes;
         let weights = download(device, tape.routing_weights())?.into_dimensionality()?;
-        let ([of_x, of_weights], parameters) = operands.gradients(gradient, kept, &weights, plan)?;
-        let of_logits = through_top_k(&of_weights, logits, ids, self.gate)?
-            .plus(&Bounded::exact(of_loss), ids.ncols())
+        let ([grad_x, grad_weights], parameters) = operands.gradients(gradient, saved, &weights, plan)?;
+        let grad_logits = through_top_k(&grad_weights, logits, ids, self.gate)?
+            .plus(&Bounded::exact(loss_gradient), ids.ncols())
             .rounded(self.dtype);
         let through_router =
-            of_logits.times(&Bounded::exact(router), experts, |left, right| Ok(left.dot(right)))?;
+            grad_logits.times(&Bounded::exact(router), experts, |left, right| Ok(left.dot(right)))?;
         // The experts' share is stored first, and the router's added to it.
-        let of_x = of_x.rounded(self.backward.dtype).plus(&through_router, 1);
+        let grad_x = grad_x.rounded(self.backward.dtype).plus(&through_router, 1);
         let x = Bounded::exact(&operands.x);
-        let of_router = of_logits.times(&x, tokens, |left, right| Ok(left.t().dot(right)))?;
-        let of_bias = of_logits.times(&x, tokens, |left, _| Ok(left.sum_axis(Axis(0))))?;
+        let grad_router = grad_logits.times(&x, tokens, |left, right| Ok(left.t().dot(right)))?;
+        let grad_bias = grad_logits.times(&x, tokens, |left, _| Ok(left.sum_axis(Axis(0))))?;
 
         let mut expected = vec![
-            Expected::new(Target::Input, of_x.values, of_x.errors),
-            Expected::new(Target::RoutingWeights, of_weights.values, of_weights.errors),
-            Expected::new(Target::Of(Parameter::Router), of_router.values, of_router.errors),
+            Expected::new(Target::Input, grad_x),
+            Expected::new(Target::RoutingWeights, grad_weights),
+            Expected::new(Target::Of(Parameter::Router), grad_router),
         ];
         expected.extend(parameters);
-        expected.push(Expected::new(Target::Of(Parameter::RouterBias), of_bias.values, of_bias.errors));
+        expected.push(Expected::new(Target::Of(Parameter::RouterBias), grad_bias));
         expected.truncate(if self.biased { 8 } else { 5 });
         Ok(expected)
     }

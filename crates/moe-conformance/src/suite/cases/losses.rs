@@ -71,17 +71,19 @@ impl Case for Losses {
                 },
             )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Losses {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (Self { tokens, experts, gate, .. }, mut random) = (self.clone(), Random::new(self.seed));
-        let ([of_logits, of_out], [at_logits, at_out]) = (self.dtypes, self.placements);
+        let ([logits_dtype, out_dtype], [at_logits, at_out]) = (self.dtypes, self.placements);
         let mask = Array1::from_shape_simple_fn(tokens, || random.below(100) >= self.padding.unwrap_or(0));
         let nan_if_masked = mask.mapv(|counted| if counted { 1.0 } else { f64::NAN }).insert_axis(Axis(1));
-        let logits = random.array(of_logits, (tokens, experts), 1.5) * nan_if_masked;
+        let logits = random.array(logits_dtype, (tokens, experts), 1.5) * nan_if_masked;
         let ids =
             Array2::from_shape_simple_fn((tokens, gate.top_k()), || random.below(experts + 2) as i64 - 1);
 
-        let placed_logits = Placed::input(device, of_logits, &logits, at_logits)?;
+        let placed_logits = Placed::input(device, logits_dtype, &logits, at_logits)?;
         let placed_ids = Placed::input(device, self.index, &ids.mapv(|id| id as f64), at_logits)?;
         let bytes = self.padding.map(|_| mask.mapv(|counted| 3.0 * f64::from(counted)));
         let placed_mask = Placed::optional(device, DType::U8, bytes.as_ref(), at_out)?;
@@ -89,7 +91,7 @@ impl Case for Losses {
             (placed_logits.view(), placed_ids.view(), placed_mask.as_ref().map(Placed::view));
         let mut losses = RouterLosses::new(device, experts, gate)?;
         // The second run must forget the first.
-        let [gradient] = run_twice(device, [(of_out, logits.shape(), at_out)], |[out]| {
+        let [gradient] = run_twice(device, [(out_dtype, logits.shape(), at_out)], |[out]| {
             let first = if self.pooled { tokens / 3 } else { tokens };
             let mask_of = |start, length| all_mask.map(|mask| mask.narrow(0, start, length)).transpose();
             losses.measure(
@@ -116,14 +118,14 @@ impl Case for Losses {
             &expected.counts.mapv(|count| count as f64),
         )?;
         expect_equal("tokens", &download(device, losses.tokens())?, &arr1(&[counted]))?;
-        let of_token = 4.0 * FUNCTION_ERROR + sum_error(2 * experts);
+        let token_error = 4.0 * FUNCTION_ERROR + sum_error(2 * experts);
         // A logarithm's error is absolute, hence the z-loss's one.
         for (name, view, values, floor) in [
             ("probability_sums", losses.probability_sums(), expected.probability_sums, 0.0),
             ("balance_loss", losses.balance_loss(), arr1(&[expected.balance_loss]), 0.0),
             ("z_loss", losses.z_loss(), arr1(&[expected.z_loss]), 1.0),
         ] {
-            let slack = (&values + floor) * (of_token + sum_error(tokens));
+            let slack = (&values + floor) * (token_error + sum_error(tokens));
             expect_close(name, DType::F32, &download(device, view)?, &values, &slack)?;
         }
 
@@ -138,10 +140,10 @@ impl Case for Losses {
             let (own, softmax) = (alone(gate)?, alone(Gate::softmax(1))?);
             let magnitudes = own.probability_sums * (2.0 * busiest as f64 / counted)
                 + softmax.probability_sums * (softmax.z_loss.sqrt() + 1.0);
-            slack.row_mut(token).assign(&(magnitudes * of_token / counted));
+            slack.row_mut(token).assign(&(magnitudes * token_error / counted));
         }
         let values =
             expected.balance_gradient * f64::from(BALANCE_FACTOR) + expected.z_gradient * f64::from(Z_FACTOR);
-        expect_close("the logits' gradient", of_out, &gradient, &values, &slack)
+        expect_close("the logits' gradient", out_dtype, &gradient, &values, &slack)
     }
 }

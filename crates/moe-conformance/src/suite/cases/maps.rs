@@ -62,8 +62,10 @@ impl Case for Maps {
         (select(sources), prop_oneof![Plan::up_to(30, 3, 6), Plan::up_to(1500, 4, 20)], select(&FLOATS))
             .prop_map(|(source, plan, values)| Self { source, plan, values })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Maps {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let mut random = Random::new(self.plan.seed);
         let (routing, plan) = match self.source {
             Source::Mask => self.with_mask(device, &mut random)?,
@@ -76,14 +78,14 @@ impl Case for Maps {
         let (dtype, placement, top_k) = (self.values, self.plan.placement, routing.top_k());
         let weights = random.array(dtype, plan.row_of_pair().dim(), 1.0);
         let placed = Placed::input(device, dtype, &weights, placement)?;
-        let [of_rows] = run_twice(device, [(dtype, &[routing.rows()], placement)], |[out]| {
+        let [by_row] = run_twice(device, [(dtype, &[routing.rows()], placement)], |[out]| {
             gather_weights_into(device, out, placed.view(), &routing)
         })?;
         let expected = plan
             .pair_of_row()
             .iter()
             .map(|pair| pair.map_or(0.0, |pair| weights[[pair / top_k, pair % top_k]]));
-        expect_equal("gathered", &of_rows, &expected.collect::<Array1<_>>())?;
+        expect_equal("gathered", &by_row, &expected.collect::<Array1<_>>())?;
 
         let x = random.array(dtype, (routing.tokens(), 3), 1.0);
         let rows = moe_core::gather(device, Placed::input(device, dtype, &x, placement)?.view(), &routing)?;
@@ -91,18 +93,16 @@ impl Case for Maps {
 
         let values = random.array(dtype, routing.rows(), 1.0);
         let placed = Placed::input(device, dtype, &values, placement)?;
-        let [of_pairs] = run_twice(device, [(dtype, weights.shape(), placement)], |[out]| {
+        let [by_pair] = run_twice(device, [(dtype, weights.shape(), placement)], |[out]| {
             scatter_weights_into(device, out, placed.view(), &routing)
         })?;
         expect_equal(
             "scattered",
-            &of_pairs,
+            &by_pair,
             &plan.row_of_pair().mapv(|row| row.map_or(0.0, |row| values[row])),
         )
     }
-}
 
-impl Maps {
     fn place<B: Backend>(&self, device: &B, values: &[i64]) -> Outcome<Placed<B>> {
         Placed::input(
             device,

@@ -129,8 +129,10 @@ impl Case for Matmul {
                 seed,
             })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Matmul {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         match &self.rows {
             Rows::Sizes(sizes, tail) => {
                 let ranges: Vec<_> = sizes
@@ -147,9 +149,7 @@ impl Case for Matmul {
             Rows::All(rows) => self.check_groups(device, None, std::slice::from_ref(&(0..*rows)), *rows),
         }
     }
-}
 
-impl Matmul {
     fn check_groups<B: Backend>(
         &self,
         device: &B,
@@ -157,7 +157,8 @@ impl Matmul {
         ranges: &[Range<usize>],
         rows: usize,
     ) -> Outcome {
-        let ([of_x, of_weights, of_out], [at_x, at_weights, at_out]) = (self.dtypes, self.placements);
+        let ([x_dtype, weights_dtype, out_dtype], [at_x, at_weights, at_out]) =
+            (self.dtypes, self.placements);
         let plain = Self { skipped: [0; 2], mode: OutputMode::Replace, bias: None, ..self.clone() };
         let Self { skipped, mode, bias, .. } = if groups.is_some() { self } else { &plain };
         let first = skipped[0].min(ranges.len());
@@ -170,22 +171,22 @@ impl Matmul {
         let mut random = Random::new(self.seed);
         let mut is_local = Array2::from_elem((rows, 1), f64::NAN);
         ranges.iter().for_each(|range| is_local.slice_mut(s![range.clone(), ..]).fill(1.0));
-        let x = random.array(of_x, (rows, self.inputs), 1.0) * &is_local;
-        let gradient = random.array(of_out, (rows, self.outputs), 1.0) * &is_local;
-        let mut weights = random.array(of_weights, (ranges.len(), self.outputs, self.inputs), 1.0);
+        let x = random.array(x_dtype, (rows, self.inputs), 1.0) * &is_local;
+        let gradient = random.array(out_dtype, (rows, self.outputs), 1.0) * &is_local;
+        let mut weights = random.array(weights_dtype, (ranges.len(), self.outputs, self.inputs), 1.0);
         weights
             .outer_iter_mut()
             .zip(ranges)
             .filter(|(_, range)| range.is_empty())
             .for_each(|(mut matrix, _)| matrix.fill(f64::NAN));
         let biases = random.array(
-            bias.unwrap_or(of_out),
+            bias.unwrap_or(out_dtype),
             (ranges.len(), self.outputs),
             if bias.is_some() { 3.0 } else { 0.0 },
         );
-        let placed_x = Placed::input(device, of_x, &x, at_x)?;
-        let placed_gradient = Placed::input(device, of_out, &gradient, at_out)?;
-        let placed_weights = Placed::input(device, of_weights, &weights, at_weights)?;
+        let placed_x = Placed::input(device, x_dtype, &x, at_x)?;
+        let placed_gradient = Placed::input(device, out_dtype, &gradient, at_out)?;
+        let placed_weights = Placed::input(device, weights_dtype, &weights, at_weights)?;
         let placed_bias = bias.map(|dtype| Placed::input(device, dtype, &biases, at_x)).transpose()?;
 
         // `sums(false)` is the result, and `sums(true)` that on magnitudes. `written` is NaN where nothing is.
@@ -229,7 +230,7 @@ impl Matmul {
             Ok(out.into_dyn())
         };
         let with_selection_bias = placed_bias.as_ref().map_or(options, |bias| options.bias(bias.view()));
-        check("out", (of_out, at_out), self.inputs, &written, &forward, &|out| match groups {
+        check("out", (out_dtype, at_out), self.inputs, &written, &forward, &|out| match groups {
             Some(groups) => grouped_matmul_into(
                 device,
                 out,
@@ -243,7 +244,7 @@ impl Matmul {
         let Some(groups) = groups else { return Ok(()) };
 
         let backward = |magnitudes| Ok(product(&gradient, [0, 2, 1], magnitudes)?.into_dyn());
-        check("the input's gradient", (of_x, at_x), self.outputs, &written, &backward, &|out| {
+        check("the input's gradient", (x_dtype, at_x), self.outputs, &written, &backward, &|out| {
             grouped_matmul_into(
                 device,
                 out,
@@ -262,12 +263,12 @@ impl Matmul {
         };
         let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
         let everywhere = ndarray::arr0(1.0).into_dyn();
-        check("the weights' gradient", (of_weights, at_weights), longest, &everywhere, &outer, &|out| {
+        check("the weights' gradient", (weights_dtype, at_weights), longest, &everywhere, &outer, &|out| {
             weight_gradient_into(device, out, placed_gradient.view(), placed_x.view(), groups, options)
         })?;
         let columns =
             |magnitudes| Ok(reference::bias_gradient(pick(&gradient, magnitudes).view(), ranges)?.into_dyn());
-        check("the bias's gradient", (of_weights, at_x), longest, &everywhere, &columns, &|out| {
+        check("the bias's gradient", (weights_dtype, at_x), longest, &everywhere, &columns, &|out| {
             bias_gradient_into(device, out, placed_gradient.view(), groups, options)
         })
     }

@@ -68,9 +68,11 @@ impl Case for Megablox {
             },
         )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let ([rows, inputs, outputs], [of_x, of_weights, of_out]) = (self.shape, self.dtypes);
+impl Megablox {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
+        let ([rows, inputs, outputs], [x_dtype, weight_dtype, out_dtype]) = (self.shape, self.dtypes);
         let (each, mut random) = (self.groups_per_shard, Random::new(self.seed));
         let mut ends: Vec<usize> =
             (1..self.shards * each).map(|_| random.below(rows + 1)).chain([0, rows]).collect();
@@ -80,19 +82,23 @@ impl Case for Megablox {
         let groups =
             Groups::from_device_sizes(device, &Tensor::from_slice(device, &sizes, &[sizes.len()])?, rows)?;
 
-        let (x, gradient) =
-            (self.draw(&mut random, of_x, (rows, inputs)), self.draw(&mut random, of_out, (rows, outputs)));
-        let weights = self.draw(&mut random, of_weights, (ranges.len(), outputs, inputs));
+        let (x, gradient) = (
+            self.draw(&mut random, x_dtype, (rows, inputs)),
+            self.draw(&mut random, out_dtype, (rows, outputs)),
+        );
+        let weights = self.draw(&mut random, weight_dtype, (ranges.len(), outputs, inputs));
         let swapped = weights.view().permuted_axes([0, 2, 1]).as_standard_layout().into_owned();
         // Swapping an axis with itself changes nothing.
         let (stored, last_axis) = if self.transposed { (&weights, 1) } else { (&swapped, 2) };
-        let (own_x, own_gradient) =
-            (upload(device, of_x, &x, x.shape())?, upload(device, of_out, &gradient, gradient.shape())?);
-        let own_weights = upload(device, of_weights, stored, stored.shape())?;
+        let (own_x, own_gradient) = (
+            upload(device, x_dtype, &x, x.shape())?,
+            upload(device, out_dtype, &gradient, gradient.shape())?,
+        );
+        let own_weights = upload(device, weight_dtype, stored, stored.shape())?;
 
-        let mut out = Tensor::empty(device, of_out, gradient.shape())?;
-        let mut of_input = Tensor::zeros(device, of_x, x.shape())?;
-        let mut of_stored = Tensor::empty(device, of_weights, stored.shape())?;
+        let mut out = Tensor::empty(device, out_dtype, gradient.shape())?;
+        let mut grad_x = Tensor::zeros(device, x_dtype, x.shape())?;
+        let mut grad_stored = Tensor::empty(device, weight_dtype, stored.shape())?;
         for first in (0..ranges.len()).step_by(each) {
             let (shard, options) = (
                 own_weights.view().narrow(0, first, each)?.transpose(1, last_axis)?,
@@ -102,29 +108,27 @@ impl Case for Megablox {
             grouped_matmul_into(device, &mut out, &own_x, shard, &groups, options.mode(mode))?;
             grouped_matmul_into(
                 device,
-                &mut of_input,
+                &mut grad_x,
                 &own_gradient,
                 shard.transpose(1, 2)?,
                 &groups,
                 options.mode(OutputMode::Add),
             )?;
-            let of_shard = of_stored.view_mut().narrow(0, first, each)?.transpose(1, last_axis)?;
-            weight_gradient_into(device, of_shard, &own_gradient, &own_x, &groups, options)?;
+            let grad_shard = grad_stored.view_mut().narrow(0, first, each)?.transpose(1, last_axis)?;
+            weight_gradient_into(device, grad_shard, &own_gradient, &own_x, &groups, options)?;
         }
 
         self.expect("out", &download(device, &out)?, &products::grouped_matmul(&x, &weights, &ranges)?)?;
         let expected = products::grouped_matmul(&gradient, &swapped, &ranges)?;
-        self.expect("the input's gradient", &download(device, &of_input)?, &expected)?;
+        self.expect("the input's gradient", &download(device, &grad_x)?, &expected)?;
         let expected = products::weight_gradient(&gradient, &x, &ranges)?;
         self.expect(
             "the weights' gradient",
-            &download(device, of_stored.view().transpose(1, last_axis)?)?,
+            &download(device, grad_stored.view().transpose(1, last_axis)?)?,
             &expected,
         )
     }
-}
 
-impl Megablox {
     fn draw<D: Dimension>(
         &self,
         random: &mut Random,

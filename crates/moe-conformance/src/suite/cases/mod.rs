@@ -30,7 +30,7 @@ pub(super) use megablox::Megablox;
 pub(super) use packed::PackedMatmul;
 pub(super) use pair_dot::PairDot;
 pub(super) use permute::{Combine, Gather};
-pub(super) use plan::Plan;
+pub(super) use plan::{Ids, Plan};
 pub(super) use quantize::Quantize;
 pub(super) use replicate::Replicate;
 pub(super) use top_k::TopK;

@@ -6,10 +6,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::plan::{Ids, Plan};
-use crate::packed::{HostWeights, PACKINGS};
+use crate::packed::{HostWeights, packings, whole_blocks};
 use crate::random::Random;
 use crate::suite::bounded::Bounded;
-use crate::suite::compare::expect_close;
 use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
 use crate::suite::products::by_group;
@@ -32,6 +31,19 @@ pub struct PackedMatmul {
 }
 
 impl PackedMatmul {
+    fn new(packing: Packing, [rows, groups, outputs, inputs]: [usize; 4], dtype: DType) -> Self {
+        Self {
+            plan: Plan::packed(rows, 1, groups, Ids::Uniform),
+            packing,
+            rows_per_scale: 128,
+            outputs,
+            inputs,
+            is_one_hot: false,
+            dtypes: [dtype; 2],
+            placements: [Placement::Packed; 2],
+        }
+    }
+
     fn expected(&self, x: &Array2<f64>, weights: &Array3<f64>, groups: &[Range<usize>]) -> Outcome<Bounded> {
         let weights = Bounded::exact(weights).rounded(DType::F32).rounded(self.dtypes[0]);
         let terms = if self.is_one_hot { 1 } else { x.ncols() };
@@ -43,42 +55,31 @@ impl Case for PackedMatmul {
     const OP: &'static str = "packed";
 
     fn examples() -> Vec<(&'static str, Self)> {
-        let case = |packing, [rows, groups, outputs, inputs]: [usize; 4], dtype| Self {
-            plan: Plan::packed(rows, 1, groups, Ids::Uniform),
-            packing,
-            rows_per_scale: 128,
-            outputs,
-            inputs,
-            is_one_hot: false,
-            dtypes: [dtype; 2],
-            placements: [Placement::Packed; 2],
+        vec![
+            ("fp8_partial_blocks", Self::new(Packing::Fp8, [70, 3, 192, 192], DType::BF16)),
+            ("fp8_odd_width", Self::new(Packing::Fp8, [20, 2, 131, 137], DType::F32)),
+            ("no_inputs", Self::new(Packing::Q4K, [5, 2, 8, 0], DType::BF16)),
+            ("no_outputs", Self::new(Packing::Q8_0, [5, 2, 0, 64], DType::BF16)),
+        ]
+    }
+
+    fn grid() -> Vec<(String, Self)> {
+        let cases = |(packing, dtype)| {
+            [
+                (
+                    "each_weight",
+                    Self { is_one_hot: true, ..Self::new(packing, [512, 128, 12, 512], DType::F32) },
+                ),
+                ("decoding", Self::new(packing, [40, 9, 200, 1280], DType::BF16)),
+                ("long_groups", Self::new(packing, [2200, 3, 260, 256], dtype)),
+            ]
+            .map(|(name, case)| (format!("{packing}_{name}"), case))
         };
-        let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
-        let mut examples = vec![
-            ("fp8_partial_blocks", case(Packing::Fp8, [70, 3, 192, 192], bf16)),
-            ("fp8_odd_width", case(Packing::Fp8, [20, 2, 131, 137], f32)),
-            ("no_inputs", case(Packing::Q4K, [5, 2, 8, 0], bf16)),
-            ("no_outputs", case(Packing::Q8_0, [5, 2, 0, 64], bf16)),
-        ];
-        let names = [
-            ["fp8_each_weight", "fp8_decoding", "fp8_long_groups"],
-            ["mxfp4_each_weight", "mxfp4_decoding", "mxfp4_long_groups"],
-            ["q8_0_each_weight", "q8_0_decoding", "q8_0_long_groups"],
-            ["q4_k_each_weight", "q4_k_decoding", "q4_k_long_groups"],
-            ["q6_k_each_weight", "q6_k_decoding", "q6_k_long_groups"],
-        ];
-        for ([each, decoding, long], (packing, dtype)) in
-            names.into_iter().zip(PACKINGS.into_iter().zip([bf16, f16].repeat(3)))
-        {
-            examples.push((each, Self { is_one_hot: true, ..case(packing, [512, 128, 12, 512], f32) }));
-            examples.push((decoding, case(packing, [40, 9, 200, 1280], bf16)));
-            examples.push((long, case(packing, [2200, 3, 260, 256], dtype)));
-        }
-        examples
+        packings().zip([DType::BF16, DType::F16].into_iter().cycle()).flat_map(cases).collect()
     }
 
     fn strategy() -> impl Strategy<Value = Self> {
-        let format = (select(&PACKINGS), select(&[1, 128]), any::<bool>());
+        let format = (select(Vec::from_iter(packings())), select(&[1, 128]), any::<bool>());
         (
             Plan::up_to(120, 1, 6),
             format,
@@ -88,18 +89,16 @@ impl Case for PackedMatmul {
         )
             .prop_map(
                 |(plan, (packing, rows_per_scale, is_one_hot), [outputs, inputs], dtypes, placements)| {
-                    let inputs = if packing == Packing::Fp8 {
-                        inputs
-                    } else {
-                        inputs.next_multiple_of(packing.block())
-                    };
+                    let inputs = whole_blocks(packing, inputs);
                     Self { plan, packing, rows_per_scale, outputs, inputs, is_one_hot, dtypes, placements }
                 },
             )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let ((routing, plan), [of_x, of_out]) = (self.plan.build(device)?, self.dtypes);
+impl PackedMatmul {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
+        let ((routing, plan), [x_dtype, out_dtype]) = (self.plan.build(device)?, self.dtypes);
         let shape = [self.plan.experts, self.outputs, self.inputs];
         let host = HostWeights::random(self.packing, shape, self.rows_per_scale, 0.1, self.plan.seed >> 40)?;
         let (owned, mut values, mut random) =
@@ -113,11 +112,11 @@ impl Case for PackedMatmul {
                 true => Array2::from_shape_fn((routing.rows(), inputs), |(row, input)| {
                     f64::from(row % inputs == input)
                 }),
-                false => random.array(of_x, (routing.rows(), inputs), 1.0),
+                false => random.array(x_dtype, (routing.rows(), inputs), 1.0),
             };
-            let placed = Placed::input(device, of_x, &x, self.placements[0])?;
+            let placed = Placed::input(device, x_dtype, &x, self.placements[0])?;
             let [out] =
-                run_twice(device, [(of_out, &[routing.rows(), outputs], self.placements[1])], |[out]| {
+                run_twice(device, [(out_dtype, &[routing.rows(), outputs], self.placements[1])], |[out]| {
                     grouped_matmul_into(
                         device,
                         out,
@@ -127,8 +126,7 @@ impl Case for PackedMatmul {
                         MatmulOptions::new(),
                     )
                 })?;
-            let sums = self.expected(&x, &values, plan.groups())?;
-            expect_close(name, of_out, &out, &sums.values, &sums.errors)?;
+            self.expected(&x, &values, plan.groups())?.expect(name, out_dtype, &out)?;
             (packed, values) = (packed.transpose(), values.permuted_axes([0, 2, 1]));
         }
         Ok(())

@@ -88,8 +88,10 @@ impl Case for PairDot {
                 weights,
             })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl PairDot {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (routing, plan) = self.plan.build(device)?;
         let mut random = Random::new(self.plan.seed);
         let mut input = |index: usize, is_used: &[bool]| -> Outcome<Input<B>> {

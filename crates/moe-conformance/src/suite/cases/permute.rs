@@ -109,8 +109,10 @@ impl Case for Gather {
         });
         prop_oneof![4 => Permute::strategy(), 1 => integers].prop_map(Self)
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Gather {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let Self(case) = self;
         let (routing, plan) = case.plan.build(device)?;
         let (weights, placed) = case.weights(device, &plan)?;
@@ -144,8 +146,10 @@ impl Case for Combine {
     fn strategy() -> impl Strategy<Value = Self> {
         Permute::strategy().prop_map(Self)
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Combine {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let Self(case) = self;
         let (routing, plan) = case.plan.build(device)?;
         let (weights, placed) = case.weights(device, &plan)?;

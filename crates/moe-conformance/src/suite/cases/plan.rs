@@ -125,8 +125,10 @@ impl Case for Plan {
     fn strategy() -> impl Strategy<Value = Self> {
         prop_oneof![Self::up_to(100, 4, 10), Self::up_to(3000, 9, 600)]
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Plan {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (mut routing, expected) = self.build(device)?;
         expect_plan(device, &routing, &expected)?;
         // Planning again, with fewer tokens and then the first ones, must leave nothing stale.

@@ -62,8 +62,10 @@ impl Case for Quantize {
                 placements,
             })
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Quantize {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (mut random, [dtype, fp8]) = (Random::new(self.plan.seed), self.dtypes);
         let mut x = random.array(dtype, (self.plan.tokens, self.hidden), 1.0);
         for mut row in x.rows_mut() {

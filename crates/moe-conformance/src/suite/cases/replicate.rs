@@ -80,8 +80,10 @@ impl Case for Replicate {
             |(source, batch, dtypes, placements, seed)| Self { source, batch, dtypes, placements, seed },
         )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl Replicate {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let mut random = Random::new(self.seed);
         match self.source {
             Source::Counted(tokens, count) => {
@@ -126,35 +128,33 @@ impl Case for Replicate {
             }
         }
     }
-}
 
-impl Replicate {
     fn check_groups<B: Backend>(&self, device: &B, groups: &Groups<B>, ranges: &[Range<usize>]) -> Outcome {
         expect_groups(device, groups, ranges)?;
-        let (mut random, [of_values, of_sums], [first, second]) =
+        let (mut random, [value_dtype, sum_dtype], [first, second]) =
             (Random::new(!self.seed), self.dtypes, self.placements);
-        let x = random.array(of_values, (self.batch, ranges.len()), 1.0);
+        let x = random.array(value_dtype, (self.batch, ranges.len()), 1.0);
         let (placed, spread) = (
-            Placed::input(device, of_values, &x, first)?,
+            Placed::input(device, value_dtype, &x, first)?,
             reference::replicate(x.view(), ranges, groups.rows())?,
         );
-        let [out] = run_twice(device, [(of_values, spread.shape(), second)], |[out]| {
+        let [out] = run_twice(device, [(value_dtype, spread.shape(), second)], |[out]| {
             replicate_into(device, out, placed.view(), groups)
         })?;
         expect_equal("out", &out, &spread)?;
 
         // Equal values lose the most in a running sum, and random ones show a sum over the wrong columns.
         let inside = reference::replicate(x.mapv(|_| 1.0).view(), ranges, groups.rows())?;
-        for gradient in [spread, random.array(of_values, inside.dim(), 1.0) / &inside] {
-            let placed = Placed::input(device, of_values, &gradient, second)?;
-            let [sums] = run_twice(device, [(of_sums, x.shape(), first)], |[out]| {
+        for gradient in [spread, random.array(value_dtype, inside.dim(), 1.0) / &inside] {
+            let placed = Placed::input(device, value_dtype, &gradient, second)?;
+            let [sums] = run_twice(device, [(sum_dtype, x.shape(), first)], |[out]| {
                 replicate_backward_into(device, out, placed.view(), groups)
             })?;
             let slack =
                 reference::replicate_backward(gradient.abs().view(), ranges)? * sum_error(groups.rows());
             expect_close(
                 "sums",
-                of_sums,
+                sum_dtype,
                 &sums,
                 &reference::replicate_backward(gradient.view(), ranges)?,
                 &slack,

@@ -78,8 +78,10 @@ impl Case for TopK {
                 },
             )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
+impl TopK {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
         let (mut random, rule) = (Random::new(self.seed), self.gate.rule(self.experts)?);
         let mut logits = random.array(self.dtype, (self.tokens, self.experts), 1.5);
         if self.hostile {
@@ -91,11 +93,11 @@ impl Case for TopK {
         }
         let bias = self.biased.then(|| random.array(DType::F32, self.experts, 0.2));
 
-        let [of_logits, of_ids, of_weights] = self.placements;
-        let placed_logits = Placed::input(device, self.dtype, &logits, of_logits)?;
-        let placed_bias = Placed::optional(device, DType::F32, bias.as_ref(), of_logits)?;
+        let [at_logits, at_ids, at_weights] = self.placements;
+        let placed_logits = Placed::input(device, self.dtype, &logits, at_logits)?;
+        let placed_bias = Placed::optional(device, DType::F32, bias.as_ref(), at_logits)?;
         let shape = [self.tokens, rule.top_k];
-        let outputs = [(DType::I32, &shape[..], of_ids), (DType::F32, &shape[..], of_weights)];
+        let outputs = [(DType::I32, &shape[..], at_ids), (DType::F32, &shape[..], at_weights)];
         let [ids, weights] = run_twice(device, outputs, |[ids, weights]| {
             let gate: BiasedGate<'_, B> = placed_bias
                 .as_ref()
@@ -113,9 +115,7 @@ impl Case for TopK {
             expected_weights.mapv(|weight| weight.abs() * (2.0 * FUNCTION_ERROR + sum_error(self.experts)));
         expect_close("weights", DType::F32, &weights, &expected_weights, &slack)
     }
-}
 
-impl TopK {
     /// Sums of scores are rounded, so a near tie may go either way. A token's choice stands if the reference
     /// makes it too, once the chosen experts are favoured by a few f32 steps.
     fn excuse_near_ties(

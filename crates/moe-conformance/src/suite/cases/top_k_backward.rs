@@ -33,22 +33,24 @@ pub fn through_top_k(
     let backward =
         |gradient: &Array2<f64>| reference::top_k_backward(gradient.view(), logits.view(), ids.view(), gate);
     let relative = 4.0 * FUNCTION_ERROR + sum_error(2 * logits.ncols());
-    let doubts = gradient.magnitudes() * relative + &gradient.errors;
-    let mut errors = Array2::zeros(logits.dim());
-    for choice in 0..ids.ncols() {
-        errors +=
-            &backward(&Array2::from_shape_fn(ids.dim(), |pair| doubts[pair] * f64::from(pair.1 == choice)))?
-                .abs();
-    }
-    // At a chosen expert, terms as large as the gradients cancel.
-    let cancelled =
-        gradient.magnitudes().sum_axis(Axis(1)) * relative * f64::from(gate.rule(logits.ncols())?.scale);
-    for ((token, _), &id) in ids.indexed_iter() {
-        if let Some(error) = errors.get_mut([token, id as usize]) {
-            *error += cancelled[token];
+    let through_each_choice = |doubts: Array2<f64>, power: i32| {
+        let mut sums = Array2::zeros(logits.dim());
+        for choice in 0..ids.ncols() {
+            let alone = Array2::from_shape_fn(ids.dim(), |pair| doubts[pair] * f64::from(pair.1 == choice));
+            sums += &backward(&alone)?.abs().powi(power);
         }
+        Outcome::Ok(sums)
+    };
+    let own = gradient.magnitudes() * relative;
+    let mut errors = through_each_choice(&own + &gradient.errors, 1)?;
+    let mut squares = through_each_choice(&own + gradient.squares.sqrt(), 2)?;
+    // At a chosen expert, terms as large as the gradients cancel.
+    let cancelled = own.sum_axis(Axis(1)) * f64::from(gate.rule(logits.ncols())?.scale);
+    for ((token, _), &id) in ids.indexed_iter().filter(|&(_, &id)| (id as usize) < logits.ncols()) {
+        errors[[token, id as usize]] += cancelled[token];
+        squares[[token, id as usize]] += cancelled[token].powi(2);
     }
-    Ok(Bounded { values: backward(&gradient.values)?, errors })
+    Ok(Bounded { values: backward(&gradient.values)?, errors, squares })
 }
 
 impl Case for TopKBackward {
@@ -96,12 +98,14 @@ impl Case for TopKBackward {
                 },
             )
     }
+}
 
-    fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let ([of_logits, of_gradient, of_out], [at_logits, at_gradient, at_out]) =
+impl TopKBackward {
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
+        let ([logits_dtype, gradient_dtype, out_dtype], [at_logits, at_gradient, at_out]) =
             (self.dtypes, self.placements);
         let mut random = Random::new(self.seed);
-        let mut logits = random.array(of_logits, (self.tokens, self.experts), 1.5);
+        let mut logits = random.array(logits_dtype, (self.tokens, self.experts), 1.5);
         let mut ids = reference::top_k(logits.view(), self.gate, None)?.0;
         let spoiled = usize::from(self.hostile).min(self.tokens);
         if self.hostile {
@@ -110,12 +114,12 @@ impl Case for TopKBackward {
             logits.iter_mut().filter(|_| random.below(4) == 0).for_each(|logit| *logit = f64::NEG_INFINITY);
             logits.iter_mut().take(self.experts).for_each(|logit| *logit = f64::NAN);
         }
-        let gradient = random.array(of_gradient, ids.dim(), 1.0);
+        let gradient = random.array(gradient_dtype, ids.dim(), 1.0);
 
-        let placed_logits = Placed::input(device, of_logits, &logits, at_logits)?;
+        let placed_logits = Placed::input(device, logits_dtype, &logits, at_logits)?;
         let placed_ids = Placed::input(device, DType::I32, &ids.mapv(|id| id as f64), at_logits)?;
-        let placed_gradient = Placed::input(device, of_gradient, &gradient, at_gradient)?;
-        let [out] = run_twice(device, [(of_out, logits.shape(), at_out)], |[out]| {
+        let placed_gradient = Placed::input(device, gradient_dtype, &gradient, at_gradient)?;
+        let [out] = run_twice(device, [(out_dtype, logits.shape(), at_out)], |[out]| {
             top_k_backward_into(
                 device,
                 out,
@@ -125,12 +129,13 @@ impl Case for TopKBackward {
                 self.gate,
             )
         })?;
-        let Bounded { values, errors } = through_top_k(&Bounded::exact(&gradient), &logits, &ids, self.gate)?;
-        // A token of NaN may get any gradient, but must not touch another's.
+        let Bounded { values, errors, .. } =
+            through_top_k(&Bounded::exact(&gradient), &logits, &ids, self.gate)?;
+        // The token of NaN must not touch another's gradient. Its own is checked in `non_finite`.
         let others = |matrix: Array2<f64>| matrix.slice_move(ndarray::s![spoiled.., ..]);
         expect_close(
             "out",
-            of_out,
+            out_dtype,
             &others(out.into_dimensionality::<Ix2>()?).into_dyn(),
             &others(values),
             &others(errors),

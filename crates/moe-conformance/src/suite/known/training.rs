@@ -27,11 +27,11 @@ fn gradients_of_tail_rows<B: Backend>(device: &B) -> Outcome {
     let (x, ones) = (matrix(device, F32, 4, &[1.0, 2.0, 3.0, 4.0])?, matrix(device, F32, 4, &[1.0; 4])?);
     let (weights, groups) =
         (upload(device, F32, &[10.0, 100.0], &[2, 1, 1])?, Groups::from_sizes(device, &[1, 1], 4)?);
-    let of_x = moe_core::grouped_matmul(device, &ones, weights.view().transpose(1, 2)?, &groups)?;
-    expect(device, &of_x, &[10.0, 100.0, 0.0, 0.0])?;
-    let mut of_weights = upload(device, F32, &[f64::NAN; 2], &[2, 1, 1])?;
-    moe_core::weight_gradient_into(device, &mut of_weights, &ones, &x, &groups, MatmulOptions::new())?;
-    expect(device, &of_weights, &[1.0, 2.0])
+    let grad_x = moe_core::grouped_matmul(device, &ones, weights.view().transpose(1, 2)?, &groups)?;
+    expect(device, &grad_x, &[10.0, 100.0, 0.0, 0.0])?;
+    let mut grad_weights = upload(device, F32, &[f64::NAN; 2], &[2, 1, 1])?;
+    moe_core::weight_gradient_into(device, &mut grad_weights, &ones, &x, &groups, MatmulOptions::new())?;
+    expect(device, &grad_weights, &[1.0, 2.0])
 }
 
 fn tanh_gelu_overflow<B: Backend>(device: &B) -> Outcome {

@@ -1,12 +1,11 @@
 //! The single ops. `T`, `K`, `E` and `R` are the routing's tokens, choices, experts and rows, and `O` is one.
 
 use moe_core::*;
-use moe_sparse::SparseBackend;
 
 use super::{ANY, F32, FLOAT, I32, INDEX, INTEGER, Trial, U8, WIDE};
 use crate::suite::Outcome;
 
-impl<B: SparseBackend> Trial<'_, B> {
+impl<B: Backend> Trial<'_, B> {
     /// Some of its pairs are dropped.
     pub(super) fn routing(&mut self) -> Result<Routing<B>> {
         let [tokens, top_k, experts] = self.sizes_of("TKE");
@@ -19,7 +18,7 @@ impl<B: SparseBackend> Trial<'_, B> {
     }
 }
 
-pub fn routing<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn routing<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, [top_k, experts, rows]) = (trial.device, trial.sizes_of("KER"));
     let (gate, spec) = (Gate::softmax(top_k), RoutingSpec::new(experts));
     trial.set('C', experts);
@@ -84,7 +83,7 @@ pub fn routing<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
     })
 }
 
-pub fn integers<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn integers<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, routing, any) = (trial.device, trial.routing()?, [(INTEGER, "ab")]);
     trial.op("sort", [], [(INTEGER, "a")], |[], [keys]| sort(device, keys, None).map(drop))?;
     let mut scratch = Scratch::for_sort(device, 64, DType::I64)?;
@@ -116,7 +115,7 @@ pub fn integers<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
     })
 }
 
-pub fn permute<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn permute<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, routing) = (trial.device, &trial.routing()?);
     let (tokens, rows, weights) = ((FLOAT, "TH"), (FLOAT, "RH"), (WIDE, "TK"));
     trial.op("convert", [], [(FLOAT, "ab")], |[], [x]| convert(device, x, DType::F32).map(drop))?;
@@ -157,8 +156,8 @@ pub fn permute<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
         "combine_backward_into",
         [rows, weights],
         inputs,
-        |[of_rows, of_weights], [gradient, rows, weights]| {
-            combine_backward_into(device, of_rows, of_weights, gradient, rows, weights, routing)
+        |[grad_rows, grad_weights], [gradient, rows, weights]| {
+            combine_backward_into(device, grad_rows, grad_weights, gradient, rows, weights, routing)
         },
     )?;
 
@@ -172,7 +171,7 @@ pub fn permute<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
     })
 }
 
-pub fn matmul<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn matmul<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, routing, gated) = (trial.device, trial.routing()?, Activation::SwiGlu);
     let (groups, x, y, weights, bias) =
         (routing.groups(), (WIDE, "RA"), (WIDE, "RB"), (WIDE, "EBA"), (WIDE, "EB"));

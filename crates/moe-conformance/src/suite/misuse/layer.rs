@@ -1,7 +1,6 @@
 //! The experts and the layer. `J` is `2I`, and `W` the layer's hidden size.
 
 use moe_core::*;
-use moe_sparse::SparseBackend;
 
 use super::{Argument, F32, Trial, WIDE};
 use crate::suite::Outcome;
@@ -10,9 +9,9 @@ const TOKENS: Argument = (WIDE, "TH");
 const WEIGHTS: Argument = (WIDE, "TK");
 const GATE_UP: Argument = (WIDE, "EJH");
 const DOWN: Argument = (WIDE, "EHI");
-const KEPT: Argument = (F32, "RJ");
+const SAVED: Argument = (F32, "RJ");
 
-pub fn experts<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn experts<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, routing, gated) = (trial.device, &trial.routing()?, Activation::SwiGlu);
     let inputs = [TOKENS, WEIGHTS, GATE_UP, DOWN, (WIDE, "EJ"), (WIDE, "EH")];
     trial.op("experts", [], inputs, |[], [x, weights, gate_up, down, first, second]| {
@@ -26,26 +25,26 @@ pub fn experts<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
         let all = Experts::new(gate_up, down, gated)?;
         experts_into(device, out, x, &all, weights, routing, &mut scratch(&all)?)
     })?;
-    trial.op("forward_into", [TOKENS, KEPT], inputs, |[out, kept], [x, weights, gate_up, down]| {
+    trial.op("forward_into", [TOKENS, SAVED], inputs, |[out, saved], [x, weights, gate_up, down]| {
         let all = Experts::new(gate_up, down, gated)?;
-        ExpertsPass::new(device, x, &all, weights, routing)?.forward_into(out, kept, &mut scratch(&all)?)
+        ExpertsPass::new(device, x, &all, weights, routing)?.forward_into(out, saved, &mut scratch(&all)?)
     })?;
-    let more = [TOKENS, WEIGHTS, GATE_UP, DOWN, TOKENS, KEPT];
-    trial.op("backward_into", inputs, more, |[of_x, of_weights, of_gate_up, of_down], inputs| {
-        let [x, weights, gate_up, down, gradient, kept] = inputs;
+    let more = [TOKENS, WEIGHTS, GATE_UP, DOWN, TOKENS, SAVED];
+    trial.op("backward_into", inputs, more, |[grad_x, grad_weights, grad_gate_up, grad_down], inputs| {
+        let [x, weights, gate_up, down, gradient, saved] = inputs;
         let all = Experts::new(gate_up, down, gated)?;
-        let wanted = Gradients::new().input(of_x).routing_weights(of_weights);
-        let wanted = wanted.parameter(Parameter::GateUp, of_gate_up).parameter(Parameter::Down, of_down);
+        let wanted = Gradients::new().input(grad_x).routing_weights(grad_weights);
+        let wanted = wanted.parameter(Parameter::GateUp, grad_gate_up).parameter(Parameter::Down, grad_down);
         ExpertsPass::new(device, x, &all, weights, routing)?.backward_into(
             wanted,
             gradient,
-            kept,
+            saved,
             &mut scratch(&all)?,
         )
     })
 }
 
-pub fn layer<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
+pub fn layer<B: Backend>(trial: &mut Trial<'_, B>) -> Outcome {
     let (device, [tokens, top_k], f32) = (trial.device, trial.sizes_of("TK"), DType::F32);
     let zeros = |axes| Tensor::zeros(device, f32, &trial.shape(axes));
     let (router, gate_up, down, right) = (zeros("EW")?, zeros("EJW")?, zeros("EWI")?, zeros("TW")?);
@@ -64,11 +63,16 @@ pub fn layer<B: SparseBackend>(trial: &mut Trial<'_, B>) -> Outcome {
     trial
         .op("backward", [], [like_x, x], |[], [gradient, x]| layer.backward(gradient, x, &tape).map(drop))?;
     let (outputs, inputs) = ([like_x, (WIDE, "EW"), (WIDE, "EWI")], [like_x, (WIDE, "TE"), x]);
-    trial.op("backward_into", outputs, inputs, |[of_x, of_router, of_down], [gradient, of_logits, x]| {
-        let wanted = Gradients::new()
-            .input(of_x)
-            .parameter(Parameter::Router, of_router)
-            .parameter(Parameter::Down, of_down);
-        layer.backward_into(wanted, gradient, Some(of_logits), x, &tape, &mut scratch)
-    })
+    trial.op(
+        "backward_into",
+        outputs,
+        inputs,
+        |[grad_x, grad_router, grad_down], [gradient, grad_logits, x]| {
+            let wanted = Gradients::new()
+                .input(grad_x)
+                .parameter(Parameter::Router, grad_router)
+                .parameter(Parameter::Down, grad_down);
+            layer.backward_into(wanted, gradient, Some(grad_logits), x, &tape, &mut scratch)
+        },
+    )
 }

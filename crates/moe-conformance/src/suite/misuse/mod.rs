@@ -7,7 +7,8 @@ mod dense;
 mod layer;
 mod sparse;
 
-use moe_core::{DType, ErrorKind, Result, View, ViewMut};
+use moe_core::internal::ElementType;
+use moe_core::{Backend, DType, ErrorKind, Result, View, ViewMut};
 use moe_sparse::SparseBackend;
 use ndarray::ArrayD;
 
@@ -16,10 +17,7 @@ use super::placed::{Placed, Placement, into_array};
 use super::{Outcome, Scenario, setting};
 use crate::random::Random;
 
-const ANY: &[DType] = {
-    use DType::*;
-    &[F32, F16, BF16, F8E4M3, F8E5M2, U8, I16, I32, I64]
-};
+const ANY: &[DType] = ElementType::ALL;
 const FLOAT: &[DType] = &FLOATS;
 const WIDE: &[DType] = &WIDE_FLOATS;
 const INDEX: &[DType] = &[DType::I32, DType::I64];
@@ -37,7 +35,7 @@ const ROUNDS: u64 = 2;
 /// A capital's extent is tied to another argument's or to the metadata. Any extent will do for a small letter.
 type Argument = (&'static [DType], &'static str);
 
-pub fn all<B: SparseBackend>() -> Vec<Scenario<B>> {
+pub fn all<B: Backend>() -> Vec<Scenario<B>> {
     vec![
         ("routing", |device| rounds(device, dense::routing)),
         ("integers", |device| rounds(device, dense::integers)),
@@ -45,12 +43,17 @@ pub fn all<B: SparseBackend>() -> Vec<Scenario<B>> {
         ("matmul", |device| rounds(device, dense::matmul)),
         ("experts", |device| rounds(device, layer::experts)),
         ("layer", |device| rounds(device, layer::layer)),
+    ]
+}
+
+pub fn sparse_ops<B: SparseBackend>() -> Vec<Scenario<B>> {
+    vec![
         ("sparse", |device| rounds(device, sparse::ops)),
         ("sparse_attention", |device| rounds(device, sparse::attention)),
     ]
 }
 
-fn rounds<B: SparseBackend>(device: &B, ops: fn(&mut Trial<'_, B>) -> Outcome) -> Outcome {
+fn rounds<B: Backend>(device: &B, ops: fn(&mut Trial<'_, B>) -> Outcome) -> Outcome {
     let seed = u64::from(setting("MOEKIT_SEED", 0)?);
     (0..ROUNDS).try_for_each(|round| ops(&mut Trial::new(device, seed * ROUNDS + round)))
 }
@@ -73,7 +76,7 @@ struct Operand {
     is_repeated: bool,
 }
 
-impl<'a, B: SparseBackend> Trial<'a, B> {
+impl<'a, B: Backend> Trial<'a, B> {
     fn new(device: &'a B, seed: u64) -> Self {
         let mut random = Random::new(seed);
         // No axis is 1, since that would broadcast where others are wrong.
@@ -192,13 +195,14 @@ impl<'a, B: SparseBackend> Trial<'a, B> {
         outputs: usize,
         call: &mut Call<'_, B>,
     ) -> Outcome<(Result<()>, Vec<Placed<B>>)> {
-        let (of_outputs, of_inputs) = operands.split_at(outputs);
+        let (output_operands, input_operands) = operands.split_at(outputs);
         let output =
             |operand: &Operand| Placed::output(self.device, operand.dtype, &operand.shape, Placement::Packed);
-        let mut outputs = of_outputs.iter().map(output).collect::<Outcome<Vec<_>>>()?;
-        let inputs = of_inputs.iter().map(|operand| self.garbage(operand)).collect::<Outcome<Vec<_>>>()?;
+        let mut outputs = output_operands.iter().map(output).collect::<Outcome<Vec<_>>>()?;
+        let inputs =
+            input_operands.iter().map(|operand| self.garbage(operand)).collect::<Outcome<Vec<_>>>()?;
         let views =
-            inputs.iter().zip(of_inputs).map(|(input, operand)| input.view().broadcast(&operand.shape));
+            inputs.iter().zip(input_operands).map(|(input, operand)| input.view().broadcast(&operand.shape));
         let result = call(outputs.iter_mut().map(Placed::view_mut).collect(), views.collect::<Result<_>>()?);
         Ok((result, outputs))
     }

@@ -294,7 +294,8 @@ fn bad_layer<B: Backend>(device: &B) -> Outcome {
     expect_refusal(layer(&[4, 5], 5), "chooses 5 of 4")?;
     let (layer, other, x) = (layer(&[4, 5], 2)?, layer(&[4, 5], 1)?, zeros(&[2, 4, 5])?);
     expect_refusal(layer.forward(&zeros(&[8, 4])?), "expected [..., hidden = 5]")?;
-    expect_refusal(layer.forward(x.view().narrow(1, 0, 3)?), "not evenly spaced")?;
+    let (uneven, mut workspace) = (x.view().narrow(1, 0, 3)?, layer.workspace(6, F32)?);
+    expect_refusal(layer.forward_into(&mut zeros(&[2, 3, 5])?, uneven, &mut workspace), "not evenly spaced")?;
     expect_refusal(layer.workspace(usize::MAX, F32), "above the limit")?;
     let workspaces = [
         (layer.workspace(7, F32)?, "is for 7"),

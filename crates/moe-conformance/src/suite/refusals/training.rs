@@ -137,9 +137,9 @@ fn bad_layer_backward<B: Backend>(device: &B) -> Outcome {
         (&x, None, &layer.tape(8, F32)?, "`tape` holds a forward pass of 0"),
         (&x, None, &build(1)?.forward_taped(&x)?.1, "top_k: 1"),
     ];
-    for (gradient, of_logits, tape, words) in cases {
+    for (gradient, grad_logits, tape, words) in cases {
         refuses(device, &[8, 5], words, |out| {
-            layer.backward_into(Gradients::new().input(out), gradient, of_logits, &x, tape, &mut scratch)
+            layer.backward_into(Gradients::new().input(out), gradient, grad_logits, &x, tape, &mut scratch)
         })?;
     }
     refuses(device, &[8, 5], "`scratch`", |out| {

@@ -62,8 +62,10 @@ impl Case for Attention {
             },
         )
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl Attention {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let (attention, oracle) = self.build(device)?;
         let (dtype, mut random) = (self.dtype, Random::new(self.length as u64));
         let dense = [0, 0, 1, 1].map(|kind| oracle.random_dense(&mut random, dtype, 0, self.widths[kind]));
@@ -83,19 +85,17 @@ impl Case for Attention {
         oracle.product(&shares, values)?.check("output", dtype, &download(device, &output)?)?;
 
         let all = attention.backward(views[3], views[0], views[1], views[2], &probabilities)?;
-        let mut of_scores =
+        let mut grad_scores =
             oracle.softmax_backward(&oracle.sampled(gradient, values)?, &shares.values, scale)?;
-        of_scores.slack.zip_mut_with(&of_scores.values, |slack, value| {
+        grad_scores.slack.zip_mut_with(&grad_scores.values, |slack, value| {
             *slack += rounding_error(dtype, value.abs() + *slack)
         });
         let transposed = oracle.transposed_if(true);
-        oracle.product(&of_scores, keys)?.check("queries", dtype, &download(device, &all.queries)?)?;
-        transposed.product(&of_scores, queries)?.check("keys", dtype, &download(device, &all.keys)?)?;
+        oracle.product(&grad_scores, keys)?.check("queries", dtype, &download(device, &all.queries)?)?;
+        transposed.product(&grad_scores, queries)?.check("keys", dtype, &download(device, &all.keys)?)?;
         transposed.product(&shares, gradient)?.check("values", dtype, &download(device, &all.values)?)
     }
-}
 
-impl Attention {
     fn sees(&self, query: usize, key: usize) -> bool {
         let is_near = self.reach.is_none_or(|reach| query.abs_diff(key) <= reach);
         (is_near || self.global.contains(&query) || self.global.contains(&key))

@@ -59,8 +59,10 @@ impl Case for DenseMask {
             },
         )
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl DenseMask {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let (Self { dtypes, placements, .. }, mut random) = (*self, Random::new(self.inputs as u64));
         let (oracle, is_boolean) = (self.full.build(device)?.1, self.mask == DType::U8);
         let [left, right] =
@@ -108,9 +110,9 @@ impl Case for DenseMask {
             *gradient = if is_hidden(mask) { f64::NAN } else { *gradient }
         });
         let placed = oracle.place_dense(device, dtypes[2], &gradient, placements[2])?;
-        let (of_a, of_b) = dense_masked_matmul_backward(device, placed.view(), a, b, placed_mask.view())?;
-        oracle.product(&kept, &right)?.check("the gradient of a", dtypes[0], &download(device, &of_a)?)?;
+        let (grad_a, grad_b) = dense_masked_matmul_backward(device, placed.view(), a, b, placed_mask.view())?;
+        oracle.product(&kept, &right)?.check("the gradient of a", dtypes[0], &download(device, &grad_a)?)?;
         let expected = oracle.transposed_if(true).product(&kept, &left)?;
-        expected.check("the gradient of b", dtypes[1], &download(device, turned(of_b.view())?)?)
+        expected.check("the gradient of b", dtypes[1], &download(device, turned(grad_b.view())?)?)
     }
 }

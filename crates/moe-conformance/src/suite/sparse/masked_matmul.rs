@@ -59,8 +59,10 @@ impl Case for MaskedMatmul {
             },
         )
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl MaskedMatmul {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let (Self { dtypes, placements, capped, .. }, mut random) =
             (*self, Random::new(self.sparsity.seed ^ 2));
         let (pattern, oracle) = self.sparsity.build(device)?;
@@ -82,14 +84,15 @@ impl Case for MaskedMatmul {
 
         let gradient = oracle.random_values(&mut random, dtypes[2], 1.0);
         let placed = oracle.place_values(device, dtypes[2], &gradient, placements[2])?;
-        let (of_a, of_b) = masked_matmul_backward(device, SparseView::new(&pattern, placed.view())?, a, b)?;
+        let (grad_a, grad_b) =
+            masked_matmul_backward(device, SparseView::new(&pattern, placed.view())?, a, b)?;
         let gradient = Expected::exactly(gradient);
         oracle.product(&gradient, &right)?.capped(capped).check(
             "the gradient of a",
             dtypes[0],
-            &download(device, &of_a)?,
+            &download(device, &grad_a)?,
         )?;
         let expected = oracle.transposed_if(true).product(&gradient, &left)?.capped(capped);
-        expected.check("the gradient of b", dtypes[1], &download(device, turned(of_b.view())?)?)
+        expected.check("the gradient of b", dtypes[1], &download(device, turned(grad_b.view())?)?)
     }
 }

@@ -77,8 +77,10 @@ impl Case for Matmul {
                 capped: false,
             })
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl Matmul {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let Self { width, dense_first, dtypes, placements, capped, .. } = *self;
         let ((pattern, stored), mut random) =
             (self.sparsity.build(device)?, Random::new(self.sparsity.seed ^ 2));
@@ -103,9 +105,9 @@ impl Case for Matmul {
             ),
             false => sparse_dense_matmul_into(device, out, &sparse, dense),
         })?;
-        let (result, (of_sparse, of_dense)) = if dense_first {
-            let (of_dense, of_sparse) = dense_sparse_matmul_backward(device, upstream, dense, &sparse)?;
-            (dense_sparse_matmul(device, dense, &sparse)?, (of_sparse, of_dense))
+        let (result, (grad_sparse, grad_dense)) = if dense_first {
+            let (grad_dense, grad_sparse) = dense_sparse_matmul_backward(device, upstream, dense, &sparse)?;
+            (dense_sparse_matmul(device, dense, &sparse)?, (grad_sparse, grad_dense))
         } else {
             (
                 sparse_dense_matmul(device, &sparse, dense)?,
@@ -118,17 +120,15 @@ impl Case for Matmul {
         expected.check("out", dtypes[2], &results)?;
         expected.check("the result", dtypes[1], &download(device, self.oriented(result.view())?)?)?;
         expect(
-            of_sparse.pattern() == &pattern && of_dense.shape() == dense.shape(),
+            grad_sparse.pattern() == &pattern && grad_dense.shape() == dense.shape(),
             "gradients are like their inputs",
         )?;
         let expected = oracle.sampled(&gradient, &x)?.capped(capped);
-        expected.check("the gradient of the values", dtypes[0], &download(device, of_sparse.values())?)?;
+        expected.check("the gradient of the values", dtypes[0], &download(device, grad_sparse.values())?)?;
         let expected = oracle.transposed_if(true).product(&values, &gradient)?.capped(capped);
-        expected.check("the dense gradient", dtypes[1], &download(device, self.oriented(of_dense.view())?)?)
+        expected.check("the dense gradient", dtypes[1], &download(device, self.oriented(grad_dense.view())?)?)
     }
-}
 
-impl Matmul {
     fn oriented<'a, B: SparseBackend>(&self, view: View<'a, B>) -> moe_core::Result<View<'a, B>> {
         if self.dense_first { turned(view) } else { Ok(view) }
     }

@@ -13,15 +13,16 @@ mod tensors;
 
 use moe_sparse::SparseBackend;
 
-use super::Suite;
+use super::{Suite, misuse};
 
 pub(super) fn add_all<B: SparseBackend>(suite: &mut Suite, device: &B) {
-    suite.add_case::<B, masked_matmul::MaskedMatmul>(device);
-    suite.add_case::<B, matmul::Matmul>(device);
-    suite.add_case::<B, softmax::Softmax>(device);
-    suite.add_case::<B, tensors::Tensors>(device);
-    suite.add_case::<B, dense_mask::DenseMask>(device);
-    suite.add_case::<B, attention::Attention>(device);
+    suite.add_case(device, masked_matmul::MaskedMatmul::check);
+    suite.add_case(device, matmul::Matmul::check);
+    suite.add_case(device, softmax::Softmax::check);
+    suite.add_case(device, tensors::Tensors::check);
+    suite.add_case(device, dense_mask::DenseMask::check);
+    suite.add_case(device, attention::Attention::check);
+    suite.add_scenarios(device, "misuse", misuse::sparse_ops());
     suite.add_scenarios(device, "sparse_known", known::all());
     suite.add_scenarios(device, "sparse_refusals", refusals::all());
 }

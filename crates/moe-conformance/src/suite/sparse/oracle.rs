@@ -219,12 +219,14 @@ impl Oracle {
                 gradient.slack[index] + gradient.values[index].abs() * step
             }
         });
-        let mut of_means = Array2::<f64>::zeros((self.batch, lengths.len()));
-        errors
-            .indexed_iter()
-            .for_each(|(index, error)| of_means[[index.0, self.places[index.1][0]]] += shares[index] * error);
+        let mut mean_errors = Array2::<f64>::zeros((self.batch, lengths.len()));
+        errors.indexed_iter().for_each(|(index, error)| {
+            mean_errors[[index.0, self.places[index.1][0]]] += shares[index] * error
+        });
         let slack = Array2::from_shape_fn(shares.dim(), |index| {
-            f64::from(scale) * shares[index] * (errors[index] + of_means[[index.0, self.places[index.1][0]]])
+            f64::from(scale)
+                * shares[index]
+                * (errors[index] + mean_errors[[index.0, self.places[index.1][0]]])
         });
         Ok(Expected { values, slack })
     }

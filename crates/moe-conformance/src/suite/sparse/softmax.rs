@@ -66,8 +66,10 @@ impl Case for Softmax {
                 placements,
             })
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl Softmax {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let Self { scale, causal, dtypes, placements, .. } = *self;
         let ((pattern, oracle), mut random) =
             (self.sparsity.build(device)?, Random::new(self.sparsity.seed ^ 2));

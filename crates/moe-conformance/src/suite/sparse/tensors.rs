@@ -36,8 +36,10 @@ impl Case for Tensors {
         (Sparsity::strategy(), dtypes(&WIDE_FLOATS), Placement::strategy())
             .prop_map(|(sparsity, dtypes, placements)| Self { sparsity, dtypes, placements })
     }
+}
 
-    fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
+impl Tensors {
+    pub fn check<B: SparseBackend>(&self, device: &B) -> Outcome {
         let ((pattern, oracle), mut random) =
             (self.sparsity.build(device)?, Random::new(self.sparsity.seed ^ 2));
         let [mut a, b] = [0, 1].map(|operand| oracle.random_values(&mut random, self.dtypes[operand], 1.0));
@@ -49,9 +51,7 @@ impl Case for Tensors {
         self.check_patterns(device, &tensor, &mut random)?;
         self.check_copies(device, &tensor, &mut random)
     }
-}
 
-impl Tensors {
     fn check_arithmetic<B: SparseBackend>(
         &self,
         device: &B,
