@@ -1,0 +1,91 @@
+//! The signatures of the sparse tensors.
+
+use std::path::Path;
+
+use moekit::sparse::*;
+use moekit::{DType, Result, Tensor, View, ViewMut};
+
+fn _signatures<B: SparseBackend>() {
+    signatures! {
+        add(&B, SparseView<'_, B>, SparseView<'_, B>) -> Result<SparseTensor<B>>;
+        add_into(&B, ViewMut<'_, B>, SparseView<'_, B>, SparseView<'_, B>) -> Result<()>;
+        mul(&B, SparseView<'_, B>, SparseView<'_, B>) -> Result<SparseTensor<B>>;
+        mul_into(&B, ViewMut<'_, B>, SparseView<'_, B>, SparseView<'_, B>) -> Result<()>;
+        scale(&B, SparseView<'_, B>, f32) -> Result<SparseTensor<B>>;
+        scale_into(&B, ViewMut<'_, B>, SparseView<'_, B>, f32) -> Result<()>;
+        AttentionBuilder::new(usize) -> AttentionBuilder;
+        AttentionBuilder::causal(AttentionBuilder) -> AttentionBuilder;
+        AttentionBuilder::sliding_window(AttentionBuilder, usize) -> AttentionBuilder;
+        AttentionBuilder::global_tokens(AttentionBuilder, Vec<usize>) -> AttentionBuilder;
+        AttentionBuilder::csr(&AttentionBuilder, &B) -> Result<Attention<B>>;
+        AttentionBuilder::blocks(&AttentionBuilder, &B, usize, usize) -> Result<Attention<B>>;
+        Attention::new(&Pattern<B>) -> Attention<B>;
+        Attention::causal(Attention<B>) -> Attention<B>;
+        Attention::scale(Attention<B>, f32) -> Attention<B>;
+        Attention::pattern(&Attention<B>) -> &Pattern<B>;
+        Attention::forward(&Attention<B>, View<'_, B>, View<'_, B>, View<'_, B>) -> Result<(Tensor<B>, SparseTensor<B>)>;
+        Attention::backward(&Attention<B>, View<'_, B>, View<'_, B>, View<'_, B>, View<'_, B>, SparseView<'_, B>) -> Result<AttentionGradients<B>>;
+        to_dense(&B, SparseView<'_, B>) -> Result<Tensor<B>>;
+        to_dense_into(&B, ViewMut<'_, B>, SparseView<'_, B>) -> Result<()>;
+        sample(&B, View<'_, B>, &Pattern<B>) -> Result<SparseTensor<B>>;
+        sample_into(&B, ViewMut<'_, B>, View<'_, B>, &Pattern<B>) -> Result<()>;
+        dense_masked_matmul(&B, View<'_, B>, View<'_, B>, View<'_, B>) -> Result<Tensor<B>>;
+        dense_masked_matmul_backward(&B, View<'_, B>, View<'_, B>, View<'_, B>, View<'_, B>) -> Result<(Tensor<B>, Tensor<B>)>;
+        SparseTensor::save(&SparseTensor<B>, &Path) -> Result<()>;
+        SparseTensor::load(&B, &Path) -> Result<SparseTensor<B>>;
+        masked_matmul(&B, View<'_, B>, View<'_, B>, &Pattern<B>) -> Result<SparseTensor<B>>;
+        masked_matmul_into(&B, ViewMut<'_, B>, View<'_, B>, View<'_, B>, &Pattern<B>) -> Result<()>;
+        masked_matmul_backward(&B, SparseView<'_, B>, View<'_, B>, View<'_, B>) -> Result<(Tensor<B>, Tensor<B>)>;
+        sparse_dense_matmul(&B, SparseView<'_, B>, View<'_, B>) -> Result<Tensor<B>>;
+        sparse_dense_matmul_into(&B, ViewMut<'_, B>, SparseView<'_, B>, View<'_, B>) -> Result<()>;
+        sparse_dense_matmul_backward(&B, View<'_, B>, SparseView<'_, B>, View<'_, B>) -> Result<(SparseTensor<B>, Tensor<B>)>;
+        dense_sparse_matmul(&B, View<'_, B>, SparseView<'_, B>) -> Result<Tensor<B>>;
+        dense_sparse_matmul_into(&B, ViewMut<'_, B>, View<'_, B>, SparseView<'_, B>) -> Result<()>;
+        dense_sparse_matmul_backward(&B, View<'_, B>, View<'_, B>, SparseView<'_, B>) -> Result<(Tensor<B>, SparseTensor<B>)>;
+        Pattern::from_mask(&B, View<'_, B>, Format) -> Result<Pattern<B>>;
+        Pattern::from_layout(&B, View<'_, B>, usize) -> Result<Pattern<B>>;
+        Pattern::to_mask(&Pattern<B>) -> Result<Tensor<B>>;
+        Format::block(Format) -> usize;
+        Pattern::new(&B, Format, &[usize], &[i32], &[i32]) -> Result<Pattern<B>>;
+        Pattern::from_coordinates(&B, [usize; 2], &[[usize; 2]]) -> Result<Pattern<B>>;
+        Pattern::to_device(&Pattern<B>, &B) -> Result<Pattern<B>>;
+        Pattern::transpose(&Pattern<B>) -> Result<Pattern<B>>;
+        Pattern::device(&Pattern<B>) -> &B;
+        Pattern::format(&Pattern<B>) -> Format;
+        Pattern::shape(&Pattern<B>) -> Vec<usize>;
+        Pattern::entries(&Pattern<B>) -> usize;
+        Pattern::offsets(&Pattern<B>) -> &[i32];
+        Pattern::columns(&Pattern<B>) -> &[i32];
+        Pattern::coordinates(&Pattern<B>) -> _;
+        Pattern::topology(&B, View<'_, B>, usize, usize, usize) -> Result<Pattern<B>>;
+        SoftmaxOptions::new() -> SoftmaxOptions;
+        SoftmaxOptions::scale(SoftmaxOptions, f32) -> SoftmaxOptions;
+        SoftmaxOptions::causal(SoftmaxOptions) -> SoftmaxOptions;
+        softmax(&B, SparseView<'_, B>, SoftmaxOptions) -> Result<SparseTensor<B>>;
+        softmax_into(&B, ViewMut<'_, B>, SparseView<'_, B>, SoftmaxOptions) -> Result<()>;
+        softmax_backward(&B, SparseView<'_, B>, SparseView<'_, B>, SoftmaxOptions) -> Result<SparseTensor<B>>;
+        softmax_backward_into(&B, ViewMut<'_, B>, SparseView<'_, B>, SparseView<'_, B>, SoftmaxOptions) -> Result<()>;
+        SparseTensor::new(&Pattern<B>, Tensor<B>) -> Result<SparseTensor<B>>;
+        SparseTensor::empty(&Pattern<B>, DType, usize) -> Result<SparseTensor<B>>;
+        SparseTensor::pattern(&SparseTensor<B>) -> &Pattern<B>;
+        SparseTensor::values(&SparseTensor<B>) -> &Tensor<B>;
+        SparseTensor::values_mut(&mut SparseTensor<B>) -> ViewMut<'_, B>;
+        SparseTensor::into_values(SparseTensor<B>) -> Tensor<B>;
+        SparseTensor::dtype(&SparseTensor<B>) -> DType;
+        SparseTensor::shape(&SparseTensor<B>) -> Vec<usize>;
+        SparseTensor::view(&SparseTensor<B>) -> SparseView<'_, B>;
+        SparseTensor::to_device(&SparseTensor<B>, &B) -> Result<SparseTensor<B>>;
+        SparseTensor::from_dense(&B, View<'_, B>, Format) -> Result<SparseTensor<B>>;
+        SparseTensor::from_coordinates(&B, [usize; 2], &[[usize; 2]], View<'_, B>) -> Result<SparseTensor<B>>;
+        SparseTensor::from_view(SparseView<'_, B>, DType) -> Result<SparseTensor<B>>;
+        SparseTensor::try_clone(&SparseTensor<B>) -> Result<SparseTensor<B>>;
+        SparseTensor::transpose(&SparseTensor<B>) -> Result<SparseTensor<B>>;
+        SparseTensor::assign(&mut SparseTensor<B>, SparseView<'_, B>) -> Result<()>;
+        SparseTensor::equals(&SparseTensor<B>, &SparseTensor<B>) -> Result<bool>;
+        SparseView::new(&Pattern<B>, View<'_, B>) -> Result<SparseView<'_, B>>;
+        SparseView::transpose(SparseView<'_, B>) -> Result<SparseView<'_, B>>;
+        SparseView::pattern(&SparseView<'_, B>) -> &Pattern<B>;
+        SparseView::dtype(&SparseView<'_, B>) -> DType;
+        SparseView::shape(&SparseView<'_, B>) -> Vec<usize>;
+    }
+}
