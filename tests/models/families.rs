@@ -5,7 +5,7 @@ use crate::*;
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
     let folders = ["checkpoints", "quantized"].map(|kind| fixtures(kind).read_dir().unwrap());
     let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
-    assert_eq!(folders.len(), 34);
+    assert_eq!(folders.len(), 35);
     for folder in folders {
         let error = error_on(device, &folder, None);
         println!("{}: {error:.1e}", folder.display());
@@ -16,6 +16,19 @@ fn each_fixture_matches_transformers<B: Backend>(device: &B) {
 #[test]
 fn on_the_cpu() {
     each_fixture_matches_transformers(&Cpu::new());
+}
+
+#[test]
+fn every_quantised_format_has_a_fixture() {
+    let mut formats = Vec::new();
+    for folder in fixtures("quantized").read_dir().unwrap() {
+        let checkpoint = Checkpoint::open(model_in(&folder.unwrap().path())).unwrap();
+        let parts = checkpoint.parts(checkpoint.summary().moe_layers[0]).unwrap();
+        formats.extend(parts.into_iter().map(|part| part.format));
+    }
+    for format in moekit::internal::Format::ALL {
+        assert!(formats.iter().any(|name| name == format.name()), "add {format:?} to make_quantized.py");
+    }
 }
 
 #[test]
