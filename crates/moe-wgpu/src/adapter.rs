@@ -96,7 +96,8 @@ pub(crate) fn probe(wgpu: &Wgpu) -> Result<bool> {
     let x = Tensor::from_slice(wgpu, &values, &[values.len()])?;
     let answers = Tensor::zeros(wgpu, DType::I32, &[1 + values.len()])?;
     let rounds = if wgpu.is_software() { 70_000 } else { 0 };
-    let launch = wgpu.launch("wgpu", sources!["common/probe"]).input("x", x.view()).update("out", answers.view());
+    let launch =
+        wgpu.launch("wgpu", sources!["common/probe"]).input("x", x.view()).update("out", answers.view());
     launch.number("rounds", rounds).bits("zero", 0).run_flat(1, values.len())?;
     let answers = answers.to_vec::<i32>()?;
     if answers[0] != rounds as i32 {

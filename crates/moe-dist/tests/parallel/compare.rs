@@ -86,6 +86,16 @@ impl<B: Backend> Pair<'_, B> {
         let mut gradients = layer.backward(own_dy, own_x, &own_tape).unwrap();
         self.expect_gradients(&gradients, &expected, &own);
 
+        // The same tokens as the `[:, 1:]` of a longer tensor, whose rows are not evenly spaced.
+        if let [batch, length, hidden] = *own_x.shape() {
+            let mut longer = Tensor::zeros(device, x.dtype(), &[batch, length + 1, hidden]).unwrap();
+            moe_core::convert_into(device, longer.view_mut().narrow(1, 1, length).unwrap(), own_x).unwrap();
+            let uneven = longer.view().narrow(1, 1, length).unwrap();
+            let (uneven_y, uneven_tape) = layer.forward_taped(uneven).unwrap();
+            self.expect_close("y of uneven rows", uneven_y.view(), y.view(), Some(&own));
+            self.expect_gradients(&layer.backward(own_dy, uneven, &uneven_tape).unwrap(), &expected, &own);
+        }
+
         // A second step, with the router's losses, is added to the first.
         let losses = |logits: View<'_, B>, ids, is_parallel| {
             let mut losses = RouterLosses::new(device, logits.shape()[1], self.whole.gate()).unwrap();

@@ -19,8 +19,11 @@ fn run(row: u32) {
         let own = activate(x_quad(x_at(row, column), count), x_quad(x_at(row, up_column), count));
         let gradients = gradient_quad(gradient_at(row, column), count);
         sums = fma(own.values, gradients, sums);
-        out_set_quad(out_at(row, column), count, weight * gradients * own.derivatives);
-        if GATED { out_set_quad(out_at(row, up_column), count, weight * gradients * own.up_derivatives); }
+        out_set_quad(out_at(row, column), count, select(weight * gradients * own.derivatives, vec4<f32>(), own.stops));
+        if GATED {
+            let up_gradients = select(weight * gradients * own.up_derivatives, vec4<f32>(), own.up_stops);
+            out_set_quad(out_at(row, up_column), count, up_gradients);
+        }
         if weighted_exists() { weighted_set_quad(weighted_at(row, column), count, weight * own.values); }
     }
     if !dots_exists() { return; }

@@ -8,6 +8,13 @@ struct Activated {
     values: vec4<f32>,
     derivatives: vec4<f32>,
     up_derivatives: vec4<f32>,
+    // Where a ReLU or a clamp stops the gradient of each. That is then zero, even if the incoming one is not finite.
+    stops: vec4<bool>,
+    up_stops: vec4<bool>,
+}
+
+fn ungated(values: vec4<f32>, derivatives: vec4<f32>) -> Activated {
+    return Activated(values, derivatives, vec4<f32>(), vec4(false), vec4(false));
 }
 
 fn gelu(x: vec4<f32>) -> Activated {
@@ -18,7 +25,7 @@ fn gelu(x: vec4<f32>) -> Activated {
     var fit = vec4<f32>();
     for (var power = 0; power < 8; power++) { fit = fma(fit, t, vec4<f32>(FIT[power])); }
     let cdf = select(1.0 - gaussian * t * fit, gaussian * t * fit, x < vec4(0.0));
-    return Activated(x * cdf, cdf + x * gaussian * 0.39894228, vec4<f32>());
+    return ungated(x * cdf, cdf + x * gaussian * 0.39894228);
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u). Past 20 that is 0 or 1, and the square might overflow.
@@ -29,40 +36,46 @@ fn gelu_tanh(x: vec4<f32>) -> Activated {
     let cdf = sigmoids(clamped * (LINEAR + CUBIC * clamped * clamped));
     let derivatives = cdf + clamped * cdf * (1.0 - cdf) * (LINEAR + 3.0 * CUBIC * clamped * clamped);
     // The clamp makes infinities and NaN finite.
-    return Activated(x * cdf, select(nans(), derivatives, are_finite(x)), vec4<f32>());
+    return ungated(x * cdf, select(nans(), derivatives, are_finite(x)));
 }
 
 fn silu(x: vec4<f32>, alpha: f32) -> Activated {
     let sigmoid = sigmoids(alpha * x);
-    return Activated(x * sigmoid, sigmoid + x * sigmoid * (alpha * (1.0 - sigmoid)), vec4<f32>());
+    return ungated(x * sigmoid, sigmoid + x * sigmoid * (alpha * (1.0 - sigmoid)));
 }
 
 // False for NaN, so a clamp that is built on this lets NaN through.
 fn exceeds(values: vec4<f32>, limit: vec4<f32>) -> vec4<bool> { return (values > limit) & !are_nan(values); }
 
+// NaN passes, and so does its gradient.
 fn relu(x: vec4<f32>) -> Activated {
     let zeros = vec4<f32>();
-    return Activated(select(x, zeros, exceeds(-x, zeros)), vec4<f32>(exceeds(x, zeros)), zeros);
+    let stops = (x <= zeros) & !are_nan(x);
+    return Activated(select(x, zeros, stops), vec4(1.0), zeros, stops, vec4(false));
 }
 
 fn relu_squared(x: vec4<f32>) -> Activated {
-    let positive = relu(x).values;
-    return Activated(positive * positive, 2.0 * positive, vec4<f32>());
+    var result = relu(x);
+    result.derivatives = 2.0 * result.values;
+    result.values *= result.values;
+    return result;
 }
 
 fn times_up(gate: Activated, up: vec4<f32>) -> Activated {
     if !GATED { return gate; }
-    return Activated(gate.values * up, gate.derivatives * up, gate.values);
+    return Activated(gate.values * up, gate.derivatives * up, gate.values, gate.stops, vec4(false));
 }
 
-// The derivative by an operand that was clamped is zero, even if the other operand is NaN.
+// NaN passes a clamp, but its gradient does not.
 fn clamped_swiglu(x: vec4<f32>, up: vec4<f32>) -> Activated {
     let limit = vec4(arguments.limit);
     let is_gate_clamped = exceeds(x, limit);
     let is_up_clamped = exceeds(abs(up), limit);
     let gate = silu(select(x, limit, is_gate_clamped), arguments.alpha);
-    let both = times_up(gate, select(up, sign(up) * limit, is_up_clamped) + 1.0);
-    return Activated(both.values, select(both.derivatives, vec4<f32>(), is_gate_clamped), select(both.up_derivatives, vec4<f32>(), is_up_clamped));
+    var result = times_up(gate, select(up, sign(up) * limit, is_up_clamped) + 1.0);
+    result.stops = is_gate_clamped | are_nan(x);
+    result.up_stops = is_up_clamped | are_nan(up);
+    return result;
 }
 
 fn activate(x: vec4<f32>, up: vec4<f32>) -> Activated {
@@ -75,7 +88,7 @@ fn activate(x: vec4<f32>, up: vec4<f32>) -> Activated {
         case Nonlinearity_Relu: { result = times_up(relu(x), up); }
         case Nonlinearity_ReluSquared: { result = times_up(relu_squared(x), up); }
         // WGSL demands a default. A test checks that every nonlinearity has a case.
-        default: { result = Activated(nans(), nans(), nans()); }
+        default: { result = ungated(nans(), nans()); }
     }
     return result;
 }
