@@ -1,6 +1,7 @@
 """Sparse tensors under autograd, in-place arithmetic and optimisers."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -251,6 +252,35 @@ def test_an_optimizer_moves_the_entries_as_it_would_the_values(pair, name, optio
         runs.append(values)
     assert not torch.equal(runs[0], sparse.values())
     assert_near(*runs)
+
+
+@pytest.mark.parametrize("kind", ["function", "partial", "object"])
+def test_an_optimizers_closure_cannot_fill_in_the_zeros(pair, kind):
+    parameter = torch.nn.Parameter(pair[0])
+
+    def shifted():
+        with torch.no_grad():
+            return parameter + 1
+
+    class Closure:
+        def __call__(self):
+            return shifted()
+
+    closure = {"function": shifted, "partial": functools.partial(shifted), "object": Closure()}[kind]
+    with pytest.raises(ValueError, match="dense"):
+        torch.optim.SGD([parameter]).step(closure)
+
+
+def test_other_ops_that_keep_the_zeros(pair):
+    sparse, dense = pair
+    unary = [(name,) for name in ("sin", "tanh", "expm1", "round", "floor", "ceil", "trunc")]
+    scaling = [(name, 2) for name in ("multiply", "divide", "true_divide")]
+    for name, *arguments in [*unary, *scaling, ("clip", -0.5, 0.5), ("clamp_min", -0.5), ("clamp_max", 0.5)]:
+        assert_near(getattr(sparse.clone(), f"{name}_")(*arguments).to_dense(), getattr(dense, name)(*arguments))
+    assert_near(sparse.abs().log1p().subtract(sparse).to_dense(), dense.abs().log1p() - dense)
+    for name, bound in (("clamp_min", 1), ("clamp_max", -1)):
+        with pytest.raises(ValueError, match="dense"):
+            getattr(sparse, name)(bound)
 
 
 def test_a_gradient_scaler(pair, device):

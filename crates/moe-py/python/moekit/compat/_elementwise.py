@@ -1,7 +1,9 @@
 """Elementwise ops on sparse tensors. They run on the values, which is right if the result is zero off the pattern."""
 
+import functools
 import traceback
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -34,14 +36,16 @@ def _clamps_around_zero(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("abs", "conj", "nan_to_num", "neg", "relu", "sign", "sqrt", "square", "zero"), _all_sparse(1)),
+    **dict.fromkeys(("sin", "tanh", "expm1", "log1p", "round", "floor", "ceil", "trunc"), _all_sparse(1)),
     # These make a tensor with the same pattern, and fill its entries.
     **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"), _all_sparse(1)),
-    **dict.fromkeys(("div", "truediv"), _all_sparse(1)),
-    **dict.fromkeys(("add", "sub", "maximum", "minimum", "lerp"), _all_sparse(2)),
+    **dict.fromkeys(("div", "truediv", "divide", "true_divide"), _all_sparse(1)),
+    **dict.fromkeys(("add", "sub", "subtract", "maximum", "minimum", "lerp"), _all_sparse(2)),
     **dict.fromkeys(("addcmul", "addcdiv"), _all_sparse(3)),
-    "mul": lambda *_: True,
+    **dict.fromkeys(("mul", "multiply"), lambda *_: True),
     "pow": _is_positive_power,
-    "clamp": _clamps_around_zero,
+    **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamps_around_zero),
+    "clamp_max": lambda args, kwargs: _clamps_around_zero((args[0], None, *args[1:]), kwargs),
     # Only an optimiser may use these.
     **dict.fromkeys(("reciprocal", "rsqrt", "rdiv", "rsub", "gt", "lt", "eq", "setitem"), lambda *_: False),
 }
@@ -127,7 +131,20 @@ def _is_optimizer_stepping() -> bool:
 
     torch has no flag for this, and its step hooks are global and are not called after an exception.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "step")
-    return not torch.is_grad_enabled() and any(
-        isinstance(frame.f_locals.get("self"), torch.optim.Optimizer) for frame in frames
-    )
+    if torch.is_grad_enabled():
+        return False
+    callees: set[CodeType] = set()
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer):
+            # The closure runs the model, where the zeros count.
+            return _code_of(frame.f_locals.get("closure")) not in callees
+        callees.add(frame.f_code)
+    return False
+
+
+def _code_of(function: object) -> CodeType | None:
+    """The code that runs when a function, a method, a partial or a callable object is called."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    code: CodeType | None = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return code
