@@ -44,7 +44,8 @@ impl Version {
         let bytes = header(&response, "x-linked-size").or(own_length);
         let bytes =
             bytes.map(|text| text.parse().map_err(|_| format!("the answer gives the size as {text}")));
-        Ok(Self { commit, etag, bytes: bytes.transpose()? })
+        // No file of a checkpoint is empty. A proxy that answers HEAD with 0 gives the length of the absent body.
+        Ok(Self { commit, etag, bytes: bytes.transpose()?.filter(|&bytes| bytes > 0) })
     }
 
     pub fn has_hash(&self) -> bool {

@@ -130,6 +130,17 @@ fn only_the_needed_files_are_downloaded_and_only_once() {
 }
 
 #[test]
+fn a_size_of_zero_is_taken_for_none() {
+    for (header, etag) in [("content-length", "no-hash".into()), ("x-linked-size", blob_name())] {
+        let setup = Setup::changing_weights(move |request, reply| match request.is_get {
+            true => reply,
+            false => reply.with(header, 0).with("etag", &etag),
+        });
+        setup.expect_right_weights();
+    }
+}
+
+#[test]
 fn a_download_resumes_where_it_stopped() {
     let setup = Setup::changing_weights(|_, mut reply| {
         reply.body.truncate(10_000);
