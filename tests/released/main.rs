@@ -3,7 +3,6 @@
 //! Only add to it. `scripts/check-api` also compiles it against the release, so it cannot follow a change that breaks
 //! the API.
 
-#[path = "../../crates/moe-conformance/examples/backend/simple/mod.rs"]
 mod simple;
 
 /// Calls each function with arguments of the listed types, and expects a result of the listed type.

@@ -49,11 +49,15 @@ pub use ops::permute_backward::{
 };
 pub use ops::replicate::{replicate, replicate_backward, replicate_backward_into, replicate_into};
 pub use ops::sort::{Sorted, sort, sort_into};
-pub use quant::formats::Packing;
+pub use quant::blocks::Blocks;
+pub use quant::composite::Composite;
+pub use quant::dequantize::dequantize;
+pub use quant::owned::OwnedWeights;
 pub use quant::packed::Packed;
 pub use quant::quantize::{Granularity, Quantized, quantize, quantize_into};
 pub use quant::scaled::{Scaled, ScaledMut};
-pub use quant::weights::{OwnedWeights, Weights};
+pub use quant::table::Packing;
+pub use quant::weights::Weights;
 pub use routing::gate::{BiasedGate, Gate, GroupScore};
 pub use routing::groups::Groups;
 pub use routing::losses::RouterLosses;

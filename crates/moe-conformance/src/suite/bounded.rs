@@ -103,6 +103,11 @@ impl<D: Dimension> Bounded<D> {
 const UNDERFLOW: f64 = 1e-37;
 
 impl Bounded {
+    pub fn columns(&self, range: std::ops::Range<usize>) -> Self {
+        let part = |all: &Array2<f64>| all.slice(s![.., range.clone()]).to_owned();
+        Self { values: part(&self.values), errors: part(&self.errors), squares: part(&self.squares) }
+    }
+
     pub fn activated(&self, activation: Activation) -> Outcome<Self> {
         let values = reference::activate(self.values.view(), activation)?;
         let ([gate, up], [gate_errors, up_errors]) =

@@ -12,6 +12,7 @@ mod non_finite;
 mod operands;
 mod placed;
 mod products;
+mod quantized;
 mod refusals;
 mod sharing;
 mod sparse;
@@ -116,6 +117,8 @@ impl Suite {
         self.add_case(device, cases::PackedMatmul::check);
         self.add_case(device, cases::Activate::check);
         self.add_case(device, cases::Experts::check);
+        self.add_case(device, cases::Composite::check);
+        self.add_case(device, cases::Dequantize::check);
         self.add_case(device, cases::Layer::check);
         for (name, case) in cases::Replicate::megablocks_grid() {
             self.add(device, "megablocks", &name, move |device| case.check(device));

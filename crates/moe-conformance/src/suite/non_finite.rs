@@ -16,6 +16,7 @@ use super::compare::{expect_close, expect_equal};
 use super::data::{ACTIVATIONS, WIDE_FLOATS, round};
 use super::operands::Operands;
 use super::placed::{download, upload};
+use super::quantized::Quantization;
 use super::{Outcome, Suite};
 use crate::random::Random;
 
@@ -143,7 +144,9 @@ impl SpoiledExperts {
         let mut random = Random::new(7);
         let mut operands =
             Operands::draw(&mut random, [tokens, size, size, 4], [dtype; 2], activation, false);
-        let packed = packing.map_or(Ok(Vec::new()), |packing| operands.pack(packing, 7))?;
+        let packed = packing
+            .map(|packing| Quantization::plain(packing).apply(device, &mut operands, 7))
+            .transpose()?;
         let (mut weights, mut gradient) =
             (random.array(DType::F32, (tokens, 2), 1.0), random.array(dtype, (tokens, size), 1.0));
         // Token 1 goes to the experts 2 and 3.
@@ -157,10 +160,11 @@ impl SpoiledExperts {
 
         let matrix = |dtype, values: &Array2<f64>| upload(device, dtype, values, values.shape());
         let (x, own_weights) = (matrix(dtype, &operands.x)?, matrix(DType::F32, &weights)?);
-        let mut projections = packed.iter().map(|host| host.upload(device)).collect::<Result<Vec<_>, _>>()?;
-        for dense in [&operands.gate_up, &operands.down].into_iter().skip(packed.len()) {
-            projections.push(upload(device, dtype, dense, dense.shape())?.into());
-        }
+        let dense = |values: &ndarray::Array3<f64>| upload(device, dtype, values, values.shape());
+        let projections = match packed {
+            Some(packed) => packed,
+            None => [dense(&operands.gate_up)?.into(), dense(&operands.down)?.into()],
+        };
         let experts = Experts::new(&projections[0], &projections[1], activation)?;
         let (host, empty) = (operands.reference(), |shape: &[usize]| Tensor::empty(device, dtype, shape));
         let expected = host.forward(operands.x.view(), weights.view(), &plan)?;

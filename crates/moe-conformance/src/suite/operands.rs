@@ -1,6 +1,6 @@
 //! The experts' inputs on the host, and what both passes must make of them.
 
-use moe_core::{Activation, DType, Packing, Parameter};
+use moe_core::{Activation, DType, Parameter};
 use moe_cpu::reference::{self, Plan, bias_gradient, combine, gather, pair_dot};
 use ndarray::{Array2, Array3, ArrayD, Ix2, Ix3, s};
 
@@ -8,7 +8,6 @@ use super::Outcome;
 use super::backward::{Expected, Target};
 use super::bounded::Bounded;
 use super::products::{by_group, outer_by_group};
-use crate::packed::HostWeights;
 use crate::random::Random;
 
 /// Scaled so that every intermediate value is near one.
@@ -23,6 +22,8 @@ pub struct Operands {
     dtype: DType,
     /// Whether the weights are decoded, and so may be rounded too.
     are_packed: bool,
+    /// The products that the first projection takes. Each one's share of the input's gradient is rounded.
+    parts: usize,
 }
 
 /// The gradients of the tokens and of the routing weights, which a router carries on, and the parameters'.
@@ -47,19 +48,13 @@ impl Operands {
             activation,
             dtype,
             are_packed: false,
+            parts: 1,
         }
     }
 
-    /// Replaces both projections with packed ones, and returns those.
-    pub fn pack(&mut self, packing: Packing, seed: u64) -> Outcome<Vec<HostWeights>> {
-        self.are_packed = true;
-        let pack = |(matrices, seed): (&mut Array3<f64>, u64)| {
-            let spread = (matrices.dim().2.max(1) as f32).sqrt().recip();
-            let host = HostWeights::random(packing, matrices.dim().into(), 128, spread, seed)?;
-            *matrices = host.unpack()?;
-            Ok(host)
-        };
-        [&mut self.gate_up, &mut self.down].into_iter().zip(seed >> 40..).map(pack).collect()
+    /// Takes projections that a back end decodes. The first is stored in this many `parts`.
+    pub fn replace_with_decoded(&mut self, [gate_up, down]: [Array3<f64>; 2], parts: usize) {
+        (self.gate_up, self.down, self.are_packed, self.parts) = (gate_up, down, true, parts);
     }
 
     fn bounded(&self, weights: &Array3<f64>) -> Bounded<Ix3> {
@@ -164,9 +159,19 @@ impl Operands {
         let grad_activated = carry_back(&grad_results, &self.down)?;
         let grad_projected =
             weigh(&grad_activated)?.through_activation(saved, self.activation)?.rounded(dtype);
-        let grad_x =
-            carry_back(&grad_projected, &self.gate_up)?
-                .times(&units, weights.ncols(), |rows, _| combine(rows.view(), None, plan))?;
+        let through_part = |part: usize| {
+            let length = self.gate_up.dim().1 / self.parts;
+            let rows = part * length..(part + 1) * length;
+            carry_back(
+                &grad_projected.columns(rows.clone()),
+                &self.gate_up.slice(s![.., rows, ..]).to_owned(),
+            )
+        };
+        let mut grad_rows = through_part(0)?;
+        for part in 1..self.parts {
+            grad_rows = grad_rows.plus(&through_part(part)?, 1).rounded(dtype);
+        }
+        let grad_x = grad_rows.times(&units, weights.ncols(), |rows, _| combine(rows.view(), None, plan))?;
         let grad_weights = row_dots(&grad_activated, &activated, width)?
             .plus(&row_dots(&grad_results, &self.bias_of_each_row(1, plan), hidden)?, width);
 

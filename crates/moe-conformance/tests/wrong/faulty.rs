@@ -9,7 +9,7 @@ use moe_sparse::contract::*;
 use ndarray::{Array2, Axis};
 
 use crate::simple::host::*;
-use crate::simple::{Simple, activation, index, losses, matmul, permute, routing, sparse};
+use crate::simple::{Simple, activation, index, losses, matmul, permute, quantized, routing, sparse};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -269,6 +269,11 @@ impl IndexOps for Faulty {
 }
 
 impl MatmulOps for Faulty {
+    shrinkable! {
+        quantized::dequantize(DequantizeRequest) => out;
+        quantized::reorder_columns(ReorderRequest) => out;
+    }
+
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
         static ODD_CALL: AtomicBool = AtomicBool::new(false);
         if self.0 == Fault::NoF16 && request.x.dtype() == DType::F16 {

@@ -61,6 +61,8 @@ fn a_tenth_less_is_caught_in_each_op_and_dtype() {
         ("grouped_matmul", &[F32, BF16], "megablox", "expected"),
         ("weight_gradient", WIDE, "matmul", "the weights' gradient"),
         ("bias_gradient", WIDE, "matmul", "the bias's gradient"),
+        ("dequantize", WIDE, "dequantize", "`the weights`"),
+        ("reorder_columns", WIDE, "composite", "`out`"),
         ("activate", WIDE, "activate", "`out`"),
         ("activate_backward", WIDE, "activate", "the input's gradient"),
         ("combine", WIDE, "experts", "`out`"),

@@ -16,7 +16,13 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// See [`experts_into`](crate::experts_into).
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        composed::forward(self, request)
+        composed::forward(self, request, None)
+    }
+
+    /// Whether [`experts`](Self::experts) takes a first projection that is a [`Composite`](crate::Composite) of these
+    /// halves. If not, the core composes that pass from the primitive ops, as it always does the backward pass.
+    fn fuses_halves(&self, _halves: [Weights<'_, Self>; 2]) -> bool {
+        false
     }
 
     /// Whether [`experts_backward`](Self::experts_backward) should copy tokens into the order of the rows, for its
@@ -33,7 +39,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// See [`ExpertsPass::backward_into`](crate::ExpertsPass::backward_into).
     fn experts_backward(&self, request: ExpertsBackwardRequest<'_, Self>) -> Result<()> {
-        composed::backward(self, request)
+        composed::backward(self, request, None)
     }
 
     /// The first step of [`experts_backward`](Self::experts_backward): back through the second projection and the

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Device;
-use crate::{Groups, OutputMode, Result, Routing, View, ViewMut, Weights};
+use crate::{Error, ErrorKind, Groups, OutputMode, Result, Routing, View, ViewMut, Weights};
 
 /// Products and sums over groups of rows. All their tensors are f32, f16 or bf16, each as it likes.
 pub trait MatmulOps: Device {
@@ -15,6 +15,29 @@ pub trait MatmulOps: Device {
 
     /// See [`bias_gradient_into`](crate::bias_gradient_into).
     fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()>;
+
+    /// Whether this back end takes [`Weights::Blocks`]. If not, the core refuses them.
+    fn reads_blocks(&self) -> bool {
+        false
+    }
+
+    /// See [`dequantize`](crate::dequantize), which is unsupported without this.
+    fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "dequantize", "this back end does not have it"))
+    }
+
+    /// `out[r, j] = x[r, order[g, j]]` for each row `r` of each group `g`. Other rows are left alone.
+    ///
+    /// Weights with a [column order](crate::OwnedWeights::with_column_order) are unsupported without this.
+    fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(
+            ErrorKind::Unsupported,
+            "experts",
+            "this back end does not take weights with a column order",
+        ))
+    }
 }
 
 /// The groups of a request's rows, and where its first input keeps those rows.
@@ -58,7 +81,7 @@ pub struct MatmulRequest<'a, B: Device> {
     pub out: ViewMut<'a, B>,
     /// `[rows, inputs]`, or `[T, inputs]` if it is gathered.
     pub x: View<'a, B>,
-    /// `[matrices, outputs, inputs]`.
+    /// `[matrices, outputs, inputs]`, and never composite.
     pub weights: Weights<'a, B>,
     /// The groups, and the rows of `x`.
     pub runs: Runs<'a, B>,
@@ -137,4 +160,28 @@ impl<'a, B: Device> BiasGradientRequest<'a, B> {
     pub(crate) fn new(out: ViewMut<'a, B>, gradient: View<'a, B>, runs: Runs<'a, B>, add: bool) -> Self {
         Self { out, gradient, weights: None, runs, local: 0..runs.count(), add }
     }
+}
+
+/// The arguments of [`MatmulOps::dequantize`].
+#[non_exhaustive]
+pub struct DequantizeRequest<'a, B: Device> {
+    /// Output: `[matrices, outputs, inputs]`, not empty. Each matrix is contiguous.
+    pub out: ViewMut<'a, B>,
+    /// Packed weights or blocks, which are not transposed.
+    pub weights: Weights<'a, B>,
+}
+
+/// The arguments of [`MatmulOps::reorder_columns`].
+#[non_exhaustive]
+pub struct ReorderRequest<'a, B: Device> {
+    /// Output: `[rows, columns]`, in the dtype of `x`.
+    pub out: ViewMut<'a, B>,
+    /// `[rows, columns]`, or `[T, columns]` if it is gathered.
+    pub x: View<'a, B>,
+    /// Contiguous i32 `[groups, columns]`. Each row is a permutation, and can be trusted.
+    pub order: View<'a, B>,
+    /// The groups, and the rows of `x`.
+    pub runs: Runs<'a, B>,
+    /// Whether results are added to the output's old values.
+    pub add: bool,
 }

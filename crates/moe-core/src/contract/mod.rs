@@ -26,7 +26,10 @@ pub use experts::{
 };
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
-pub use matmul::{BiasGradientRequest, MatmulOps, MatmulRequest, Runs, WeightGradientRequest};
+pub use matmul::{
+    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, Runs,
+    WeightGradientRequest,
+};
 pub use measure::Measure;
 pub use memory::{Device, HostBytes, Memory};
 pub use permute::{

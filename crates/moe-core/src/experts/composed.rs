@@ -6,6 +6,7 @@ use crate::contract::{
     MatmulRequest, PermuteOps, PermuteRequest, PreActivationGradientRequest, RoutedRows, Runs,
     WeightGradientRequest,
 };
+use crate::quant::composite::{Staging, project};
 use crate::{DType, Error, Layout, Result, Routing, View, ViewMut, Weights};
 
 pub(crate) fn forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
@@ -14,12 +15,16 @@ pub(crate) fn forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
     Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
 }
 
-pub(crate) fn forward<B: ExpertsOps>(device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
+pub(crate) fn forward<B: ExpertsOps>(
+    device: &B,
+    request: ExpertsRequest<'_, B>,
+    staging: Staging<'_, '_, B>,
+) -> Result<()> {
     let ExpertsRequest { out, add, pre_activation, inputs, mut scratch } = request;
     let ExpertsInputs { x, experts, weights, routing } = inputs;
     let [activated, results, projected] = scratch.as_mut_slice() else { return Err(foreign_scratch()) };
     let first = MatmulRequest::new(projected.into(), x, experts.gate_up(), Runs::Gathered(routing));
-    device.grouped_matmul(MatmulRequest { bias: experts.gate_up_bias(), ..first })?;
+    project(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, staging)?;
     if let Some(out) = pre_activation {
         device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
     }
@@ -43,7 +48,11 @@ pub(crate) fn backward_scratch<B: ExpertsOps>(device: &B, shape: ExpertsShape) -
 
 /// The routing weight is applied after the gradient has gone back through `down`. A weight's own gradient is then a
 /// dot product with the activation, so the experts' outputs are never needed. The method is SonicMoE's.
-pub(crate) fn backward<B: ExpertsOps>(device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+pub(crate) fn backward<B: ExpertsOps>(
+    device: &B,
+    request: ExpertsBackwardRequest<'_, B>,
+    staging: Staging<'_, '_, B>,
+) -> Result<()> {
     let ExpertsBackwardRequest { mut gradients, gradient, pre_activation, inputs, mut scratch } = request;
     let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
     let [weighted, shared, projected, sorted, offsets] = scratch.as_mut_slice() else {
@@ -108,12 +117,11 @@ pub(crate) fn backward<B: ExpertsOps>(device: &B, request: ExpertsBackwardReques
     }
     let Some(out) = gradients.x else { return Ok(()) };
     let mut rows = narrowed(shared, experts.hidden())?;
-    device.grouped_matmul(MatmulRequest::new(
-        rows.view_mut(),
-        projected,
-        experts.gate_up().transpose()?,
-        groups,
-    ))?;
+    project(
+        device,
+        MatmulRequest::new(rows.view_mut(), projected, experts.gate_up().transpose()?, groups),
+        staging,
+    )?;
     device.combine(PermuteRequest {
         add: gradients.add_to_x,
         ..PermuteRequest::new(out, rows.view(), None, routing)

@@ -36,11 +36,13 @@ impl<'a, B: Device> Experts<'a, B> {
         let (gate_up, down) = (gate_up.into(), down.into());
         activation.validate(CHECK)?;
         for (name, weights) in [("gate_up", gate_up), ("down", down)] {
-            let is_transposed = matches!(weights, Weights::Packed(packed) if packed.is_transposed());
-            CHECK.that(!is_transposed, || {
+            CHECK.that(!weights.is_quantized_and_transposed(), || {
                 format!("`{name}` is packed and transposed, which only a matmul takes")
             })?;
         }
+        CHECK.that(!matches!(down, Weights::Composite(_)), || {
+            "`down` has two halves or a column order, which only `gate_up` can have".into()
+        })?;
         let [count, hidden, width] =
             down.shape(CHECK, "down", [any("experts"), any("hidden"), any("width")])?;
         gate_up.shape(
@@ -136,52 +138,88 @@ impl<'a, B: Device> Experts<'a, B> {
             _ => None,
         }
     }
+}
 
-    pub(crate) fn check_memory(&self, device: &B, op: &'static str) -> Result<()> {
-        self.gate_up.check_memory(device, op, "gate_up")?;
-        self.down.check_memory(device, op, "down")?;
+/// Who runs a pass.
+enum Path {
+    BackEnd,
+    /// The core, from the primitive ops, since the back end does not know composite weights.
+    Composed,
+    /// The core again, since a back end runs only experts that weigh their outputs.
+    WeightedInputs,
+}
+
+impl<B: Backend> Experts<'_, B> {
+    pub(crate) fn check_device(&self, device: &B, op: &'static str) -> Result<()> {
+        self.gate_up.check_device(device, op, "gate_up")?;
+        self.down.check_device(device, op, "down")?;
         let mut biases = ["gate_up_bias", "down_bias"].into_iter().zip(self.biases.into_iter().flatten());
         biases.try_for_each(|(name, bias)| device.check_memory(op, name, bias.memory()))
     }
-}
 
-/// A back end runs only experts that weigh their outputs. The others are composed from its primitives.
-impl<B: Backend> Experts<'_, B> {
+    fn backward_path(&self) -> Path {
+        match self.gate_up {
+            _ if self.weighs_inputs => Path::WeightedInputs,
+            Weights::Composite(_) => Path::Composed,
+            _ => Path::BackEnd,
+        }
+    }
+
+    fn forward_path(&self, device: &B) -> Path {
+        match (self.backward_path(), self.gate_up) {
+            (Path::Composed, Weights::Composite(composite))
+                if self.activation.operands() == 2
+                    && composite.halves().is_some_and(|halves| device.fuses_halves(halves)) =>
+            {
+                Path::BackEnd
+            }
+            (path, _) => path,
+        }
+    }
+
+    /// `layouts`, and then the staging for a column order if there is one.
+    fn with_staging(&self, mut layouts: Vec<Layout>, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        if self.gate_up.has_column_order() {
+            layouts.push(shape.rows_of(self.hidden)?);
+        }
+        Ok(layouts)
+    }
+
     pub(crate) fn forward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
         let shape = self.shape(rows, dtype);
-        if self.weighs_inputs {
-            weighted_inputs::scratch(shape, DType::F32)
-        } else {
-            device.experts_scratch(shape)
-        }
+        let layouts = match self.forward_path(device) {
+            Path::BackEnd => device.experts_scratch(shape),
+            Path::Composed => composed::forward_scratch(shape),
+            Path::WeightedInputs => weighted_inputs::scratch(shape, DType::F32),
+        };
+        self.with_staging(layouts?, shape)
     }
 
     pub(crate) fn backward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
         let shape = self.shape(rows, dtype);
-        if self.weighs_inputs {
-            weighted_inputs::scratch(shape, dtype)
-        } else {
-            device.experts_backward_scratch(shape)
-        }
+        let layouts = match self.backward_path() {
+            Path::BackEnd => device.experts_backward_scratch(shape),
+            Path::Composed => composed::backward_scratch(device, shape),
+            Path::WeightedInputs => weighted_inputs::scratch(shape, dtype),
+        };
+        self.with_staging(layouts?, shape)
     }
 
-    pub(crate) fn forward(&self, device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
-        device.batch(|| {
-            if self.weighs_inputs {
-                weighted_inputs::forward(device, request)
-            } else {
-                device.experts(request)
-            }
+    pub(crate) fn forward(&self, device: &B, mut request: ExpertsRequest<'_, B>) -> Result<()> {
+        let mut staging = request.scratch.pop_if(|_| self.gate_up.has_column_order());
+        device.batch(|| match self.forward_path(device) {
+            Path::BackEnd => device.experts(request),
+            Path::Composed => composed::forward(device, request, staging.as_mut()),
+            Path::WeightedInputs => weighted_inputs::forward(device, request, staging.as_mut()),
         })
     }
 
-    pub(crate) fn backward(&self, device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
-        device.batch(|| {
-            if self.weighs_inputs {
-                weighted_inputs::backward(device, request)
-            } else {
-                device.experts_backward(request)
-            }
+    pub(crate) fn backward(&self, device: &B, mut request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+        let mut staging = request.scratch.pop_if(|_| self.gate_up.has_column_order());
+        device.batch(|| match self.backward_path() {
+            Path::BackEnd => device.experts_backward(request),
+            Path::Composed => composed::backward(device, request, staging.as_mut()),
+            Path::WeightedInputs => weighted_inputs::backward(device, request, staging.as_mut()),
         })
     }
 }

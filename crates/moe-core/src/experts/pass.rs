@@ -87,7 +87,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
             format!("`routing` is for {planned} experts, but `experts` has {}", experts.count)
         })?;
         check_weights(CHECK, Some(weights), routing)?;
-        experts.check_memory(device, CHECK.0)?;
+        experts.check_device(device, CHECK.0)?;
         device.check_memory(CHECK.0, "weights", weights.memory())?;
         device.check_memory(CHECK.0, "routing", routing.counts().memory())?;
         Ok(pass)

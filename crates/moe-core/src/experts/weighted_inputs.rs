@@ -5,6 +5,7 @@ use crate::contract::{
     ExpertsInputs, ExpertsRequest, ExpertsShape, MatmulRequest, PairDotRequest, PermuteRequest, Runs,
     WeightGradientRequest,
 };
+use crate::quant::composite::{Staging, project};
 use crate::{Backend, DType, Layout, Result, ViewMut};
 
 /// Rows of each of the three widths. `projected` is the dtype of the last.
@@ -17,13 +18,17 @@ fn three<B: Backend>(scratch: Vec<ViewMut<'_, B>>) -> [ViewMut<'_, B>; 3] {
     scratch.try_into().unwrap_or_else(|_| unreachable!("`scratch` has three layouts"))
 }
 
-pub(super) fn forward<B: Backend>(device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
+pub(super) fn forward<B: Backend>(
+    device: &B,
+    request: ExpertsRequest<'_, B>,
+    staging: Staging<'_, '_, B>,
+) -> Result<()> {
     let ExpertsRequest { out, add, pre_activation, inputs, scratch } = request;
     let ExpertsInputs { x, experts, weights, routing } = inputs;
     let ([mut activated, mut rows, mut projected], groups) = (three(scratch), Runs::Groups(routing.groups()));
     device.gather(PermuteRequest::new(rows.view_mut(), x, Some(weights), routing))?;
     let first = MatmulRequest::new(projected.view_mut(), rows.view(), experts.gate_up(), groups);
-    device.grouped_matmul(MatmulRequest { bias: experts.gate_up_bias(), ..first })?;
+    project(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, staging)?;
     if let Some(out) = pre_activation {
         device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
     }
@@ -34,7 +39,11 @@ pub(super) fn forward<B: Backend>(device: &B, request: ExpertsRequest<'_, B>) ->
     device.combine(PermuteRequest { add, ..PermuteRequest::new(out, rows.view(), None, routing) })
 }
 
-pub(super) fn backward<B: Backend>(device: &B, request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
+pub(super) fn backward<B: Backend>(
+    device: &B,
+    request: ExpertsBackwardRequest<'_, B>,
+    staging: Staging<'_, '_, B>,
+) -> Result<()> {
     let ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch } = request;
     let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
     let ([mut activated, mut rows, mut projected], activation) = (three(scratch), experts.activation());
@@ -74,12 +83,11 @@ pub(super) fn backward<B: Backend>(device: &B, request: ExpertsBackwardRequest<'
         device.bias_gradient(BiasGradientRequest::new(out, projected, groups, add))?;
     }
     if gradients.x.is_some() || gradients.weights.is_some() {
-        device.grouped_matmul(MatmulRequest::new(
-            rows.view_mut(),
-            projected,
-            experts.gate_up().transpose()?,
-            groups,
-        ))?;
+        project(
+            device,
+            MatmulRequest::new(rows.view_mut(), projected, experts.gate_up().transpose()?, groups),
+            staging,
+        )?;
     }
     if let Some(out) = gradients.weights {
         device.pair_dot(PairDotRequest { out, rows: rows.view().into(), tokens: x.into(), routing })?;

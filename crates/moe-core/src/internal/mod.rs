@@ -7,7 +7,9 @@ pub mod check;
 
 pub use crate::layer::steps::{Destinations, LayerSteps};
 pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
-pub use crate::quant::formats::{FactorType, Format, FormatRow, GgufBlock, GgufOrder, for_each_format};
+pub use crate::quant::format::{FactorType, FormatRow, GgufBlock, GgufOrder};
+pub use crate::quant::table::{Format, for_each_format};
+pub use crate::quant::weights::{format_name, stored_views};
 pub use crate::routing::losses::change_totals;
 pub use crate::tensor::dtype::{ElementType, WideFloat};
 pub use crate::tensor::scratch::scratch_buffers;

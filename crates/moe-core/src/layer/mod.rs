@@ -106,7 +106,7 @@ impl<B: Backend> Layer<B> {
             format!("`first_expert` is {first_expert} and `down` has {held} experts, but `router` has {all}")
         })?;
         gate.validate(CHECK, all)?;
-        experts.check_memory(router.device(), CHECK.0)?;
+        experts.check_device(router.device(), CHECK.0)?;
         Ok(Self {
             router,
             has_router: true,
@@ -144,7 +144,7 @@ impl<B: Backend> Layer<B> {
 
     /// Gives the experts biases, as [`Experts::with_biases`] does.
     pub fn with_biases(self, gate_up_bias: Tensor<B>, down_bias: Tensor<B>) -> Result<Self> {
-        self.experts().with_biases(&gate_up_bias, &down_bias)?.check_memory(self.device(), CHECK.0)?;
+        self.experts().with_biases(&gate_up_bias, &down_bias)?.check_device(self.device(), CHECK.0)?;
         Ok(Self { biases: Some([gate_up_bias, down_bias]), ..self })
     }
 
@@ -193,7 +193,7 @@ impl<B: Backend> Layer<B> {
         self.router.device()
     }
 
-    /// The dtype of the experts' weights. Inputs of this dtype take the fastest kernels. If the weights are packed, it is
+    /// The dtype of the experts' weights. Inputs of this dtype take the fastest kernels. If the weights are quantised, it is
     /// the router's, and any 16-bit inputs are fast.
     pub fn dtype(&self) -> DType {
         Weights::from(&self.gate_up).dense().map_or(self.router.dtype(), |weights| weights.dtype())

@@ -1,6 +1,7 @@
 //! A layer's passes without its routed experts, which `moe-dist` runs on other ranks.
 
 use super::{CHECK, Layer, LayerGradients, Tape};
+use crate::internal::{format_name, stored_views};
 use crate::{Backend, Gradients, Parameter, Result, RoutingSpec, Scratch, Tensor, View, ViewMut, Weights};
 
 /// The steps that every rank takes on its own tokens.
@@ -24,17 +25,13 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
     /// All that decides a result, but for the weights' values, in words.
     pub fn settings(&self) -> Vec<(&'static str, String)> {
         let (layer, experts) = (self.0, self.0.experts());
-        let format = |weights| match weights {
-            Weights::Dense(view) => view.dtype().to_string(),
-            Weights::Packed(packed) => packed.packing().to_string(),
-        };
         let optional = |value: Option<String>| value.unwrap_or("none".into());
         let biases = layer.biases.as_ref().map(|biases| biases.each_ref().map(Tensor::dtype));
         vec![
             ("the hidden size", experts.hidden().to_string()),
             ("the number of experts", layer.router.shape()[0].to_string()),
             ("the experts' width", experts.width().to_string()),
-            ("the experts' format", [experts.gate_up(), experts.down()].map(format).join(" and ")),
+            ("the experts' format", [experts.gate_up(), experts.down()].map(format_name).join(" and ")),
             ("the experts' biases", optional(biases.map(|[first, second]| format!("{first} and {second}")))),
             (
                 "the shared expert's width",
@@ -52,10 +49,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
     pub fn replicated(&self) -> [Vec<View<'a, B>>; 2] {
         let Layer { router, router_bias, selection_bias, shared, .. } = self.0;
         let router = [router].into_iter().chain(router_bias).chain(selection_bias).map(Tensor::view);
-        let parts = |weights| match Weights::from(weights) {
-            Weights::Dense(view) => vec![view],
-            Weights::Packed(packed) => vec![packed.codes(), packed.scales()],
-        };
+        let parts = |weights| stored_views(Weights::from(weights));
         let shared_parts = |shared: &'a Layer<B>| {
             [vec![shared.router()], parts(&shared.gate_up), parts(&shared.down)].concat()
         };

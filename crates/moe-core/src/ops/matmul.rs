@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use crate::contract::{BiasGradientRequest, Device, MatmulRequest, Runs, WeightGradientRequest};
 use crate::internal::check::{Check, WIDE_FLOATS, any, is};
+use crate::quant::composite::{needs_staging, project};
 use crate::{Backend, Groups, MatmulOptions, OutputMode, Result, Tensor, View, ViewMut, Weights};
 
 const CHECK: Check = Check("grouped_matmul");
-const OF_WEIGHTS: Check = Check("weight_gradient");
-const OF_BIAS: Check = Check("bias_gradient");
+const WEIGHT_GRADIENT: Check = Check("weight_gradient");
+const BIAS_GRADIENT: Check = Check("bias_gradient");
 
 /// `out[r] = weights[g] * x[r]` for each row `r` of each group `g`, in the dtype of `x`.
 ///
@@ -68,15 +69,13 @@ pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
             [is("matrices", matrices), is("outputs", outputs)],
         )?;
     }
-    device.grouped_matmul(MatmulRequest {
-        out,
-        x,
-        weights,
-        runs: Runs::Groups(groups),
-        local,
-        bias: options.bias,
-        mode: options.mode,
-    })
+    if weights.has_column_order() {
+        return Err(needs_staging());
+    }
+    weights.check_device(device, CHECK.0, "weights")?;
+    let MatmulOptions { bias, mode, .. } = options;
+    let request = MatmulRequest { out, x, weights, runs: Runs::Groups(groups), local, bias, mode };
+    project(device, request, None)
 }
 
 /// Checks a matrix with the rows of `groups`, and returns its width. Errors call that `columns`.
@@ -113,8 +112,8 @@ pub fn weight_gradient<'g, 'x, B: Backend>(
     groups: &Groups<B>,
 ) -> Result<Tensor<B>> {
     let (gradient, x) = (gradient.into(), x.into());
-    let outputs = check_rows(OF_WEIGHTS, "gradient", gradient, groups, "outputs")?;
-    let inputs = check_rows(OF_WEIGHTS, "x", x, groups, "inputs")?;
+    let outputs = check_rows(WEIGHT_GRADIENT, "gradient", gradient, groups, "outputs")?;
+    let inputs = check_rows(WEIGHT_GRADIENT, "x", x, groups, "inputs")?;
     let mut out = Tensor::empty(device, x.dtype(), &[groups.count(), outputs, inputs])?;
     weight_gradient_into(device, &mut out, gradient, x, groups, MatmulOptions::new())?;
     Ok(out)
@@ -129,7 +128,7 @@ pub fn weight_gradient_into<'o, 'g, 'x, B: Backend>(
     groups: &Groups<B>,
     options: MatmulOptions<'_, B>,
 ) -> Result<()> {
-    let (check, out, gradient, x) = (OF_WEIGHTS, out.into(), gradient.into(), x.into());
+    let (check, out, gradient, x) = (WEIGHT_GRADIENT, out.into(), gradient.into(), x.into());
     let outputs = check_rows(check, "gradient", gradient, groups, "outputs")?;
     let inputs = check_rows(check, "x", x, groups, "inputs")?;
     let shape = [any("matrices"), is("outputs", outputs), is("inputs", inputs)];
@@ -145,7 +144,7 @@ pub fn bias_gradient<'a, B: Backend>(
     groups: &Groups<B>,
 ) -> Result<Tensor<B>> {
     let gradient = gradient.into();
-    let outputs = check_rows(OF_BIAS, "gradient", gradient, groups, "outputs")?;
+    let outputs = check_rows(BIAS_GRADIENT, "gradient", gradient, groups, "outputs")?;
     let mut out = Tensor::empty(device, gradient.dtype(), &[groups.count(), outputs])?;
     bias_gradient_into(device, &mut out, gradient, groups, MatmulOptions::new())?;
     Ok(out)
@@ -159,7 +158,7 @@ pub fn bias_gradient_into<'o, 'g, B: Backend>(
     groups: &Groups<B>,
     options: MatmulOptions<'_, B>,
 ) -> Result<()> {
-    let (check, out, gradient) = (OF_BIAS, out.into(), gradient.into());
+    let (check, out, gradient) = (BIAS_GRADIENT, out.into(), gradient.into());
     let outputs = check_rows(check, "gradient", gradient, groups, "outputs")?;
     let [matrices, _] =
         check.tensor("out", out.layout(), WIDE_FLOATS, [any("matrices"), is("outputs", outputs)])?;

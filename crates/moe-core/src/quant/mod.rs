@@ -1,7 +1,12 @@
 //! Quantised data: the formats of weights, and FP8 rows with their scales.
 
-pub(crate) mod formats;
+pub(crate) mod blocks;
+pub(crate) mod composite;
+pub(crate) mod dequantize;
+pub(crate) mod format;
+pub(crate) mod owned;
 pub(crate) mod packed;
 pub(crate) mod quantize;
 pub(crate) mod scaled;
+pub(crate) mod table;
 pub(crate) mod weights;

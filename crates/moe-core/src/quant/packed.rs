@@ -36,24 +36,28 @@ impl<'a, B: Device> Packed<'a, B> {
     /// `codes` is `[E, outputs, codes of a row]` and `scales` is `[E, outputs, scales of a row]`: see [`Packing`].
     ///
     /// Both are contiguous. Except in FP8, the codes start a multiple of 16 bytes into their memory. The scales start
-    /// on the largest power of two, up to 16, that divides the bytes of a block's scales.
+    /// on the largest power of two, up to 16, that divides the bytes of a block's scales, and those of NVFP4 on 4.
     pub fn new(
         packing: Packing,
         codes: impl Into<View<'a, B>>,
         scales: impl Into<View<'a, B>>,
     ) -> Result<Self> {
         let (codes, scales, is_fp8) = (codes.into(), scales.into(), packing == Packing::Fp8);
-        let [(code_dtype, block_codes), (scale_dtype, block_scales)] = packing.parts();
+        let [(code_dtype, block_codes), (scale_dtype, _)] = packing.parts();
         let shape = [any("experts"), any("outputs"), any("codes")];
         let [experts, outputs, length] = CHECK.tensor("codes", codes.layout(), &[code_dtype], shape)?;
         CHECK.that(is_fp8 || length.is_multiple_of(block_codes), || {
             format!("`codes` has rows of {length} bytes, but a block of {packing} has {block_codes}")
         })?;
+        let inputs = CHECK.extent(
+            "the number of inputs in `codes`",
+            length.saturating_mul(packing.block()) / block_codes,
+        )?;
         let shares_rows = is_fp8 && scales.shape().get(1) == Some(&outputs.div_ceil(SCALE_BLOCK));
         let shape = [
             is("experts", experts),
             if shares_rows { any("blocks of outputs") } else { is("outputs", outputs) },
-            is("scales", length.div_ceil(block_codes) * block_scales),
+            is("scales", Format::of(packing).scale_row_length(inputs)),
         ];
         CHECK.tensor("scales", scales.layout(), &[scale_dtype], shape)?;
         let [code_alignment, scale_alignment] = Format::of(packing).alignment();
@@ -70,9 +74,7 @@ impl<'a, B: Device> Packed<'a, B> {
                 )
             })?;
         }
-        let packed = Self { packing, codes, scales, is_transposed: false };
-        CHECK.extent("the number of inputs in `codes`", packed.stored_shape()[2])?;
-        Ok(packed)
+        Ok(Self { packing, codes, scales, is_transposed: false })
     }
 
     /// The same matrices with inputs and outputs swapped, to carry a gradient back.

@@ -1,8 +1,9 @@
-//! One matrix for each expert, dense or packed.
+//! One matrix for each expert, dense or quantised.
 
-use crate::contract::Device;
+use super::composite::{Part, Source, check_halves};
+use crate::contract::{Device, MatmulOps};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS};
-use crate::{Packed, Packing, Result, Tensor, View};
+use crate::{Blocks, Composite, Error, ErrorKind, Packed, Result, Tensor, View};
 
 /// One matrix for each expert, logically `[E, outputs, inputs]` as in checkpoints.
 #[derive(Debug)]
@@ -10,20 +11,23 @@ use crate::{Packed, Packing, Result, Tensor, View};
 pub enum Weights<'a, B: Device> {
     /// f32, f16 or bf16, with any strides. For weights stored `[E, inputs, outputs]`, transpose the view.
     Dense(View<'a, B>),
-    /// Quantised.
+    /// Quantised, with the codes and the scales apart.
     Packed(Packed<'a, B>),
+    /// Quantised, in GGUF's blocks.
+    Blocks(Blocks<'a, B>),
+    /// A first projection of several parts.
+    Composite(Composite<'a, B>),
 }
 
 impl<'a, B: Device> Weights<'a, B> {
-    pub(crate) fn shape(&self, check: Check, name: &str, expected: [Axis; 3]) -> Result<[usize; 3]> {
-        match self {
-            Self::Dense(view) => check.tensor(name, view.layout(), WIDE_FLOATS, expected),
-            Self::Packed(packed) => {
-                let mut shape = packed.stored_shape();
-                shape.swap(1, 1 + usize::from(packed.is_transposed()));
-                check.extents(name, &shape, expected)
-            }
-        }
+    /// A first projection whose gate and up matrices, each `[E, I, H]`, lie apart and may differ in format.
+    ///
+    /// The CPU fuses their products with the activation, as it does for one stack. On a GPU each takes a launch.
+    pub fn gate_and_up(halves: &'a [Self; 2]) -> Result<Self> {
+        let is_nested = halves.iter().any(|half| matches!(half, Self::Composite(_)));
+        Check("gate_and_up").that(!is_nested, || "one of `halves` is itself composite".into())?;
+        check_halves(*halves)?;
+        Ok(Self::Composite(Composite::new(Source::Lent(halves))))
     }
 
     /// With inputs and outputs swapped, to carry a gradient back.
@@ -31,56 +35,117 @@ impl<'a, B: Device> Weights<'a, B> {
         Ok(match self {
             Self::Dense(view) => Self::Dense(view.transpose(1, 2)?),
             Self::Packed(packed) => Self::Packed(packed.transpose()),
+            Self::Blocks(blocks) => Self::Blocks(blocks.transpose()),
+            Self::Composite(composite) => Self::Composite(composite.transpose()),
         })
+    }
+
+    pub(crate) fn shape(&self, check: Check, name: &str, expected: [Axis; 3]) -> Result<[usize; 3]> {
+        if let Self::Dense(view) = self {
+            return check.tensor(name, view.layout(), WIDE_FLOATS, expected);
+        }
+        let mut shape = self.stored_shape();
+        shape.swap(1, 1 + usize::from(self.is_quantized_and_transposed()));
+        check.extents(name, &shape, expected)
+    }
+
+    /// Dense weights must have been checked to have three axes.
+    pub(super) fn stored_shape(&self) -> [usize; 3] {
+        match self {
+            Self::Dense(view) => [0, 1, 2].map(|axis| view.shape()[axis]),
+            Self::Packed(packed) => packed.stored_shape(),
+            Self::Blocks(blocks) => blocks.stored_shape(),
+            Self::Composite(composite) => composite.stored_shape(),
+        }
+    }
+
+    pub(crate) fn is_quantized_and_transposed(&self) -> bool {
+        match self {
+            Self::Dense(_) => false,
+            Self::Packed(packed) => packed.is_transposed(),
+            Self::Blocks(blocks) => blocks.is_transposed(),
+            Self::Composite(composite) => composite.is_transposed(),
+        }
     }
 
     pub(crate) fn dense(self) -> Option<View<'a, B>> {
         if let Self::Dense(view) = self { Some(view) } else { None }
     }
 
-    pub(crate) fn check_memory(self, device: &B, op: &'static str, name: &str) -> Result<()> {
-        let check = |view: View<'_, B>| device.check_memory(op, name, view.memory());
+    pub(crate) fn has_column_order(self) -> bool {
+        matches!(self, Self::Composite(composite) if composite.has_order())
+    }
+
+    pub(super) fn parts(self) -> Vec<Part<'a, B>> {
+        if let Self::Composite(composite) = self {
+            composite.parts()
+        } else {
+            vec![Part { weights: self, order: None }]
+        }
+    }
+
+    fn for_each_view(self, visit: &mut dyn FnMut(View<'a, B>) -> Result<()>) -> Result<()> {
         match self {
-            Self::Dense(view) => check(view),
-            Self::Packed(packed) => check(packed.codes()).and_then(|()| check(packed.scales())),
-        }
-    }
-}
-
-/// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
-#[derive(Debug)]
-pub struct OwnedWeights<B: Device> {
-    /// The weights, or their codes.
-    values: Tensor<B>,
-    scales: Option<(Packing, Tensor<B>)>,
-}
-
-impl<B: Device> OwnedWeights<B> {
-    /// See [`Packed::new`].
-    pub fn packed(packing: Packing, codes: Tensor<B>, scales: Tensor<B>) -> Result<Self> {
-        Packed::new(packing, &codes, &scales)?;
-        Ok(Self { values: codes, scales: Some((packing, scales)) })
-    }
-
-    pub(crate) fn dense_mut(&mut self) -> Option<&mut Tensor<B>> {
-        self.scales.is_none().then_some(&mut self.values)
-    }
-}
-
-impl<B: Device> From<Tensor<B>> for OwnedWeights<B> {
-    fn from(values: Tensor<B>) -> Self {
-        Self { values, scales: None }
-    }
-}
-
-impl<'a, B: Device> From<&'a OwnedWeights<B>> for Weights<'a, B> {
-    fn from(OwnedWeights { values, scales }: &'a OwnedWeights<B>) -> Self {
-        match scales {
-            Some((packing, scales)) => {
-                Self::Packed(Packed::new(*packing, values, scales).expect("they were checked as they came"))
+            Self::Dense(view) => visit(view),
+            Self::Packed(packed) => visit(packed.codes()).and_then(|()| visit(packed.scales())),
+            Self::Blocks(blocks) => visit(blocks.bytes()),
+            Self::Composite(composite) => {
+                composite.parts().into_iter().try_for_each(|Part { weights, order }| {
+                    weights.for_each_view(visit).and_then(|()| order.map_or(Ok(()), &mut *visit))
+                })
             }
-            None => values.into(),
         }
+    }
+
+    fn has_blocks(self) -> bool {
+        match self {
+            Self::Dense(_) | Self::Packed(_) => false,
+            Self::Blocks(_) => true,
+            Self::Composite(composite) => composite.parts().iter().any(|part| part.weights.has_blocks()),
+        }
+    }
+}
+
+impl<B: MatmulOps> Weights<'_, B> {
+    /// Refuses weights that `device` cannot use, before an op of several steps has taken any.
+    pub(crate) fn check_device(self, device: &B, op: &'static str, name: &str) -> Result<()> {
+        if self.has_blocks() && !device.reads_blocks() {
+            let message =
+                format!("`{name}` is in GGUF's blocks, which this back end does not read; use `Packed`");
+            return Err(Error::new(ErrorKind::Unsupported, op, message));
+        }
+        self.for_each_view(&mut |view| device.check_memory(op, name, view.memory()))
+    }
+}
+
+/// Every tensor that `weights` are stored in.
+pub fn stored_views<B: Device>(weights: Weights<'_, B>) -> Vec<View<'_, B>> {
+    let mut views = Vec::new();
+    let listed = weights.for_each_view(&mut |view| {
+        views.push(view);
+        Ok(())
+    });
+    listed.expect("listing cannot fail");
+    views
+}
+
+/// The dtype or the format of `weights`, in words. Halves that differ give `q4_k + q5_k`.
+pub fn format_name<B: Device>(weights: Weights<'_, B>) -> String {
+    match weights {
+        Weights::Dense(view) => view.dtype().to_string(),
+        Weights::Packed(packed) => packed.packing().to_string(),
+        Weights::Blocks(blocks) => blocks.packing().to_string(),
+        Weights::Composite(composite) => {
+            let mut names = Vec::from_iter(composite.parts().iter().map(|part| format_name(part.weights)));
+            names.dedup();
+            names.join(" + ")
+        }
+    }
+}
+
+impl<'a, B: Device> From<Blocks<'a, B>> for Weights<'a, B> {
+    fn from(blocks: Blocks<'a, B>) -> Self {
+        Self::Blocks(blocks)
     }
 }
 

@@ -11,7 +11,7 @@ use super::host::*;
 use super::permute::gathered;
 
 /// The rows that `runs` reads from `x`, and their groups.
-fn rows_of<B: Host>(
+pub fn rows_of<B: Host>(
     x: View<'_, B>,
     weights: Option<View<'_, B>>,
     runs: Runs<'_, B>,

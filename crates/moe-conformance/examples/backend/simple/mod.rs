@@ -1,4 +1,4 @@
-//! A back end in host memory, with only the required methods.
+//! A back end in host memory, in plain loops.
 //!
 //! This file has every method that a back end must write. Each hands its request to a "kernel" in one of the modules
 //! below: a function that reads the inputs into arrays, computes, and stores the result. Replace them one at a time.
@@ -9,6 +9,7 @@ pub mod index;
 pub mod losses;
 pub mod matmul;
 pub mod permute;
+pub mod quantized;
 pub mod routing;
 pub mod sparse;
 
@@ -153,6 +154,15 @@ impl MatmulOps for Simple {
 
     fn bias_gradient(&self, mut request: BiasGradientRequest<'_, Self>) -> Result<()> {
         matmul::bias_gradient(&mut request)
+    }
+
+    /// Optional, like the next. Without it, only `moekit::dequantize` fails.
+    fn dequantize(&self, mut request: DequantizeRequest<'_, Self>) -> Result<()> {
+        quantized::dequantize(&mut request)
+    }
+
+    fn reorder_columns(&self, mut request: ReorderRequest<'_, Self>) -> Result<()> {
+        quantized::reorder_columns(&mut request)
     }
 }
 

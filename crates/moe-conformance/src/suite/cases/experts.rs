@@ -10,6 +10,7 @@ use crate::suite::backward::{Backward, Expected, Target};
 use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, dtypes, extent};
 use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, poison, run_twice};
+use crate::suite::quantized::Quantization;
 use crate::suite::{Case, Outcome};
 
 /// The experts on a given routing: inference, and both passes of training.
@@ -20,7 +21,7 @@ pub struct Experts {
     width: usize,
     activation: Activation,
     biased: bool,
-    packing: Option<Packing>,
+    quantization: Option<Quantization>,
     /// Of the input, the experts' weights, the routing weights, and the output and its gradient.
     dtypes: [DType; 4],
     /// Of the input, the two projections, the output and its gradient, and the pre-activation.
@@ -36,7 +37,7 @@ impl Experts {
             width,
             activation: Activation::SwiGlu,
             biased: false,
-            packing: None,
+            quantization: None,
             dtypes: [dtype, dtype, DType::F32, dtype],
             placements: [Placement::Packed; 5],
             backward: Backward::all(dtype),
@@ -45,7 +46,7 @@ impl Experts {
 
     fn packed(packing: Packing, tokens: usize, dtype: DType) -> Self {
         Self {
-            packing: Some(packing),
+            quantization: Some(Quantization::plain(packing)),
             ..Self::dense(Plan::packed(tokens, 2, 4, Ids::SomeInvalid), 256, 256, dtype)
         }
     }
@@ -108,7 +109,7 @@ impl Case for Experts {
         let cases = |packing| {
             let size = whole_blocks(packing, 96);
             let case = |tokens, dtype| Self {
-                packing: Some(packing),
+                quantization: Some(Quantization::plain(packing)),
                 ..Self::dense(Plan::packed(tokens, 2, 2, Ids::SomeInvalid), size, size, dtype)
             };
             [
@@ -130,7 +131,17 @@ impl Case for Experts {
             |(((plan, packing), hidden, width), (activation, biased), dtypes, placements, backward)| {
                 let [hidden, width] =
                     [hidden, width].map(|size| packing.map_or(size, |packing| whole_blocks(packing, size)));
-                Self { plan, hidden, width, activation, biased, packing, dtypes, placements, backward }
+                Self {
+                    plan,
+                    hidden,
+                    width,
+                    activation,
+                    biased,
+                    quantization: packing.map(Quantization::plain),
+                    dtypes,
+                    placements,
+                    backward,
+                }
             },
         )
     }
@@ -145,8 +156,10 @@ impl Experts {
             ([self.plan.tokens, self.hidden, self.width, self.plan.experts], Random::new(self.plan.seed));
         let mut operands =
             Operands::draw(&mut random, sizes, [x_dtype, expert_dtype], self.activation, self.biased);
-        let packed = self.packing.map_or(Ok(Vec::new()), |packing| operands.pack(packing, self.plan.seed))?;
-        let packed = packed.iter().map(|host| host.upload(device)).collect::<Result<Vec<_>, _>>()?;
+        let packed = self
+            .quantization
+            .map(|formats| formats.apply(device, &mut operands, self.plan.seed))
+            .transpose()?;
         let weights = random.array(weight_dtype, (self.plan.tokens, self.plan.top_k), 1.0);
 
         let x = Placed::input(device, x_dtype, &operands.x, at_x)?;
@@ -155,9 +168,9 @@ impl Experts {
         let down = Placed::input(device, expert_dtype, &operands.down, at_down)?;
         let down_bias = Placed::input(device, expert_dtype, &operands.biases[1], at_down)?;
         let placed_weights = Placed::input(device, weight_dtype, &weights, self.plan.placement)?;
-        let mut experts = match packed.as_slice() {
-            [gate_up, down] => moe_core::Experts::new(gate_up, down, self.activation)?,
-            _ => moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?,
+        let mut experts = match &packed {
+            Some([gate_up, down]) => moe_core::Experts::new(gate_up, down, self.activation)?,
+            None => moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?,
         };
         if self.biased {
             experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
@@ -193,10 +206,79 @@ impl Experts {
             operands.gradients(&gradient, &pre_activation, &weights, &plan)?;
         let mut expected =
             vec![Expected::new(Target::Input, grad_x), Expected::new(Target::RoutingWeights, grad_weights)];
-        expected.extend(parameters.into_iter().take(if self.biased { 4 } else { 2 }).skip(packed.len()));
+        expected.extend(
+            parameters.into_iter().take(if self.biased { 4 } else { 2 }).skip(if packed.is_some() {
+                2
+            } else {
+                0
+            }),
+        );
         self.backward.check(device, expected, |gradients| {
             soil(&mut scratch)?;
             pass.backward_into(gradients, placed_gradient.view(), saved.view(), &mut scratch)
         })
+    }
+}
+
+/// Experts as checkpoints can store them: a format for each projection, gate and up apart, in GGUF's blocks, or with
+/// a column order.
+#[derive(Clone, Debug)]
+pub struct Composite(Experts);
+
+impl Composite {
+    fn new(formats: Quantization, case: Experts) -> Self {
+        let [hidden, width] = formats.fit([case.hidden, case.width]);
+        Self(Experts { quantization: Some(formats), hidden, width, ..case })
+    }
+
+    pub fn check<B: Backend>(&self, device: &B) -> Outcome {
+        self.0.check(device)
+    }
+}
+
+impl Case for Composite {
+    const OP: &'static str = "composite";
+
+    fn examples() -> Vec<(&'static str, Self)> {
+        let case = |formats, tokens| {
+            Self::new(
+                formats,
+                Experts::dense(Plan::packed(tokens, 2, 3, Ids::SomeInvalid), 256, 96, DType::BF16),
+            )
+        };
+        let gguf = Quantization {
+            up: Some(Packing::Q4K),
+            down: Packing::Q5_0,
+            in_place: true,
+            ..Quantization::plain(Packing::Q4K)
+        };
+        let mixed = Quantization { first: Packing::Iq3S, ..gguf };
+        let act_order = Quantization {
+            up: Some(Packing::Int4),
+            down: Packing::Int4G32,
+            is_ordered: true,
+            ..Quantization::plain(Packing::Int4)
+        };
+        vec![
+            ("gguf_few_tokens", case(gguf, 2)),
+            ("gguf_many_tokens", case(gguf, 200)),
+            ("two_formats_few_tokens", case(mixed, 2)),
+            ("two_formats_many_tokens", case(mixed, 200)),
+            ("act_order_few_tokens", case(act_order, 2)),
+            ("act_order_many_tokens", case(act_order, 200)),
+            ("one_order_for_both_halves", case(Quantization { up: None, ..act_order }, 40)),
+            ("no_tokens", case(act_order, 0)),
+        ]
+    }
+
+    fn strategy() -> impl Strategy<Value = Self> {
+        let packing = || select(Vec::from_iter(packings()));
+        let formats = (packing(), prop::option::weighted(0.8, packing()), packing(), any::<[bool; 2]>());
+        (formats, Experts::strategy(), Plan::up_to(48, 3, 3)).prop_map(
+            |((first, up, down, flags), case, plan)| {
+                let ([is_ordered, in_place], up) = (flags, up.filter(|_| case.activation.operands() == 2));
+                Self::new(Quantization { first, up, down, is_ordered, in_place }, Experts { plan, ..case })
+            },
+        )
     }
 }

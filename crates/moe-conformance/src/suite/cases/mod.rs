@@ -2,6 +2,7 @@
 
 mod activate;
 mod convert;
+mod dequantize;
 mod experts;
 mod integers;
 mod layer;
@@ -20,7 +21,8 @@ mod top_k_backward;
 
 pub(super) use activate::Activate;
 pub(super) use convert::Convert;
-pub(super) use experts::Experts;
+pub(super) use dequantize::Dequantize;
+pub(super) use experts::{Composite, Experts};
 pub(super) use integers::Integers;
 pub(super) use layer::Layer;
 pub(super) use losses::Losses;

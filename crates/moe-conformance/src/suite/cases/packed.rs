@@ -51,6 +51,11 @@ impl PackedMatmul {
     }
 }
 
+/// A GEMM treats all formats alike once they are decoded, so only a few need groups of several tiles.
+fn has_long_case(packing: Packing) -> bool {
+    matches!(packing, Packing::Fp8 | Packing::Mxfp4 | Packing::Q8_0 | Packing::Q4K | Packing::Q6K)
+}
+
 impl Case for PackedMatmul {
     const OP: &'static str = "packed";
 
@@ -58,6 +63,7 @@ impl Case for PackedMatmul {
         vec![
             ("fp8_partial_blocks", Self::new(Packing::Fp8, [70, 3, 192, 192], DType::BF16)),
             ("fp8_odd_width", Self::new(Packing::Fp8, [20, 2, 131, 137], DType::F32)),
+            ("nvfp4_odd_blocks", Self::new(Packing::Nvfp4, [20, 2, 37, 80], DType::BF16)),
             ("no_inputs", Self::new(Packing::Q4K, [5, 2, 8, 0], DType::BF16)),
             ("no_outputs", Self::new(Packing::Q8_0, [5, 2, 0, 64], DType::BF16)),
         ]
@@ -71,7 +77,10 @@ impl Case for PackedMatmul {
                     Self { is_one_hot: true, ..Self::new(packing, [512, 128, 12, 512], DType::F32) },
                 ),
                 ("decoding", Self::new(packing, [40, 9, 200, 1280], DType::BF16)),
-                ("long_groups", Self::new(packing, [2200, 3, 260, 256], dtype)),
+                (
+                    "long_groups",
+                    Self::new(packing, [if has_long_case(packing) { 2200 } else { 400 }, 3, 260, 256], dtype),
+                ),
             ]
             .map(|(name, case)| (format!("{packing}_{name}"), case))
         };
@@ -101,11 +110,10 @@ impl PackedMatmul {
         let ((routing, plan), [x_dtype, out_dtype]) = (self.plan.build(device)?, self.dtypes);
         let shape = [self.plan.experts, self.outputs, self.inputs];
         let host = HostWeights::random(self.packing, shape, self.rows_per_scale, 0.1, self.plan.seed >> 40)?;
-        let (owned, mut values, mut random) =
-            (host.upload(device)?, host.unpack()?, Random::new(self.plan.seed));
-        let Weights::Packed(mut packed) = (&owned).into() else {
-            return Err("the weights are not packed".into());
-        };
+        let (mut values, mut random) = (host.unpack()?, Random::new(self.plan.seed));
+        let blocks = if device.reads_blocks() { host.upload_blocks(device)? } else { None };
+        let owned = Vec::from_iter([host.upload(device)?].into_iter().chain(blocks));
+        let mut storages = Vec::from_iter(owned.iter().map(Weights::from));
         for name in ["out", "the input's gradient"] {
             let (_, outputs, inputs) = values.dim();
             let x = match self.is_one_hot {
@@ -115,19 +123,27 @@ impl PackedMatmul {
                 false => random.array(x_dtype, (routing.rows(), inputs), 1.0),
             };
             let placed = Placed::input(device, x_dtype, &x, self.placements[0])?;
-            let [out] =
-                run_twice(device, [(out_dtype, &[routing.rows(), outputs], self.placements[1])], |[out]| {
-                    grouped_matmul_into(
-                        device,
-                        out,
-                        placed.view(),
-                        packed,
-                        routing.groups(),
-                        MatmulOptions::new(),
-                    )
-                })?;
-            self.expected(&x, &values, plan.groups())?.expect(name, out_dtype, &out)?;
-            (packed, values) = (packed.transpose(), values.permuted_axes([0, 2, 1]));
+            let expected = self.expected(&x, &values, plan.groups())?;
+            for weights in &mut storages {
+                let [out] = run_twice(
+                    device,
+                    [(out_dtype, &[routing.rows(), outputs], self.placements[1])],
+                    |[out]| {
+                        grouped_matmul_into(
+                            device,
+                            out,
+                            placed.view(),
+                            *weights,
+                            routing.groups(),
+                            MatmulOptions::new(),
+                        )
+                    },
+                )?;
+                let storage = if matches!(weights, Weights::Blocks(_)) { "in blocks" } else { "packed" };
+                expected.expect(name, out_dtype, &out).map_err(|error| format!("{storage}: {error}"))?;
+                *weights = weights.transpose()?;
+            }
+            values = values.permuted_axes([0, 2, 1]);
         }
         Ok(())
     }

@@ -4,10 +4,11 @@ use moe_core::DType::{BF16, F8E4M3, F16, F32, U8};
 use moe_core::*;
 
 use super::{expect_refusal, refuses};
+use crate::suite::compare::expect;
 use crate::suite::{Outcome, Scenario};
 
 pub fn all<B: Backend>() -> Vec<Scenario<B>> {
-    vec![("packed", bad_packed), ("layer_additions", bad_additions)]
+    vec![("packed", bad_packed), ("composite", bad_composite), ("layer_additions", bad_additions)]
 }
 
 fn bad_packed<B: Backend>(device: &B) -> Outcome {
@@ -57,6 +58,39 @@ fn bad_packed<B: Backend>(device: &B) -> Outcome {
             &mut scratch,
         )
     })
+}
+
+fn bad_composite<B: Backend>(device: &B) -> Outcome {
+    let zeros = |shape: &[usize]| Tensor::zeros(device, F32, shape);
+    expect_refusal(
+        OwnedWeights::gate_and_up(zeros(&[2, 3, 4])?, zeros(&[2, 5, 4])?),
+        "`up` has shape [2, 5, 4]",
+    )?;
+    expect_refusal(OwnedWeights::gate_and_up(zeros(&[2, 3])?, zeros(&[2, 3])?), "`gate` has shape [2, 3]")?;
+    let ordered = |order: &[usize]| OwnedWeights::from(zeros(&[2, 2, 2])?).with_column_order(order);
+    expect_refusal(ordered(&[0, 1]), "`order` has 2 entries")?;
+    expect_refusal(ordered(&[0, 1, 2, 0]), "`order` has 2 at column 0 of matrix 1")?;
+    expect_refusal(ordered(&[1, 1, 0, 1]), "`order` has 1 at column 1 of matrix 0")?;
+
+    let (weights, groups) = (ordered(&[1, 0, 0, 1])?, Groups::from_sizes(device, &[1, 2], 3)?);
+    expect_refusal(
+        Experts::new(&weights, &weights, Activation::Relu),
+        "`down` has two halves or a column order",
+    )?;
+    let x = zeros(&[3, 2])?;
+    refuses(device, &[3, 2], "`weights` have a column order", |out| {
+        grouped_matmul_into(device, out, &x, &weights, &groups, MatmulOptions::new())
+    })?;
+
+    let bytes = Tensor::zeros(device, U8, &[2, 2, 34])?;
+    expect_refusal(Blocks::new(Packing::Q4_0, &bytes), "`bytes` has rows of 34 bytes")?;
+    expect_refusal(Blocks::new(Packing::Nvfp4, &bytes), "`packing` is nvfp4")?;
+    let product = grouped_matmul(device, &zeros(&[3, 32])?, Blocks::new(Packing::Q8_0, &bytes)?, &groups);
+    let refusal = product.err().map(|error| error.kind());
+    expect(
+        refusal == (!device.reads_blocks()).then_some(ErrorKind::Unsupported),
+        "blocks are read or refused",
+    )
 }
 
 fn bad_additions<B: Backend>(device: &B) -> Outcome {

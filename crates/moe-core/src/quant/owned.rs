@@ -1,0 +1,132 @@
+//! Weights that own their memory.
+
+use super::composite::{Composite, Part, Source, check_halves};
+use crate::contract::Device;
+use crate::internal::check::{Check, any};
+use crate::{Blocks, Packed, Packing, Result, Tensor, Weights};
+
+/// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
+#[derive(Debug)]
+pub struct OwnedWeights<B: Device> {
+    /// One, or the gate's and the up projection's.
+    stacks: Vec<Stack<B>>,
+}
+
+#[derive(Debug)]
+struct Stack<B: Device> {
+    storage: Storage<B>,
+    /// See [`Part::order`].
+    order: Option<Tensor<B>>,
+}
+
+#[derive(Debug)]
+enum Storage<B: Device> {
+    Dense(Tensor<B>),
+    /// The codes and the scales.
+    Packed(Packing, [Tensor<B>; 2]),
+    Blocks(Packing, Tensor<B>),
+}
+
+impl<B: Device> OwnedWeights<B> {
+    /// See [`Packed::new`].
+    pub fn packed(packing: Packing, codes: Tensor<B>, scales: Tensor<B>) -> Result<Self> {
+        Packed::new(packing, &codes, &scales)?;
+        Ok(Self::one(Storage::Packed(packing, [codes, scales])))
+    }
+
+    /// See [`Blocks::new`]. [`Tensor::adopt`] makes `bytes` from a mapped file without a copy.
+    pub fn blocks(packing: Packing, bytes: Tensor<B>) -> Result<Self> {
+        Blocks::new(packing, &bytes)?;
+        Ok(Self::one(Storage::Blocks(packing, bytes)))
+    }
+
+    /// See [`Weights::gate_and_up`]. Each half may have a column order of its own.
+    pub fn gate_and_up(gate: impl Into<Self>, up: impl Into<Self>) -> Result<Self> {
+        let (gate, up) = (gate.into(), up.into());
+        for (name, half) in [("gate", &gate), ("up", &up)] {
+            Check("gate_and_up")
+                .that(half.stacks.len() == 1, || format!("`{name}` already has two halves"))?;
+        }
+        check_halves([&gate, &up].map(|half| half.stacks[0].storage.weights()))?;
+        Ok(Self { stacks: gate.stacks.into_iter().chain(up.stacks).collect() })
+    }
+
+    /// Says that stored column `j` of matrix `e` multiplies the input `order[e * inputs + j]`, as in GPTQ's act-order.
+    ///
+    /// Each matrix's part of `order` is a permutation. Only a first projection can have an order. To reorder the
+    /// columns of the second, reorder the rows of the first.
+    pub fn with_column_order(mut self, order: &[usize]) -> Result<Self> {
+        let check = Check("with_column_order");
+        let [Stack { storage, order: slot @ None }] = self.stacks.as_mut_slice() else {
+            return Err(check.error("`self` already has a column order, or two halves"));
+        };
+        let [matrices, _, inputs] =
+            storage.weights().shape(check, "self", [any("experts"), any("outputs"), any("inputs")])?;
+        check.that(Some(order.len()) == matrices.checked_mul(inputs), || {
+            format!("`order` has {} entries, expected {matrices} matrices of {inputs} inputs", order.len())
+        })?;
+        let mut both = vec![-1i32; 2 * order.len()];
+        let (forward, inverse) = both.split_at_mut(order.len());
+        for (position, &input) in order.iter().enumerate() {
+            let (matrix, column) = (position / inputs, position % inputs);
+            check.that(input < inputs && inverse[matrix * inputs + input] < 0, || {
+                format!("`order` has {input} at column {column} of matrix {matrix}, expected each of 0..{inputs} once")
+            })?;
+            (forward[position], inverse[matrix * inputs + input]) = (input as i32, column as i32);
+        }
+        *slot = Some(Tensor::from_slice(storage.device(), &both, &[2, matrices, inputs])?.protected());
+        Ok(self)
+    }
+
+    fn one(storage: Storage<B>) -> Self {
+        Self { stacks: vec![Stack { storage, order: None }] }
+    }
+
+    pub(crate) fn dense_mut(&mut self) -> Option<&mut Tensor<B>> {
+        match self.stacks.as_mut_slice() {
+            [Stack { storage: Storage::Dense(values), order: None }] => Some(values),
+            _ => None,
+        }
+    }
+
+    pub(super) fn parts(&self) -> Vec<Part<'_, B>> {
+        let parts = self.stacks.iter().map(|Stack { storage, order }| Part {
+            weights: storage.weights(),
+            order: order.as_ref().map(Tensor::view),
+        });
+        parts.collect()
+    }
+}
+
+impl<B: Device> Storage<B> {
+    fn weights(&self) -> Weights<'_, B> {
+        let weights = match self {
+            Self::Dense(values) => Ok(values.into()),
+            Self::Packed(packing, [codes, scales]) => {
+                Packed::new(*packing, codes, scales).map(Weights::Packed)
+            }
+            Self::Blocks(packing, bytes) => Blocks::new(*packing, bytes).map(Weights::Blocks),
+        };
+        weights.expect("they were checked as they came")
+    }
+
+    fn device(&self) -> &B {
+        let (Self::Dense(first) | Self::Packed(_, [first, _]) | Self::Blocks(_, first)) = self;
+        first.device()
+    }
+}
+
+impl<B: Device> From<Tensor<B>> for OwnedWeights<B> {
+    fn from(values: Tensor<B>) -> Self {
+        Self::one(Storage::Dense(values))
+    }
+}
+
+impl<'a, B: Device> From<&'a OwnedWeights<B>> for Weights<'a, B> {
+    fn from(owned: &'a OwnedWeights<B>) -> Self {
+        match owned.stacks.as_slice() {
+            [Stack { storage, order: None }] => storage.weights(),
+            _ => Self::Composite(Composite::new(Source::Owned(owned))),
+        }
+    }
+}
