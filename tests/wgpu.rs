@@ -231,6 +231,38 @@ fn an_output_may_take_any_number_of_bindings_and_an_input_may_not() {
     );
 }
 
+/// The values of `[matrices, rows, 256]` weights whose codes vary, in a format that has one f16 scale for 256 weights.
+fn dequantized(device: &Wgpu, packing: Packing, [matrices, rows]: [usize; 2]) -> moekit::Result<Vec<f32>> {
+    let [(_, length), _] = packing.parts();
+    let codes: Vec<_> = (0..matrices * rows * length).map(|index| (index % 251) as u8).collect();
+    let scales: Vec<_> = (1..=matrices * rows).map(|scale| f16::from_f32(scale as f32)).collect();
+    let codes = Tensor::from_slice(device, &codes, &[matrices, rows, length])?;
+    let scales = Tensor::from_slice(device, &scales, &[matrices, rows, 1])?;
+    moekit::dequantize(device, Packed::new(packing, &codes, &scales)?, F32)?.to_vec()
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn dequantized_weights_may_take_any_number_of_bindings() {
+    let whole = application(Limits::default()).0;
+    let split = application(Limits { max_storage_buffer_binding_size: 4096, ..Limits::default() }).0;
+    // In the first, the codes alone would take more than all the bindings. In the second, one matrix of values does.
+    for shape in [[601, 1], [2, 41]] {
+        let [found, expected] =
+            [&split, &whole].map(|device| dequantized(device, Packing::Iq2Xs, shape).unwrap());
+        assert!(found == expected && !found.contains(&0.0), "{shape:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn a_device_without_textures_refuses_only_the_formats_that_need_one() {
+    let device = application(Limits { max_texture_dimension_2d: 0, ..Limits::default() }).0;
+    let error = dequantized(&device, Packing::Iq2Xs, [1, 1]).unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("codebook"), "{error}");
+    assert_eq!(dequantized(&device, Packing::Q3K, [1, 1]).unwrap().len(), 256);
+}
+
 #[test]
 #[ignore = "needs an adapter"]
 fn more_workgroups_than_one_axis_holds() {

@@ -9,7 +9,7 @@ struct Encoded {
     ql: vec4<u32>,
     qh: vec4<u32>,
     factors: vec4<u32>,
-    d: ScaleField,
+    d: Field,
 }
 
 fn load_encoded(row: u32, column: u32) -> Encoded {
@@ -24,7 +24,7 @@ fn load_encoded(row: u32, column: u32) -> Encoded {
 
 fn decode(encoded: Encoded, column: u32) -> Decoded {
     let low = nibbles(encoded.ql, column / 64 % 2);
-    let high = (encoded.qh >> vec4(column / 32 % 4 * 2)) & vec4(0x03030303u);
+    let high = bit_pairs(encoded.qh, column);
     let factor = i32(word_of(encoded.factors, column / 64 % 4) << (24 - column / 16 % 4 * 8)) >> 24;
     let scale = field_as_f16(encoded.d) * f32(factor);
     return Decoded(low | (high << vec4(4u)), scale, -32.0 * scale);

@@ -4,7 +4,7 @@ const_assert BLOCK == 32 && CODE_BYTES == 32 && SCALE_BYTES == 2;
 
 struct Encoded {
     qs: vec4<u32>,
-    d: ScaleField,
+    d: Field,
 }
 
 fn load_encoded(row: u32, column: u32) -> Encoded {

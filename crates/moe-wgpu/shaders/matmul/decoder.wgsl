@@ -9,8 +9,9 @@
 //   `dequantize_bytes`.
 // - Optionally a GEMV step of its own, in place of gemv_step.wgsl.
 //
-// The host defines BLOCK, CODE_BYTES and SCALE_BYTES from the format's row in the core's table. `right` is the plane of
-// codes as words, and `scales` the plane of scales.
+// The host defines BLOCK, CODE_BYTES, SCALE_BYTES and SCALE_HEADER_BYTES from the format's row in the core's table, and
+// adds the files of formats/common that it needs. `right` is the plane of codes as words, and `scales` the plane of
+// scales.
 
 // Sixteen weights, each `scale * code + offset`. A word holds four codes, the first in its lowest bits.
 struct Decoded {
@@ -45,27 +46,44 @@ fn load_code_quad(row: u32, column: u32, byte: u32) -> vec4<u32> {
 
 // ---- Loading scales. `byte` counts from the start of the scales of the block that holds `column`.
 
+fn scale_row_address(row: u32) -> u32 { return scales_in(vec4(0, group, row >> arguments.rows_per_scale_log2, 0)) * SCALE_ELEMENT_BYTES; }
+
 fn scale_address(row: u32, column: u32, byte: u32) -> u32 {
-    let first = scales_in(vec4(0, group, row >> arguments.rows_per_scale_log2, 0)) * SCALE_ELEMENT_BYTES;
-    return first + column / BLOCK * SCALE_BYTES + byte;
+    return scale_row_address(row) + SCALE_HEADER_BYTES + column / BLOCK * SCALE_BYTES + byte;
 }
 
 // For a format whose SCALE_BYTES is a multiple of 4, as `byte` must be.
 fn load_scale_word(row: u32, column: u32, byte: u32) -> u32 { return scales_fetch(scale_address(row, column, 0) / 4 + byte / 4); }
 
-// A field of one or two bytes, as the word that holds it and its place there.
-struct ScaleField {
+fn load_scale_quad(row: u32, column: u32) -> vec4<u32> {
+    return vec4(load_scale_word(row, column, 0), load_scale_word(row, column, 4), load_scale_word(row, column, 8), load_scale_word(row, column, 12));
+}
+
+// The word that a row of scales starts with, for a format that has SCALE_HEADER_BYTES.
+fn load_scale_header(row: u32) -> u32 { return scales_fetch(scale_row_address(row) / 4); }
+
+// ---- Fields, which are less than a word.
+
+// The word that holds the field, and the field's first bit there.
+struct Field {
     word: u32,
     shift: u32,
 }
 
-fn load_scale_field(row: u32, column: u32, byte: u32) -> ScaleField {
-    let address = scale_address(row, column, byte);
-    return ScaleField(scales_fetch(address / 4), address % 4 * 8);
+// The field that starts `bit` bits after `byte`.
+fn load_code_field(row: u32, column: u32, byte: u32, bit: u32) -> Field {
+    let first = 8 * byte + bit;
+    return Field(load_code_word(row, column, first / 32 * 4), first % 32);
 }
 
-fn field_as_byte(field: ScaleField) -> u32 { return (field.word >> field.shift) & 255; }
-fn field_as_f16(field: ScaleField) -> f32 { return unpack_f16(field.word >> field.shift).x; }
+fn load_scale_field(row: u32, column: u32, byte: u32) -> Field {
+    let address = scale_address(row, column, byte);
+    return Field(scales_fetch(address / 4), address % 4 * 8);
+}
+
+fn field_bits(field: Field, count: u32) -> u32 { return (field.word >> field.shift) & ((1u << count) - 1); }
+fn field_as_byte(field: Field) -> u32 { return field_bits(field, 8); }
+fn field_as_f16(field: Field) -> f32 { return unpack_f16(field.word >> field.shift).x; }
 
 // ---- Decoding.
 
@@ -78,6 +96,17 @@ fn word_of(words: vec4<u32>, index: u32) -> u32 {
 // The low nibble of every byte if `which` is 0, and the high one if it is 1.
 fn nibbles(words: vec4<u32>, which: u32) -> vec4<u32> { return (words >> vec4(4 * which)) & vec4(0x0f0f0f0fu); }
 
+fn bytes_of(word: u32) -> vec4<u32> { return (vec4(word) >> (8 * QUAD)) & vec4(255u); }
+
+// Each half of two words, in the low half of a word of its own. The high halves are not cleared.
+fn halves_of(words: vec2<u32>) -> vec4<u32> { return words.xxyy >> vec4(0u, 16u, 0u, 16u); }
+
+// `(code - zero point) * scale`. The zero point is the lowest byte of `word`, and the rest is an f32.
+fn with_zero_point(codes: vec4<u32>, word: u32) -> Decoded {
+    let scale = bitcast<f32>(word & 0xffffff00u);
+    return Decoded(codes, scale, -f32(word & 255) * scale);
+}
+
 // Four f16: the first and the third in `words.x`, and the second and the fourth in `words.y`.
 fn unpack_interleaved_f16(words: vec2<u32>) -> vec4<f32> { return vec4(unpack_f16(words.x), unpack_f16(words.y)).xzyw; }
 
@@ -87,10 +116,20 @@ fn dequantize_bytes(decoded: Decoded, word: u32) -> vec4<f32> {
     return fma(codes, vec4(0x1p24f * decoded.scale), vec4(decoded.offset));
 }
 
+// The four nibbles in the low half of `word`, each at the bottom of one of the places of `unpack_interleaved_f16`. The
+// bits above them are not cleared.
+fn interleave_nibbles(word: u32) -> vec2<u32> { return vec2((word & 0xffu) | ((word & 0xff00u) << 8)) >> vec2(0u, 4u); }
+
+// Codes that are unsigned nibbles, in the low half of the word.
+fn dequantize_nibbles(decoded: Decoded, word: u32) -> vec4<f32> {
+    let codes = unpack_interleaved_f16(interleave_nibbles(word) & vec2(0x000f000fu));
+    return fma(codes, vec4(0x1p24f * decoded.scale), vec4(decoded.offset));
+}
+
 // Codes that are E2M1 nibbles, in the low half of the word, with no offset. Moved under f16's exponent, a code is 2^14
 // too small.
 fn dequantize_e2m1(decoded: Decoded, word: u32) -> vec4<f32> {
-    let codes = vec2((word & 0xffu) | ((word & 0xff00u) << 8)) >> vec2(0u, 4u);
+    let codes = interleave_nibbles(word);
     let moved = ((codes & vec2(0x00070007u)) << vec2(9u)) | ((codes & vec2(0x00080008u)) << vec2(12u));
     return unpack_interleaved_f16(moved) * (0x1p14f * decoded.scale);
 }

@@ -24,10 +24,12 @@ fn right_values(packet: Packet) -> vec4<f32> {
 }
 
 // A GEMV loads four quads of a row at a time, and later converts them with `sixteen_values`.
-alias Sixteen = Fragment;
+alias Sixteen = array<Packet, 4>;
 
 fn load_sixteen(row: u32, columns: vec4<u32>) -> Sixteen {
     return Sixteen(right_packet(row, columns.x, 4), right_packet(row, columns.y, 4), right_packet(row, columns.z, 4), right_packet(row, columns.w, 4));
 }
 
-fn sixteen_values(sixteen: Sixteen) -> mat4x4<f32> { return decode_right(sixteen); }
+fn sixteen_values(sixteen: Sixteen) -> mat4x4<f32> {
+    return mat4x4(right_values(sixteen[0]), right_values(sixteen[1]), right_values(sixteen[2]), right_values(sixteen[3]));
+}

@@ -48,6 +48,12 @@ impl<'a> Launch<'a> {
         self
     }
 
+    /// Binds the texture of codebooks, if it is `needed`.
+    pub fn using_codebooks(mut self, needed: bool) -> Self {
+        self.shader.uses_codebooks = needed;
+        self
+    }
+
     /// Adds the workgroup's sums and maxima, in the fastest form that the device has.
     pub fn with_reductions(self) -> Self {
         if self.wgpu.context.has_subgroups {
@@ -212,9 +218,9 @@ impl<'a> Launch<'a> {
     /// whole kernel runs for each page of each output, and its other stores are dropped.
     fn passes(&self, pages: Vec<Pages>) -> Result<Vec<Vec<Pages>>> {
         let limits = &self.wgpu.context.limits;
-        let limit = limits
-            .max_storage_buffers_per_shader_stage
-            .min(limits.max_bindings_per_bind_group.saturating_sub(1));
+        let limit = limits.max_storage_buffers_per_shader_stage.min(
+            limits.max_bindings_per_bind_group.saturating_sub(1 + u32::from(self.shader.uses_codebooks)),
+        );
         let fits =
             |pages: &Vec<Pages>| pages.iter().map(|own| own.bound.len()).sum::<usize>() <= limit as usize;
         // With placeholders, the shader is the same whichever optional operands are there.
@@ -258,6 +264,13 @@ impl<'a> Launch<'a> {
             page_bytes: pages.page_bytes,
         };
         self.shader.operands = operands().map(declare).collect();
+        let codebooks = context.codebooks.as_ref().filter(|_| self.shader.uses_codebooks);
+        if self.shader.uses_codebooks && codebooks.is_none() {
+            return Err(unsupported(
+                self.op,
+                "`weights` with a codebook, on a device whose limits allow no texture for it",
+            ));
+        }
         let pipeline = context.pipeline(self.op, &self.shader)?;
 
         let uniform = wgpu::BufferBinding {
@@ -268,11 +281,13 @@ impl<'a> Launch<'a> {
         let buffers = operands()
             .enumerate()
             .flat_map(|(slot, (operand, pages))| operand.bindings(self.wgpu, pages, slot));
-        let entry = |(binding, buffer)| wgpu::BindGroupEntry {
-            binding,
-            resource: wgpu::BindingResource::Buffer(buffer),
-        };
-        let entries: Vec<_> = (0..).zip([uniform].into_iter().chain(buffers)).map(entry).collect();
+        let resources = [uniform]
+            .into_iter()
+            .chain(buffers)
+            .map(wgpu::BindingResource::Buffer)
+            .chain(codebooks.map(wgpu::BindingResource::TextureView));
+        let entry = |(binding, resource)| wgpu::BindGroupEntry { binding, resource };
+        let entries: Vec<_> = (0..).zip(resources).map(entry).collect();
         let group = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let bindings = context.guard(self.op, || context.device.create_bind_group(&group))?;
         let arguments =

@@ -9,6 +9,7 @@ use wgpu::{BufferUsages, CooperativeScalarType, ErrorFilter, Features};
 use crate::adapter::unavailable;
 use crate::launch::operand::BINDING_ALIGNMENT;
 use crate::launch::{MAX_OPERANDS, THREADS};
+use crate::runtime::codebooks;
 use crate::runtime::queue::Queue;
 use crate::shader::pipelines::Pipelines;
 
@@ -22,6 +23,8 @@ pub(crate) struct Context {
     pub description: String,
     /// What is bound for an input and for an output that has no elements. wgpu keeps the two uses apart.
     pub placeholders: [wgpu::Buffer; 2],
+    /// None if the device's limits allow no such texture.
+    pub codebooks: Option<wgpu::TextureView>,
     /// When the last timing ended.
     pub last_timed: Mutex<Option<Instant>>,
 }
@@ -57,6 +60,7 @@ impl Context {
             matrices,
             description: format!("{} on {:?}, {shaders}", info.name, info.backend),
             placeholders: [placeholder(), placeholder()],
+            codebooks: codebooks::upload(device, queue),
             last_timed: Mutex::default(),
         })
     }

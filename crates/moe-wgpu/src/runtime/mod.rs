@@ -1,5 +1,6 @@
 //! The device, its memory, its queue and its clock.
 
+pub(crate) mod codebooks;
 pub(crate) mod context;
 mod measure;
 pub(crate) mod memory;

@@ -1,16 +1,32 @@
 //! Finding the decoder of a weight format, which is the file of its name in `shaders/formats`.
 
+use std::array;
+
 use moe_core::internal::{Format, for_each_format};
 
 use super::{Constant, Source, sources};
+use crate::runtime::codebooks;
+
+/// Formats that differ only in the size of a block share a file.
+macro_rules! decoder_name {
+    (int4_g32) => {
+        "int4"
+    };
+    (int8_g32) => {
+        "int8"
+    };
+    ($name:ident) => {
+        stringify!($name)
+    };
+}
 
 macro_rules! decoder_files {
     ($($variant:ident $name:ident),*) => {
         fn decoder_file(format: Format) -> Source {
             match format {
                 $(Format::$variant => Source {
-                    name: concat!("formats/", stringify!($name)),
-                    text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/formats/", stringify!($name), ".wgsl")),
+                    name: concat!("formats/", decoder_name!($name)),
+                    text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/formats/", decoder_name!($name), ".wgsl")),
                 },)*
             }
         }
@@ -43,13 +59,35 @@ impl Decoder {
         Self { format, file: decoder_file(format) }
     }
 
-    /// Whether every block of codes starts on a multiple of 16 bytes, so that a load can take four words.
+    /// Whether it reads the texture of codebooks.
+    pub fn has_large_codebook(self) -> bool {
+        codebooks::first_row(self.format).is_some()
+    }
+
+    fn small_codebook(self) -> Option<[u32; 4]> {
+        let bytes: &[u8; codebooks::SMALL_BYTES] = self.format.row().codebook.try_into().ok()?;
+        Some(array::from_fn(|word| u32::from_le_bytes(bytes.as_chunks().0[word])))
+    }
+
+    /// Whether a load takes four words, for which every block of codes must start on a multiple of 16 bytes. Sixteen
+    /// weights of a large codebook are a few scattered fields, so those are loaded by word.
     pub fn loads_quads(self) -> bool {
-        self.format.code_bytes().is_multiple_of(16)
+        self.format.code_bytes().is_multiple_of(16) && !self.has_large_codebook()
     }
 
     pub fn sources(self) -> Vec<Source> {
-        [&[self.file][..], sources!["matmul/decoder", "matmul/weights_quantized"]].concat()
+        let mut all = vec![self.file];
+        all.extend(sources!["matmul/decoder", "matmul/weights_quantized"]);
+        if self.format.row().gguf.is_some() {
+            all.extend(sources!["formats/common/gguf"]);
+        }
+        if self.has_large_codebook() {
+            all.extend(sources!["formats/common/large_codebook"]);
+        }
+        if self.small_codebook().is_some() {
+            all.extend(sources!["formats/common/small_codebook"]);
+        }
+        all
     }
 
     /// Whether the format's file replaces matmul/gemv_step.wgsl.
@@ -57,14 +95,20 @@ impl Decoder {
         self.file.text.contains("\nfn gemv_dot(")
     }
 
-    pub fn constants(self, codes_in_quads: bool) -> [(&'static str, Constant); 5] {
+    pub fn constants(self, codes_in_quads: bool) -> Vec<(&'static str, Constant)> {
         let (format, number) = (self.format, |value: usize| Constant::Number(value as u32));
-        [
+        let mut all = vec![
             ("BLOCK", number(format.block())),
             ("CODE_BYTES", number(format.code_bytes())),
             ("SCALE_BYTES", number(format.scale_bytes())),
+            ("SCALE_HEADER_BYTES", number(format.scale_header_bytes())),
             ("SCALE_ELEMENT_BYTES", number(format.row().scales.0.size())),
             ("CODES_IN_QUADS", codes_in_quads.into()),
-        ]
+        ];
+        if let Some(row) = codebooks::first_row(format) {
+            all.extend([("CODEBOOK_ROW", number(row)), ("CODEBOOK_WIDTH", number(codebooks::WIDTH))]);
+        }
+        all.extend(self.small_codebook().map(|words| ("CODEBOOK", Constant::Quad(words))));
+        all
     }
 }

@@ -51,6 +51,7 @@ pub(crate) use sources;
 pub(crate) enum Constant {
     Flag(bool),
     Number(u32),
+    Quad([u32; 4]),
 }
 
 impl From<bool> for Constant {
@@ -80,6 +81,8 @@ pub(crate) struct Declaration {
 pub(crate) struct Shader {
     pub sources: Vec<Source>,
     pub uses_subgroups: bool,
+    /// Whether the texture of codebooks is bound, after the operands.
+    pub uses_codebooks: bool,
     pub constants: Vec<(&'static str, Constant)>,
     pub enums: Vec<Variants>,
     /// A line that mentions one of these words is repeated this often, with the word counting up from 0.
@@ -115,6 +118,9 @@ impl Shader {
             let _ = match constant {
                 Constant::Flag(flag) => writeln!(text, "const {name} = {flag};"),
                 Constant::Number(number) => writeln!(text, "const {name} = {number}u;"),
+                Constant::Quad([x, y, z, w]) => {
+                    writeln!(text, "const {name} = vec4({x}u, {y}u, {z}u, {w}u);")
+                }
             };
         }
         text += &self.uniform_text();
@@ -122,6 +128,9 @@ impl Shader {
         for operand in &self.operands {
             text += &operand.text(binding);
             binding += operand.pages;
+        }
+        if self.uses_codebooks {
+            let _ = writeln!(text, "@group(0) @binding({binding}) var codebooks: texture_2d<u32>;");
         }
         text
     }

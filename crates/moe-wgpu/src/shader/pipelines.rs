@@ -42,18 +42,24 @@ impl Context {
         let pages = shader.operands.iter().flat_map(|operand| {
             iter::repeat_n(BufferBindingType::Storage { read_only: !operand.is_written }, operand.pages)
         });
-        let entry = |(binding, kind)| wgpu::BindGroupLayoutEntry {
+        let buffers =
+            iter::once(BufferBindingType::Uniform).chain(pages).map(|kind| wgpu::BindingType::Buffer {
+                ty: kind,
+                has_dynamic_offset: kind == BufferBindingType::Uniform,
+                min_binding_size: None,
+            });
+        let codebooks = shader.uses_codebooks.then_some(wgpu::BindingType::Texture {
+            sample_type: wgpu::TextureSampleType::Uint,
+            view_dimension: wgpu::TextureViewDimension::D2,
+            multisampled: false,
+        });
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer {
-                ty: kind,
-                has_dynamic_offset: binding == 0,
-                min_binding_size: None,
-            },
+            ty,
             count: None,
         };
-        let entries: Vec<_> =
-            (0..).zip(iter::once(BufferBindingType::Uniform).chain(pages)).map(entry).collect();
+        let entries: Vec<_> = (0..).zip(buffers.chain(codebooks)).map(entry).collect();
         let layout =
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
 

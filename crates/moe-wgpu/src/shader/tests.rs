@@ -71,7 +71,8 @@ fn compile_decoder(decoder: Decoder) {
         let step = if decoder.has_own_gemv() { &[][..] } else { sources!["matmul/gemv_step"] };
         let shader = Shader {
             sources: [&decoder.sources(), step].concat(),
-            constants: decoder.constants(in_quads).into(),
+            constants: decoder.constants(in_quads),
+            uses_codebooks: decoder.has_large_codebook(),
             operands: vec![input("right", in_quads.then_some(DType::I32)), input("scales", None)],
             numbers: vec![("rows_per_scale_log2", "u32")],
             ..Shader::default()

@@ -1,5 +1,6 @@
 //! Grouped matmul and its gradients.
 
+mod dequantize;
 mod kernel;
 mod problem;
 mod weights;
@@ -7,9 +8,10 @@ mod weights;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, Device, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, Device, MatmulOps, MatmulRequest, ReorderRequest, Runs,
+    WeightGradientRequest,
 };
-use moe_core::{OutputMode, Result, View};
+use moe_core::{OutputMode, Result, View, Weights};
 
 use crate::launch::{Launch, SLICE_COLUMNS, THREADS};
 use crate::ops::permute::clearing_items;
@@ -122,5 +124,27 @@ impl MatmulOps for Wgpu {
             .number("columns", columns)
             .flag("add", add)
             .run(groups * columns.div_ceil(SLICE_COLUMNS))
+    }
+
+    fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
+        match request.weights {
+            Weights::Packed(packed) => dequantize::run(self, request.out.view(), packed),
+            _ => Err(unsupported(dequantize::OP, "these weights")),
+        }
+    }
+
+    fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {
+        let ReorderRequest { out, x, order, runs, add, .. } = request;
+        let (rows, columns) = (out.view().shape()[0], x.shape()[1]);
+        self.launch("reorder_columns", sources!["matmul/reorder_columns"])
+            .with_groups(runs, 0..runs.count())?
+            .with_gather(runs, Side::Left)
+            .input("x", x)
+            .input("order", order)
+            .output("out", out.view())
+            .quads(&["order", "out"], true)
+            .number("columns", columns)
+            .flag("add", add)
+            .run_flat(rows, columns.div_ceil(4))
     }
 }

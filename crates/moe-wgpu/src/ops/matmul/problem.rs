@@ -35,6 +35,16 @@ pub(super) fn is_transposed(matrices: View<'_, Wgpu>) -> bool {
     matches!(*matrices.layout().strides(), [_, 1, stride] if stride != 1)
 }
 
+/// How many of `matrices` fit one binding, but at least one. If they are interleaved, they are not to be split.
+pub(super) fn matrices_per_binding(wgpu: &Wgpu, matrices: View<'_, Wgpu>) -> usize {
+    let matrix_bytes = matrices.layout().strides()[0].saturating_mul(matrices.dtype().size()) as u64;
+    let room =
+        wgpu.context.limits.max_storage_buffer_binding_size.min(u32::MAX.into()) - BINDING_ALIGNMENT as u64;
+    let are_apart =
+        matrices.layout().strides().iter().all(|&stride| stride <= matrices.layout().strides()[0]);
+    room.checked_div(matrix_bytes).filter(|_| are_apart).map_or(usize::MAX, |count| count.max(1) as usize)
+}
+
 impl<'a> Problem<'a> {
     /// Rows times weights, plus a bias if there is one.
     pub fn projection(
@@ -77,15 +87,7 @@ impl<'a> Problem<'a> {
     /// Takes as many groups at a time as have their matrices in one binding, which spares the kernel a choice of pages.
     pub fn run(&self, wgpu: &'a Wgpu) -> Result<()> {
         let matrices = if self.is_weight_gradient { self.out } else { self.factors[1].1 };
-        let matrix_bytes = matrices.layout().strides()[0].saturating_mul(matrices.dtype().size()) as u64;
-        let room = wgpu.context.limits.max_storage_buffer_binding_size.min(u32::MAX.into())
-            - BINDING_ALIGNMENT as u64;
-        let are_apart =
-            matrices.layout().strides().iter().all(|&stride| stride <= matrices.layout().strides()[0]);
-        let at_once = room
-            .checked_div(matrix_bytes)
-            .filter(|_| are_apart)
-            .map_or(usize::MAX, |count| count.max(1) as usize);
+        let at_once = matrices_per_binding(wgpu, matrices);
         let run_from = |first: usize| {
             let (count, mut part) = (at_once.min(self.local.len() - first), self.clone());
             part.local = self.local.start + first..self.local.start + first + count;

@@ -56,8 +56,8 @@ impl<'a> Launch<'a> {
         let launch = match quantized.and_then(|quantized| quantized.decoder) {
             Some(decoder) => {
                 let constants = decoder.constants(in_quads).into_iter();
-                constants
-                    .fold(self.with(&decoder.sources()), |launch, (name, value)| launch.constant(name, value))
+                let launch = self.with(&decoder.sources()).using_codebooks(decoder.has_large_codebook());
+                constants.fold(launch, |launch, (name, value)| launch.constant(name, value))
             }
             None => self
                 .with(sources!["matmul/weights_dense"])

@@ -1,0 +1,19 @@
+// GGUF's Q4_1: `d * q + m`, with the codes of Q4_0, and an f16 `d` and `m` for each block.
+
+const_assert BLOCK == 32 && CODE_BYTES == 16 && SCALE_BYTES == 4;
+
+struct Encoded {
+    qs: vec4<u32>,
+    d_and_m: u32,
+}
+
+fn load_encoded(row: u32, column: u32) -> Encoded {
+    return Encoded(load_code_quad(row, column, 0), load_scale_word(row, column, 0));
+}
+
+fn decode(encoded: Encoded, column: u32) -> Decoded {
+    let scales = unpack_f16(encoded.d_and_m);
+    return Decoded(nibbles(encoded.qs, column / 16 % 2), scales.x, scales.y);
+}
+
+fn dequantize(decoded: Decoded, word: u32) -> vec4<f32> { return dequantize_bytes(decoded, word); }
