@@ -14,10 +14,7 @@ struct Mxfp4 : BlockFormat<32, 16, 1> {
         }
 
         float operator[](int index) const {
-            // Moved under f16's exponent, a code is 2^14 too small. One word holds those that are four apart.
-            const uint32 codes = words[index / 8] >> index % 4 * 4,
-                         halves = (codes & 0x00070007) << 9 | (codes & 0x00080008) << 12;
-            return decode<F16>(halves >> index / 4 % 2 * 16) * (16384.0f * decode<F32>(max(exponent << 23, 1u << 22)));
+            return small_value(words[index / 8], index % 8) * (16384.0f * decode<F32>(max(exponent << 23, 1u << 22)));
         }
 
         template <DType DTYPE> uint32 pair(int index) const {
@@ -33,6 +30,13 @@ struct Mxfp4 : BlockFormat<32, 16, 1> {
             } else return encode_pair<DTYPE>((*this)[2 * index], (*this)[2 * index + 1]);
         }
     };
+
+    // Code `index` of `word`, moved under f16's exponent, where it is 2^14 too small.
+    static float small_value(uint32 word, int index) {
+        // Codes that are four apart share this work.
+        const uint32 codes = word >> index % 4 * 4, halves = (codes & 0x00070007) << 9 | (codes & 0x00080008) << 12;
+        return decode<F16>(halves >> index / 4 * 16);
+    }
 
     static uint32 multiply_bf16_pairs(uint32 left, uint32 right) {
         asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(left) : "r"(right), "r"(0x80008000));

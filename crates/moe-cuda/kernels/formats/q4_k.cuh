@@ -34,12 +34,5 @@ struct Q4K : BlockFormat<256, 128, 16> {
             return decode<F16>(header[0] >> 16 * which) *
                    byte_value(sub_block < 4 ? whole : joined, sub_block % 4 + twin);
         }
-
-        template <DType DTYPE> uint32 pair(int index) const {
-            // Taking the 128 off with the offset costs 2^-17 of a step at most, which 16 bits do not show.
-            const float factor = scale(index / 8), shift = fmaf(-128, factor, offset(index / 8));
-            auto value = [&](int at) { return fmaf(byte_plus_128(codes(at / 4), at % 4), factor, shift); };
-            return encode_pair<DTYPE>(value(2 * index), value(2 * index + 1));
-        }
     };
 };

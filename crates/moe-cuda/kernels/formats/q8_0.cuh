@@ -12,10 +12,7 @@ struct Q8_0 : BlockFormat<32, 32, 2> {
         }
 
         float operator[](int index) const {
-            // The code plus 32896, which times the scale is exact. That takes one instruction less than `byte_value`.
-            const float shifted =
-                __uint_as_float(__byte_perm(words[index / 4] ^ 0x80808080, 0x47000000, 0x7404 + index % 4 * 16));
-            return fmaf(shifted, decode<F16>(scale_bits), -32896.0f * decode<F16>(scale_bits));
+            return centered_byte_times(words[index / 4] ^ 0x80808080, index % 4, decode<F16>(scale_bits));
         }
     };
 };

@@ -18,7 +18,8 @@ inline uint4 load_streaming(const char* from) {
 
 // `from` is a multiple of BYTES, or of 16 if that is less.
 template <int BYTES, bool STREAMING = false, int WORDS> void load_words(uint32 (&words)[WORDS], const char* from) {
-    if constexpr (BYTES == 2) words[0] = *(const uint16*)from;
+    if constexpr (BYTES == 1) words[0] = *(const uint8*)from;
+    else if constexpr (BYTES == 2) words[0] = *(const uint16*)from;
     else if constexpr (BYTES == 4) words[0] = *(const uint32*)from;
     else if constexpr (BYTES == 8) {
         const uint2 two = *(const uint2*)from;
@@ -28,6 +29,20 @@ template <int BYTES, bool STREAMING = false, int WORDS> void load_words(uint32 (
         for (int word = 0; word < BYTES / 4; word += 4) {
             const uint4 four = STREAMING ? load_streaming(from + 4 * word) : *(const uint4*)(from + 4 * word);
             words[word] = four.x, words[word + 1] = four.y, words[word + 2] = four.z, words[word + 3] = four.w;
+        }
+    }
+}
+
+// As `load_words`, in several loads if `from` is a multiple of only ALIGNMENT bytes, which is 4 or more.
+template <int BYTES, int ALIGNMENT, int WORDS> void load_in_pieces(uint32 (&words)[WORDS], const char* from) {
+    if constexpr (BYTES <= ALIGNMENT) load_words<BYTES>(words, from);
+    else {
+#pragma unroll
+        for (int first = 0; first < BYTES / 4; first += ALIGNMENT / 4) {
+            uint32 piece[ALIGNMENT / 4];
+            load_words<ALIGNMENT>(piece, from + 4 * first);
+#pragma unroll
+            for (int word = 0; word < ALIGNMENT / 4; ++word) words[first + word] = piece[word];
         }
     }
 }

@@ -100,6 +100,14 @@ impl Program {
         self
     }
 
+    /// Defines `name` in settings.cuh as a read-only array of words in global memory, which starts on 16 bytes.
+    pub fn set_table(mut self, name: &str, bytes: &[u8]) -> Self {
+        let words = bytes.as_chunks().0.iter().map(|&word| format!("{:#x}", u32::from_le_bytes(word)));
+        let words = Vec::from_iter(words).join(", ");
+        self.settings += &format!("__device__ const __align__(16) uint32 {name}[] = {{{words}}};\n");
+        self
+    }
+
     /// Defines `name` in settings.cuh as the type `definition`, which comes from `header`.
     pub fn set_type(mut self, name: &str, header: Source, definition: &str) -> Self {
         self.settings += &format!("#include \"{}\"\nusing {name} = {definition};\n", header.0);

@@ -2,7 +2,7 @@
 
 use moe_core::{DType, Result};
 
-use super::variant::has_ragged_rows;
+use super::formats::has_ragged_rows;
 use super::{Form, Gemm, Product, Variant, tiled};
 use crate::Cuda;
 use crate::jit::{Kernel, Program, source};

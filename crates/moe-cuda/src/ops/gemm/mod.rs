@@ -1,7 +1,10 @@
 //! The grouped GEMM: the problem as the kernels take it, and the choice among them.
 
 mod bias_gradient;
+mod dequantize;
+mod formats;
 mod gemv;
+mod reorder_columns;
 #[cfg(test)]
 mod samples;
 pub(super) mod sm90;
@@ -12,7 +15,8 @@ mod variant;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, MAX_EXTENT, MatmulOps, MatmulRequest, Runs, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, ReorderRequest, Runs,
+    WeightGradientRequest,
 };
 use moe_core::internal::Format;
 use moe_core::{Activation, DType, OutputMode, Packed, Result, View, Weights};
@@ -135,19 +139,10 @@ impl Product {
     }
 
     fn take_scales(&mut self, arguments: Arguments<'_>, packed: Packed<'_, Cuda>) -> Result<()> {
-        let (format, scales) = (Format::of(packed.packing()), arguments.matrix("scales", packed.scales())?);
-        // The core checked the offsets, but a caller's own memory may start anywhere.
-        let planes = [("codes", self.problem.weights.data), ("scales", scales.data)];
-        for ((name, address), alignment) in planes.into_iter().zip(format.alignment()) {
-            if !address.is_multiple_of(alignment as u64) && packed.codes().layout().element_count() > 0 {
-                return Err(arguments
-                    .unsupported(&format!("`{name}` whose address is not a multiple of {alignment}")));
-            }
-        }
-        self.problem.scales = scales;
+        [self.problem.weights, self.problem.scales] = formats::planes(arguments, packed)?;
         self.problem.scales_group_stride = byte_stride(packed.scales(), 0);
         self.problem.rows_per_scale_log2 = packed.rows_per_scale().ilog2() as i32;
-        self.variant.format = Some(format);
+        self.variant.format = Some(Format::of(packed.packing()));
         Ok(())
     }
 
@@ -242,5 +237,13 @@ impl MatmulOps for Cuda {
 
     fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
         bias_gradient::launch(self, request)
+    }
+
+    fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
+        dequantize::launch(self, request)
+    }
+
+    fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {
+        reorder_columns::launch(self, request)
     }
 }

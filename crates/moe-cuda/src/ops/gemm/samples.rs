@@ -4,18 +4,48 @@ use moe_core::DType;
 use moe_core::internal::Format;
 
 use super::bias_gradient::BiasGradient;
+use super::dequantize::Dequantize;
+use super::formats::{DECODER_HEADER, with_format};
 use super::gemv::Gemv;
+use super::reorder_columns::ReorderColumns;
 use super::sm90::{Epilogue, EpilogueKind, Sm90Gemm, Tiling};
 use super::tiled::TiledGemm;
 use super::{Form, Variant, ZeroGaps};
-use crate::jit::Program;
 use crate::jit::nvrtc::Target;
+use crate::jit::{Kernel, Program};
 use crate::ops::activation::ActivationKind;
 use crate::ops::permute::Packets;
 
 pub(in crate::ops) fn programs(target: Target) -> Vec<Program> {
     let bias_gradients = Packets::all_alike().map(BiasGradient).map(Program::of).collect();
-    [vec![Program::of(ZeroGaps)], bias_gradients, dense(target), formats(target)].concat()
+    let dequantizers = [Format::Fp8, Format::Iq2S].map(Dequantize).map(Program::of).to_vec();
+    let decoders = Format::ALL.iter().copied().map(Decoders).map(Program::of).collect();
+    let fixed = vec![Program::of(ZeroGaps), Program::of(ReorderColumns)];
+    [fixed, bias_gradients, dequantizers, decoders, dense(target), formats(target)].concat()
+}
+
+/// Uses all that a format's decoders must have, in far less time than the kernels that use them take to compile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Decoders(Format);
+
+impl Kernel for Decoders {
+    type Parameters = (u64, u64);
+
+    fn program(self) -> Program {
+        let text = r#"#include "settings.cuh"
+            constexpr int THREADS = 256;
+            template <int COUNT> float last_weights(const char* row) {
+                WeightFormat::Decoder<COUNT> weights;
+                weights.load(row, row, threadIdx.x * COUNT);
+                return weights[COUNT - 1] + weights.template pair<F16>(COUNT / 2 - 1)
+                    + weights.template pair<ARCH >= 800 ? BF16 : F16>(COUNT / 2 - 1);
+            }
+            extern "C" __global__ void decoders(float* out, const char* row) {
+                *out = last_weights<4>(row) + last_weights<8>(row) + last_weights<16>(row)
+                    + last_weights<WeightFormat::TWIN_DISTANCE ? 32 : 16>(row);
+            }"#;
+        with_format(Program::new(("decoders.cu", text), c"decoders").headers(&[DECODER_HEADER]), self.0)
+    }
 }
 
 /// Each form with and without the gather, and each activation.
@@ -54,28 +84,32 @@ fn dense(target: Target) -> Vec<Program> {
     programs
 }
 
-/// The GEMV on each dtype and format, and the tiled kernels on each format.
+/// The GEMV on each dtype. The formats take turns at the two GEMVs and the two tiled kernels.
 fn formats(target: Target) -> Vec<Program> {
     let dense = [DType::F32, DType::F16, DType::BF16].map(|dtype| (dtype, None));
     let quantized = Format::ALL.iter().map(|&format| (DType::BF16, Some(format)));
     let mut programs = Vec::new();
     for (turn, (element, format)) in dense.into_iter().chain(quantized).enumerate() {
         let activation =
-            [ActivationKind::split(moe_core::Activation::SwiGlu).0, ActivationKind::default()][turn % 2];
+            [ActivationKind::split(moe_core::Activation::SwiGlu).0, ActivationKind::default()][turn / 4 % 2];
         let variant =
-            Variant { form: Form::Plain, gathered: turn % 2 == 0, extras: turn % 3 == 0, format, activation };
+            Variant { form: Form::Plain, gathered: turn % 5 < 2, extras: turn % 3 == 0, format, activation };
         let gemv = |on_tensor_cores| {
-            let warps = (1 + usize::from(on_tensor_cores)) << (turn % 4);
+            let warps = (1 + usize::from(on_tensor_cores)) << (turn % 5 % 4);
             Program::of(Gemv { variant, dtypes: [element; 2], on_tensor_cores, warps })
         };
         let has_tensor_cores = target.features >= 80 && element != DType::F32;
-        programs.push(gemv(false));
-        programs.extend(has_tensor_cores.then(|| gemv(true)));
-        if format.is_some() {
-            let variant = Variant { form: [Form::Plain, Form::TransposedWeights][turn % 2], ..variant };
-            programs.push(Program::of(TiledGemm::Simt(variant)));
-            programs.extend(has_tensor_cores.then(|| Program::of(TiledGemm::Sm80(variant, element))));
+        if format.is_none() {
+            programs.push(gemv(false));
+            programs.extend(has_tensor_cores.then(|| gemv(true)));
+            continue;
         }
+        let tiled = Variant { form: [Form::TransposedWeights, Form::Plain][turn / 8 % 2], ..variant };
+        programs.push(match turn % 4 {
+            0 | 1 => gemv(has_tensor_cores && turn % 4 == 0),
+            2 if has_tensor_cores => Program::of(TiledGemm::Sm80(tiled, element)),
+            _ => Program::of(TiledGemm::Simt(tiled)),
+        });
     }
     programs
 }

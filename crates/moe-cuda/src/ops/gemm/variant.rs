@@ -3,8 +3,9 @@
 use std::ffi::CStr;
 
 use moe_core::DType;
-use moe_core::internal::{Format, for_each_format};
+use moe_core::internal::Format;
 
+use super::formats::{DECODER_HEADER, with_format};
 use crate::jit::{Interface, Program, Setting, Source, cuda_enum, source};
 use crate::ops::activation::{ACTIVATION_HEADER, ActivationKind};
 
@@ -12,24 +13,12 @@ const DENSE_HEADER: Source = source!("formats/dense.cuh");
 const HEADERS: &[Source] = &[
     ACTIVATION_HEADER,
     DENSE_HEADER,
-    source!("formats/decoder.cuh"),
+    DECODER_HEADER,
     source!("gemm/epilogue.cuh"),
     source!("gemm/problem.cuh"),
     source!("gemm/scheduler.cuh"),
     source!("gemm/variant.cuh"),
 ];
-
-macro_rules! decoder_files {
-    ($($format:ident $name:ident),*) => {
-        /// The file that defines a struct with the name of `format`.
-        fn decoder_file(format: Format) -> Source {
-            match format {
-                $(Format::$format => source!(concat!("formats/", stringify!($name), ".cuh")),)*
-            }
-        }
-    };
-}
-for_each_format!(decoder_files);
 
 cuda_enum! {
     /// gemm/problem.cuh says what each computes.
@@ -71,16 +60,6 @@ impl Variant {
             let dense = format!("Dense<{}>", dense_dtype.literal(&mut Interface::default()));
             return program.set_type("WeightFormat", DENSE_HEADER, &dense);
         };
-        program
-            .set_type("WeightFormat", decoder_file(format), &format!("{format:?}"))
-            .expect("WeightFormat::BLOCK", format.block())
-            .expect("WeightFormat::CODE_BYTES", format.code_bytes())
-            .expect("WeightFormat::SCALE_BYTES", format.scale_bytes())
-            .expect("WeightFormat::RAGGED_ROWS", has_ragged_rows(format).into())
+        with_format(program, format)
     }
-}
-
-/// Whether rows of this format may start at any address. In the others, each block is as aligned as its decoder needs.
-pub(super) fn has_ragged_rows(format: Format) -> bool {
-    format.alignment()[0] == 1
 }

@@ -1,0 +1,29 @@
+// GGUF's IQ3_S: a 9-bit index for each 4 weights, a sign for each, a 4-bit scale for each 32, and one f16 factor.
+//
+// A block's codes are the indices' low bytes, their ninth bits, the signs, and the scales.
+#pragma once
+#include "formats/codebook.cuh"
+
+struct Iq3S : CodebookFormat<108> {
+    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 4> {
+        Fields<COUNT, 4, 8, ALIGNMENT> low;
+        Fields<COUNT, 4, 1> high;
+        Fields<COUNT, 8, 8> sign_bits;
+        Fields<COUNT, 32, 4> scale_fields;
+        uint32 factor_bits;
+
+        void load(const char* codes, const char* scales, uint32 column) {
+            const char* block = block_codes(codes, column);
+            const uint32 position = this->position = column % BLOCK;
+            low.load(block, position);
+            high.load(block + 64, position);
+            sign_bits.load(block + 72, position);
+            scale_fields.load(block + 104, position);
+            factor_bits = load_scales(scales, column);
+        }
+
+        uint32 entry(int index) const { return low[index] | high[index] << 8; }
+        uint32 signs(int index) const { return sign_bits[index]; }
+        float scale(int) const { return decode<F16>(factor_bits) * odd_number(scale_fields[0]); }
+    };
+};
