@@ -38,12 +38,12 @@ fn check(cpu: &Cpu, packed: Packed<'_, Cpu>, weights: &Array2<f64>, rows: usize,
 fn every_kernel_agrees_with_the_reference() -> Result<()> {
     let sets = [Portable, Avx2, Avx512, Avx512Bf16, Amx, Neon, NeonBf16];
     for &format in Format::ALL {
-        let [(code_dtype, codes), (scale_dtype, scales)] = format.packing().parts();
+        let [(code_dtype, codes), (scale_dtype, _)] = format.packing().parts();
         // FP8 alone may end in a short block. These bytes are finite as the codes and scales of any format.
         let (blocks, missing) = (INPUTS / format.block(), if format == Format::Fp8 { 96 } else { 0 });
         let codes =
             plane(code_dtype, blocks * codes - missing, |index| index * 89 % 127 + index / 3 % 2 * 128)?;
-        let scales = plane(scale_dtype, blocks * scales, |index| 58 + index * 3 % 7)?;
+        let scales = plane(scale_dtype, format.scale_row_length(INPUTS), |index| 58 + index * 3 % 7)?;
         let stored = Packed::new(format.packing(), &codes, &scales)?;
         for packed in [stored, stored.transpose()] {
             let weights = reference::unpack::<f64>(packed)?.index_axis_move(Axis(0), 0);

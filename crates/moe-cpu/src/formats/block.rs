@@ -12,6 +12,8 @@ use crate::simd::Simd;
 pub(crate) struct Block<'a> {
     pub codes: &'a [u8],
     pub scales: &'a [u8],
+    /// The factor of the whole row, if the format has one.
+    pub row_factor: f32,
 }
 
 impl<'a> Block<'a> {
@@ -36,26 +38,43 @@ impl<'a> Block<'a> {
     /// Calls `visit(column, weights)` for each vector of a whole block.
     #[inline(always)]
     pub fn for_each_vector<S: Simd, D: Decoder>(self, simd: S, mut visit: impl FnMut(usize, S::Vector)) {
-        // Written out, so that the decoder's shifts and masks are constants.
-        macro_rules! sub_blocks {
+        macro_rules! sub_block {
+            ($index:expr) => {{
+                let sub_block = D::decode(simd, self, $index);
+                for vector in 0..SUB_BLOCK / S::LANES {
+                    visit($index * SUB_BLOCK + vector * S::LANES, sub_block.weights(simd, vector));
+                }
+            }};
+        }
+        macro_rules! unrolled {
             ($($index:literal)*) => {$(
-                if const { D::FORMAT.block() / SUB_BLOCK > $index } {
-                    let sub_block = D::decode(simd, self, $index);
-                    for vector in 0..SUB_BLOCK / S::LANES {
-                        visit($index * SUB_BLOCK + vector * S::LANES, sub_block.weights(simd, vector));
-                    }
+                if const { block_length(D::FORMAT) / SUB_BLOCK > $index } {
+                    sub_block!($index);
                 }
             )*};
         }
-        const { assert!(MAX_BLOCK == 8 * SUB_BLOCK) };
-        sub_blocks!(0 1 2 3 4 5 6 7);
+        // With four lanes a block is up to 64 vectors, which would take long to compile.
+        if const { D::UNROLLS && S::LANES > 4 } {
+            const { assert!(MAX_BLOCK == 8 * SUB_BLOCK) };
+            unrolled!(0 1 2 3 4 5 6 7);
+        } else {
+            for index in 0..const { block_length(D::FORMAT) / SUB_BLOCK } {
+                sub_block!(index);
+            }
+        }
     }
 }
 
-/// The bytes from one block's codes and scales to the next block's. Each of the two fills a plane of its own.
-#[inline(always)]
-const fn strides(format: Format) -> [usize; 2] {
-    [format.code_bytes(), format.scale_bytes()]
+/// The weights in a block as a decoder gets it. Blocks that are shorter than a sub-block are taken together as one, so
+/// a row may end in a short block.
+pub(crate) const fn block_length(format: Format) -> usize {
+    format.block().next_multiple_of(SUB_BLOCK)
+}
+
+/// The bytes of the codes and of the scales of such a block.
+pub(super) const fn block_bytes(format: Format) -> [usize; 2] {
+    let count = block_length(format) / format.block();
+    [count * format.code_bytes(), count * format.scale_bytes()]
 }
 
 /// Where the remaining blocks of a row start.
@@ -63,26 +82,20 @@ const fn strides(format: Format) -> [usize; 2] {
 pub(crate) struct Blocks {
     pub codes: *const u8,
     pub scales: *const u8,
+    /// The bytes from one block's codes and scales to the next block's. They are not constants, so that one compiled
+    /// loop reads both separate planes and GGUF's blocks.
+    pub strides: [usize; 2],
+    pub row_factor: f32,
 }
 
 impl Blocks {
     /// The blocks after the first `count`.
     #[inline(always)]
-    pub fn skip<D: Decoder>(self, count: usize) -> Self {
-        self.skip_by(const { strides(D::FORMAT) }, count)
-    }
-
-    /// [`skip`](Self::skip) for a format that is known only at run time.
-    #[inline(always)]
-    pub fn skip_in(self, format: Format, count: usize) -> Self {
-        self.skip_by(strides(format), count)
-    }
-
-    #[inline(always)]
-    fn skip_by(self, [codes, scales]: [usize; 2], count: usize) -> Self {
+    pub fn skip(self, count: usize) -> Self {
         Self {
-            codes: self.codes.wrapping_add(count * codes),
-            scales: self.scales.wrapping_add(count * scales),
+            codes: self.codes.wrapping_add(count * self.strides[0]),
+            scales: self.scales.wrapping_add(count * self.strides[1]),
+            ..self
         }
     }
 
@@ -91,7 +104,7 @@ impl Blocks {
     #[inline(always)]
     pub unsafe fn first<'a, D: Decoder>(self) -> Block<'a> {
         // SAFETY: the caller's promise.
-        unsafe { self.first_with::<D>(const { D::FORMAT.code_bytes() }) }
+        unsafe { self.first_with::<D>(const { block_bytes(D::FORMAT)[0] }) }
     }
 
     /// The first block, which may be a row's short last one.
@@ -104,8 +117,33 @@ impl Blocks {
         unsafe {
             Block {
                 codes: from_raw_parts(self.codes, code_bytes),
-                scales: from_raw_parts(self.scales, const { D::FORMAT.scale_bytes() }),
+                scales: from_raw_parts(self.scales, const { block_bytes(D::FORMAT)[1] }),
+                row_factor: self.row_factor,
             }
         }
+    }
+
+    /// The codes and the scales of the first `count` blocks, each side by side as in a plane, and then zeros.
+    ///
+    /// # Safety
+    /// Those blocks must be readable, and have codes as large as a `C` and scales as large as an `S`.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    #[inline(always)]
+    pub unsafe fn gather<C: bytemuck::Pod, S: bytemuck::Pod, const N: usize>(
+        self,
+        count: usize,
+    ) -> ([C; N], [S; N]) {
+        let (mut codes, mut scales) = ([C::zeroed(); N], [S::zeroed(); N]);
+        for index in 0..N {
+            if index < count {
+                let block = self.skip(index);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    codes[index] = block.codes.cast::<C>().read_unaligned();
+                    scales[index] = block.scales.cast::<S>().read_unaligned();
+                }
+            }
+        }
+        (codes, scales)
     }
 }

@@ -67,6 +67,39 @@ impl Codes for MaskedBytes<'_> {
     }
 }
 
+/// Unsigned 4-bit codes, two in a byte and the low nibble first.
+pub(super) struct Nibbles<'a>(pub &'a [u8; SUB_BLOCK / 2]);
+
+impl Codes for Nibbles<'_> {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        // SAFETY: the bytes were cut to a vector.
+        unsafe { simd.load_nibbles(self.0[column / 2..][..S::LANES / 2].as_ptr()) }
+    }
+}
+
+/// Weights whose unsigned codes fill the low nibbles of `bytes` and then the high ones.
+#[inline(always)]
+pub(super) fn split_nibbles<S: Simd>(
+    simd: S,
+    bytes: &[u8; SUB_BLOCK / 2],
+    scale: S::Vector,
+    offset: S::Vector,
+) -> SubBlock<S, impl Codes> {
+    struct SplitNibbles<'a>(&'a [u8; SUB_BLOCK / 2]);
+    impl Codes for SplitNibbles<'_> {
+        #[inline(always)]
+        fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+            let mask = if column < SUB_BLOCK / 2 { 0x0f } else { 0xf0 };
+            // SAFETY: the bytes were cut to a vector.
+            unsafe { simd.load_masked(self.0[column % (SUB_BLOCK / 2)..][..S::LANES].as_ptr(), mask) }
+        }
+    }
+    // The high nibbles are not shifted down, so their scale is divided instead.
+    let scales = [scale, simd.multiply(scale, simd.splat(1.0 / 16.0))];
+    SubBlock { codes: SplitNibbles(bytes), scales, offsets: [offset; 2] }
+}
+
 /// 4-bit floats, two in a byte and the low nibble first.
 pub(super) struct E2m1Nibbles<'a>(pub &'a [u8; SUB_BLOCK / 2]);
 
@@ -76,6 +109,12 @@ impl Codes for E2m1Nibbles<'_> {
         // SAFETY: the bytes were cut to a vector.
         unsafe { simd.load_e2m1(self.0[column / 2..][..S::LANES / 2].as_ptr()) }
     }
+}
+
+/// `unit` times each of two factors, which are signed bytes.
+#[inline(always)]
+pub(super) fn scale_pair<S: Simd>(simd: S, unit: S::Vector, [first, second]: [u8; 2]) -> [S::Vector; 2] {
+    [simd.multiply(unit, splat_i8(simd, first as i8)), simd.multiply(unit, splat_i8(simd, second as i8))]
 }
 
 /// A factor of a scale in every lane. A broadcast from a table is cheaper than a conversion.

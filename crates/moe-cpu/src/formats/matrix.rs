@@ -2,35 +2,84 @@
 
 use std::ops::Range;
 
-use moe_core::internal::Format;
-use moe_core::{Packed, Result};
+use moe_core::internal::{Format, GgufOrder};
+use moe_core::{Packed, Result, Weights};
 
-use super::{Blocks, MAX_BLOCK, MAX_CODE_BYTES, dequantizer};
-use crate::Cpu;
+use super::{Blocks, MAX_BLOCK, MAX_CODE_BYTES, block_bytes, block_length, dequantizer};
 use crate::matrix::Matrix;
 use crate::simd::Simd;
+use crate::{Cpu, unsupported};
 
-/// One expert's matrix, as it is stored.
+/// One expert's matrix, as it is stored: in two planes, or in GGUF's blocks.
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedMatrix<'a> {
     format: Format,
+    /// With GGUF's blocks, both are the whole matrix.
     codes: Matrix<'a>,
     scales: Matrix<'a>,
+    /// The bytes in a row before the codes and the scales of its first block.
+    starts: [usize; 2],
+    /// See [`Blocks::strides`].
+    strides: [usize; 2],
+    block_log2: u32,
     rows_per_scale_log2: u32,
     columns: usize,
+    has_row_factor: bool,
+    splits_nibbles: bool,
     is_transposed: bool,
 }
 
 impl<'a> QuantizedMatrix<'a> {
-    pub fn new(packed: Packed<'a, Cpu>, expert: usize) -> Result<Self> {
+    pub fn new(weights: Weights<'a, Cpu>, expert: usize) -> Result<Self> {
+        match weights {
+            Weights::Packed(packed) => Self::in_planes(packed, expert),
+            Weights::Blocks(blocks) => Self::in_gguf(blocks, expert),
+            _ => Err(unsupported("grouped_matmul", "these weights")),
+        }
+    }
+
+    fn in_planes(packed: Packed<'a, Cpu>, expert: usize) -> Result<Self> {
+        let format = Format::of(packed.packing());
         Ok(Self {
-            format: Format::of(packed.packing()),
+            format,
             codes: Matrix::new(packed.codes().select(expert)?),
             scales: Matrix::new(packed.scales().select(expert)?),
+            starts: [0, format.scale_header_bytes()],
+            strides: block_bytes(format),
+            block_log2: block_length(format).ilog2(),
             rows_per_scale_log2: packed.rows_per_scale().ilog2(),
             columns: packed.stored_shape()[2],
+            has_row_factor: format.row().row_factor.is_some(),
+            splits_nibbles: false,
             is_transposed: packed.is_transposed(),
         })
+    }
+
+    fn in_gguf(blocks: moe_core::Blocks<'a, Cpu>, expert: usize) -> Result<Self> {
+        let (format, bytes) = (Format::of(blocks.packing()), Matrix::new(blocks.bytes().select(expert)?));
+        let order = format.row().gguf.expect("the core checks that GGUF has the format").order;
+        assert_eq!(format.block(), block_length(format));
+        Ok(Self {
+            format,
+            codes: bytes,
+            scales: bytes,
+            starts: match order {
+                GgufOrder::ScalesFirst | GgufOrder::SplitNibbles => [format.scale_bytes(), 0],
+                GgufOrder::ScalesLast => [0, format.code_bytes()],
+            },
+            strides: [format.block_bytes(); 2],
+            block_log2: format.block().ilog2(),
+            rows_per_scale_log2: 0,
+            columns: blocks.stored_shape()[2],
+            has_row_factor: false,
+            splits_nibbles: order == GgufOrder::SplitNibbles,
+            is_transposed: blocks.is_transposed(),
+        })
+    }
+
+    /// See [`Decoder::SPLITS_NIBBLES`](super::Decoder::SPLITS_NIBBLES).
+    pub fn splits_nibbles(&self) -> bool {
+        self.splits_nibbles
     }
 
     pub fn format(&self) -> Format {
@@ -46,7 +95,7 @@ impl<'a> QuantizedMatrix<'a> {
         self.columns
     }
 
-    /// The bytes of codes in a stored row.
+    /// The bytes of codes in a stored row. GGUF's scales lie among them, and count too.
     pub fn row_bytes(&self) -> usize {
         self.codes.columns() * self.codes.dtype().size()
     }
@@ -59,9 +108,17 @@ impl<'a> QuantizedMatrix<'a> {
     /// The blocks of a stored row.
     #[inline(always)]
     pub fn blocks(&self, row: usize) -> Blocks {
+        let scales = self.scales.address(row >> self.rows_per_scale_log2, 0, 0);
         Blocks {
-            codes: self.codes.address(row, 0, 0),
-            scales: self.scales.address(row >> self.rows_per_scale_log2, 0, 0),
+            codes: self.codes.address(row, 0, 0).wrapping_add(self.starts[0]),
+            scales: scales.wrapping_add(self.starts[1]),
+            strides: self.strides,
+            // SAFETY: in such a format, the core checks that each row of scales starts with the factor.
+            row_factor: if self.has_row_factor {
+                unsafe { scales.cast::<f32>().read_unaligned() }
+            } else {
+                1.0
+            },
         }
     }
 
@@ -75,20 +132,39 @@ impl<'a> QuantizedMatrix<'a> {
         words: &mut [f32],
     ) {
         assert!(columns.end <= self.columns);
-        let (size, block_log2) = (weight_size(BF16), self.format.block().trailing_zeros());
+        let (size, block_log2) = (weight_size(BF16), self.block_log2);
         let out = &mut bytemuck::cast_slice_mut::<_, u8>(words)[..columns.len() * size];
         let mut column = columns.start;
         while column < columns.end {
             let (index, rest) = (column >> block_log2, &mut out[(column - columns.start) * size..]);
             let whole = if index << block_log2 == column { (columns.end - column) >> block_log2 } else { 0 };
             column += if whole > 0 {
-                let blocks = self.blocks(row).skip_in(self.format, index);
+                let blocks = self.blocks(row).skip(index);
                 // SAFETY: these blocks lie within `columns`, which both the row and `rest` were checked to hold.
-                unsafe { dequantizer::<S, BF16>(self.format)(simd, blocks, whole, rest.as_mut_ptr()) };
+                unsafe { self.dequantize::<S, BF16>(simd, blocks, whole, rest.as_mut_ptr()) };
                 whole << block_log2
             } else {
                 self.read_within_block::<S, BF16>(simd, row, column, rest)
             };
+        }
+    }
+
+    /// See [`dequantize`](super::dequantize), also for safety. The blocks must be in this matrix's format.
+    #[inline(always)]
+    unsafe fn dequantize<S: Simd, const BF16: bool>(
+        &self,
+        simd: S,
+        blocks: Blocks,
+        count: usize,
+        to: *mut u8,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if BF16 {
+                dequantizer::<S, true>(self)(simd, blocks, count, to);
+            } else {
+                dequantizer::<S::Base, false>(self)(simd.base(), blocks, count, to);
+            }
         }
     }
 
@@ -102,17 +178,18 @@ impl<'a> QuantizedMatrix<'a> {
         out: &mut [u8],
     ) -> usize {
         assert!(column < self.columns);
-        let (size, block, code_bytes) = (weight_size(BF16), self.format.block(), self.format.code_bytes());
+        let (size, block, code_bytes) =
+            (weight_size(BF16), 1 << self.block_log2, block_bytes(self.format)[0]);
         let (index, within) = (column / block, column % block);
-        let stored = self.blocks(row).skip_in(self.format, index);
+        let stored = self.blocks(row).skip(index);
         // A row's last block may be short, so the decoder gets a padded copy of the codes.
         let (mut codes, mut weights) = ([0; MAX_CODE_BYTES], [0.0f32; MAX_BLOCK]);
-        let present = code_bytes.min(self.row_bytes() - index * code_bytes);
+        let present = block.min(self.columns - index * block) * code_bytes / block;
         // SAFETY: the row has this block's scales and `present` bytes of its codes. Both buffers hold any block.
         unsafe {
             stored.codes.copy_to_nonoverlapping(codes.as_mut_ptr(), present);
             let padded = Blocks { codes: codes.as_ptr(), ..stored };
-            dequantizer::<S, BF16>(self.format)(simd, padded, 1, weights.as_mut_ptr().cast());
+            self.dequantize::<S, BF16>(simd, padded, 1, weights.as_mut_ptr().cast());
         }
         let bytes = out.len().min((block - within) * size);
         out[..bytes].copy_from_slice(&bytemuck::cast_slice(&weights)[within * size..][..bytes]);
@@ -134,7 +211,7 @@ mod tests {
 
     /// Two rows of arbitrary bytes. Those of the scales are small, which keeps every format's weights finite.
     fn planes(format: Format) -> Result<[Tensor<Cpu>; 2]> {
-        let [(code_dtype, codes), (scale_dtype, scales)] = format.packing().parts();
+        let [(code_dtype, codes), (scale_dtype, _)] = format.packing().parts();
         // FP8 alone may end in a short block.
         let missing = if format == Format::Fp8 { 37 } else { 0 };
         let plane = |dtype: moe_core::DType, length: usize, byte: fn(usize) -> usize| {
@@ -143,7 +220,7 @@ mod tests {
         };
         Ok([
             plane(code_dtype, 3 * codes - missing, |index| index * 89 % 127 + index / 3 % 2 * 128)?,
-            plane(scale_dtype, 3 * scales, |index| 50 + index * 7 % 20)?,
+            plane(scale_dtype, format.scale_row_length(3 * format.block()), |index| 50 + index * 7 % 20)?,
         ])
     }
 
@@ -153,7 +230,8 @@ mod tests {
         for &format in Format::ALL {
             let [codes, scales] = planes(format)?;
             let packed = Packed::new(format.packing(), &codes, &scales)?;
-            let (matrix, expected) = (QuantizedMatrix::new(packed, 0)?, reference::unpack::<f32>(packed)?);
+            let (matrix, expected) =
+                (QuantizedMatrix::new(packed.into(), 0)?, reference::unpack::<f32>(packed)?);
             let (block, end) = (format.block(), matrix.columns());
             for columns in [0..end, 2..end, block..2 * block, block / 2..end - 5, 3..9, end - 1..end, 7..7] {
                 let wanted: Vec<f32> = columns.clone().map(|column| expected[[0, 1, column]]).collect();

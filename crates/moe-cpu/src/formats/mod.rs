@@ -4,23 +4,27 @@
 //! loops are compiled for each format: one dequantises blocks into a buffer, and one is the GEMV for a single token.
 
 mod block;
+mod codebook;
 mod codes;
 mod matrix;
 
-use moe_core::internal::{Format, for_each_format};
+use moe_core::internal::{Format, GgufBlock, GgufOrder, for_each_format};
 
 use crate::gemm::{Product, Tile};
 use crate::simd::{Simd, outlined};
 use crate::{Cpu, gemv};
-pub(crate) use block::{Block, Blocks};
+use block::block_bytes;
+pub(crate) use block::{Block, Blocks, block_length};
 use codes::Codes;
 pub(crate) use codes::{SUB_BLOCK, SubBlock};
 pub(crate) use matrix::QuantizedMatrix;
 
 /// The most weights in a block of any format.
-const MAX_BLOCK: usize = 256;
+pub(crate) const MAX_BLOCK: usize = 256;
 /// The most bytes of codes in a block of any format.
 const MAX_CODE_BYTES: usize = 256;
+/// The same for scales.
+const MAX_SCALE_BYTES: usize = 16;
 
 /// Computes a tile of a GEMV if the kernel suits the processor and the tokens, and says whether it did.
 ///
@@ -36,6 +40,13 @@ pub(crate) trait Decoder: Copy {
     /// loops for each instruction set, and spares the weights a trip through a buffer.
     const FUSES_SEVERAL_TOKENS: bool = false;
 
+    /// Whether the loop over a block's sub-blocks is written out, so that the decoder's shifts and masks are constants.
+    /// That costs compile time, and gains little if the codes are looked up one by one.
+    const UNROLLS: bool = true;
+
+    /// Whether this decoder is for GGUF's blocks of a format whose planes have the nibbles in another order.
+    const SPLITS_NIBBLES: bool = false;
+
     /// A hand-tuned GEMV for bf16 tokens.
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<TunedGemv> = None;
@@ -46,7 +57,7 @@ pub(crate) trait Decoder: Copy {
 
     /// The codes, scales and offsets of the weights of `block` from `index * SUB_BLOCK` on.
     ///
-    /// Mark it `inline(always)`. Then `index` and the lengths of the block's bytes are constants, so shifts and bounds
+    /// Mark it `inline(always)`. Then the range of `index` and the lengths of the block's bytes are known, so bounds
     /// checks cost nothing, and loops over the 32 codes vectorise.
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes>;
 }
@@ -61,30 +72,40 @@ macro_rules! decoders {
 
             const _: () = {
                 let format = <$name::$variant as Decoder>::FORMAT;
-                assert!(matches!(format, Format::$variant) && format.code_bytes() <= MAX_CODE_BYTES);
-                let block = format.block();
-                assert!(block.is_power_of_two() && block >= SUB_BLOCK && block <= MAX_BLOCK);
+                let ([codes, scales], block) = (block_bytes(format), block_length(format));
+                assert!(matches!(format, Format::$variant) && block.is_power_of_two() && block <= MAX_BLOCK);
+                assert!(codes <= MAX_CODE_BYTES && scales <= MAX_SCALE_BYTES);
+                // The scales of a short last block are read whole, so padding must make up for any that are missing.
+                assert!(format.block() == block || format.scale_header_bytes() >= scales);
+                // Only MXFP4 has a second decoder.
+                let is_split = matches!(format.row().gguf, Some(GgufBlock { order: GgufOrder::SplitNibbles, .. }));
+                assert!(is_split == matches!(format, Format::Mxfp4));
             };
         )*
 
-        fn dequantizer<S: Simd, const BF16: bool>(format: Format) -> Dequantizer<S> {
-            match format {
+        fn dequantizer<S: Simd, const BF16: bool>(weights: &QuantizedMatrix<'_>) -> Dequantizer<S> {
+            match weights.format() {
+                Format::Mxfp4 if weights.splits_nibbles() => dequantize::<S, mxfp4::GgufMxfp4, BF16>,
                 $(Format::$variant => dequantize::<S, $name::$variant, BF16>,)*
             }
         }
 
-        /// Computes `tile` of a GEMV whose weights are in `format`.
+        /// Computes `tile` of a GEMV whose weights are stored as `weights` are.
         ///
         /// # Safety
         /// No other thread may use the tile's part of the output.
         pub(crate) unsafe fn compute_gemv(
-            format: Format,
+            weights: &QuantizedMatrix<'_>,
             cpu: &Cpu,
             product: &Product<'_>,
             tile: &Tile,
             buffer: &mut [f32],
         ) {
-            match format {
+            match weights.format() {
+                // SAFETY: the caller's promise.
+                Format::Mxfp4 if weights.splits_nibbles() => unsafe {
+                    gemv::quantized::compute::<mxfp4::GgufMxfp4>(cpu, product, tile, buffer)
+                },
                 // SAFETY: the caller's promise.
                 $(Format::$variant => unsafe {
                     gemv::quantized::compute::<$name::$variant>(cpu, product, tile, buffer)
@@ -110,12 +131,16 @@ unsafe fn dequantize<S: Simd, D: Decoder, const BF16: bool>(
         simd,
         for index in 0..count {
             // SAFETY: the caller's promise.
-            let block = unsafe { blocks.skip::<D>(index).first::<D>() };
-            block.for_each_vector::<S, D>(
+            let block = unsafe { blocks.skip(index).first::<D>() };
+            // The compiler knows that no store changes a copy, so it unpacks the scales once for the block.
+            let mut copy = [0; MAX_SCALE_BYTES];
+            let scales = &mut copy[..block.scales.len()];
+            scales.copy_from_slice(block.scales);
+            Block { scales, ..block }.for_each_vector::<S, D>(
                 simd,
                 #[inline(always)]
                 |within, weights| {
-                    let column = index * const { D::FORMAT.block() } + within;
+                    let column = index * const { block_length(D::FORMAT) } + within;
                     // SAFETY: the caller's promise, and the vector lies inside the block.
                     unsafe {
                         match BF16 {

@@ -1,10 +1,12 @@
 //! MXFP4: 32 E2M1 codes, low nibble first, and a power of two as their scale.
+//!
+//! GGUF has 16 codes in the low nibbles and then 16 in the high ones, so its blocks have a decoder of their own.
 
 use moe_core::internal::Format;
 
 use super::codes::{Codes, E2m1Nibbles};
 use super::{Block, Decoder, SubBlock};
-use crate::simd::Simd;
+use crate::simd::{E2M1, Simd};
 
 #[derive(Clone, Copy)]
 pub(super) struct Mxfp4;
@@ -23,6 +25,35 @@ impl Decoder for Mxfp4 {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct GgufMxfp4;
+
+impl Decoder for GgufMxfp4 {
+    const FORMAT: Format = Format::Mxfp4;
+    const SPLITS_NIBBLES: bool = true;
+    const FUSES_SEVERAL_TOKENS: bool = true;
+    #[cfg(target_arch = "x86_64")]
+    const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    const AVX2_NEON_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx2_neon::try_compute::<Self>);
+
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
+        let codes = simd.look_up_nibbles(block.codes_at(0), bytemuck::cast_ref(&DOUBLED));
+        SubBlock::scaled(simd, codes, [simd.splat(0.5 * scale(block.scales[0])); 2])
+    }
+}
+
+/// Twice the value of each code, which is an integer.
+const DOUBLED: [i8; 16] = {
+    let (mut values, mut code) = ([0; 16], 0);
+    while code < 16 {
+        values[code] = (2.0 * E2M1[code]) as i8;
+        code += 1;
+    }
+    values
+};
+
 /// `2^(exponent - 127)`. The smallest is a subnormal f32.
 #[inline(always)]
 const fn scale(exponent: u8) -> f32 {
@@ -34,7 +65,7 @@ const fn scale(exponent: u8) -> f32 {
 mod avx512_bf16 {
     use std::arch::x86_64::*;
 
-    use super::Mxfp4;
+    use super::{GgufMxfp4, Mxfp4};
     use crate::formats::Blocks;
     use crate::gemv::avx512_bf16::{
         Accumulators, MAX_STEP, SLOTS, Step, bf16, load_bytes, nibbles, table, vector,
@@ -52,25 +83,60 @@ mod avx512_bf16 {
         ) {
             // SAFETY: the caller's promise, and `accumulators` proves the set.
             unsafe {
-                let values = vector!(u16, |code| bf16(E2M1[code % 16]));
-                let [a, b, c, d] = nibbles(load_bytes(blocks.codes, 0, count / 2), [values; 2]);
                 let mut exponents = [127; 4];
                 blocks.scales.copy_to_nonoverlapping(exponents.as_mut_ptr(), count / 32);
-                let all = _mm512_set1_epi32(i32::from_le_bytes(exponents));
-                let own = _mm512_shuffle_epi8(all, vector!(u32, |lane| 0x8080_8000 | (lane / 4)));
-                let scales = _mm512_max_epi32(_mm512_slli_epi32::<23>(own), _mm512_set1_epi32(1 << 22));
-                accumulators.add([(0, a), (1, b), (2, c), (3, d)], _mm512_castsi512_ps(scales));
+                add(load_bytes(blocks.codes, 0, count / 2), exponents, accumulators);
             }
+        }
+    }
+
+    impl Step for GgufMxfp4 {
+        const ORDER: [u8; MAX_STEP] = table!(u8; MAX_STEP, |slot| {
+            let (byte, nibble) = (slot % SLOTS * 2 + slot / 64 % 2, slot / SLOTS % 2);
+            byte / 16 * 32 + nibble * 16 + byte % 16
+        });
+
+        #[inline(always)]
+        unsafe fn add_step<const TOKENS: usize>(
+            blocks: Blocks,
+            count: usize,
+            accumulators: &mut Accumulators<TOKENS>,
+        ) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let (codes, exponents) = blocks.gather::<__m128i, u8, 4>(count / 32);
+                add(bytemuck::cast(codes), exponents, accumulators);
+            }
+        }
+    }
+
+    /// Adds four blocks.
+    ///
+    /// # Safety
+    /// The tokens of `accumulators` must have a staged step.
+    #[inline(always)]
+    unsafe fn add<const TOKENS: usize>(
+        codes: __m512i,
+        exponents: [u8; 4],
+        accumulators: &mut Accumulators<TOKENS>,
+    ) {
+        // SAFETY: the caller's promise, and `accumulators` proves the set.
+        unsafe {
+            let [a, b, c, d] = nibbles(codes, [vector!(u16, |code| bf16(E2M1[code % 16])); 2]);
+            let all = _mm512_set1_epi32(i32::from_le_bytes(exponents));
+            let own = _mm512_shuffle_epi8(all, vector!(u32, |lane| 0x8080_8000 | (lane / 4)));
+            let scales = _mm512_max_epi32(_mm512_slli_epi32::<23>(own), _mm512_set1_epi32(1 << 22));
+            accumulators.add([(0, a), (1, b), (2, c), (3, d)], _mm512_castsi512_ps(scales));
         }
     }
 }
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod avx2_neon {
-    use super::{Mxfp4, scale};
+    use super::{DOUBLED, GgufMxfp4, Mxfp4, scale};
     use crate::formats::{Blocks, SUB_BLOCK};
     use crate::gemv::avx2_neon::{Accumulators, LOW_NIBBLES, Step};
-    use crate::simd::{Bits, E2M1};
+    use crate::simd::Bits;
 
     /// Two blocks: their low nibbles are one vector, and their high ones the next.
     impl Step for Mxfp4 {
@@ -88,23 +154,63 @@ mod avx2_neon {
             blocks: Blocks,
             accumulators: &mut Accumulators<S, Self, TOKENS>,
         ) {
-            static POWERS: [f32; 256] = {
-                let (mut powers, mut exponent) = ([0.0; 256], 0);
-                while exponent < 256 {
-                    (powers[exponent], exponent) = (scale(exponent as u8), exponent + 1);
-                }
-                powers
-            };
-            let values = E2M1.map(|value| (Self::UNIT * value) as i8);
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise. This decoder's blocks lie in planes.
             unsafe {
-                let (bytes, [first, second]) =
-                    (simd.load(blocks.codes.cast()), blocks.scales.cast::<[u8; 2]>().read());
-                let low = simd.look_up(simd.field(bytes, 0, LOW_NIBBLES), values);
-                let high = simd.look_up(simd.field(bytes, -4, LOW_NIBBLES), values);
-                let scales = simd.splat_halves(POWERS[usize::from(first)], POWERS[usize::from(second)]);
-                accumulators.add(simd, 0, [low, high], 0xff, [scales; 2]);
+                add(
+                    simd,
+                    simd.load(blocks.codes.cast()),
+                    blocks.scales.cast::<[u8; 2]>().read(),
+                    accumulators,
+                )
             }
         }
+    }
+
+    impl Step for GgufMxfp4 {
+        const STEP: usize = Mxfp4::STEP;
+        const UNIT: f32 = Mxfp4::UNIT;
+
+        #[inline(always)]
+        fn column(vector: usize, byte: usize) -> usize {
+            byte / 16 * SUB_BLOCK + vector * 16 + byte % 16
+        }
+
+        #[inline(always)]
+        unsafe fn add_step<S: Bits, const TOKENS: usize>(
+            simd: S,
+            blocks: Blocks,
+            accumulators: &mut Accumulators<S, Self, TOKENS>,
+        ) {
+            // SAFETY: the caller's promise, and the codes of two blocks are a vector.
+            unsafe {
+                let (codes, exponents) = blocks.gather::<[f32; 4], u8, 2>(2);
+                add(simd, simd.load(codes.as_ptr().cast()), exponents, accumulators);
+            }
+        }
+    }
+
+    /// Adds two blocks.
+    ///
+    /// # Safety
+    /// The tokens of `accumulators` must have a staged step.
+    #[inline(always)]
+    unsafe fn add<S: Bits, D: Step, const TOKENS: usize>(
+        simd: S,
+        codes: S::Vector,
+        [first, second]: [u8; 2],
+        accumulators: &mut Accumulators<S, D, TOKENS>,
+    ) {
+        static POWERS: [f32; 256] = {
+            let (mut powers, mut exponent) = ([0.0; 256], 0);
+            while exponent < 256 {
+                (powers[exponent], exponent) = (scale(exponent as u8), exponent + 1);
+            }
+            powers
+        };
+        let low = simd.look_up(simd.field(codes, 0, LOW_NIBBLES), DOUBLED);
+        let high = simd.look_up(simd.field(codes, -4, LOW_NIBBLES), DOUBLED);
+        let scales = simd.splat_halves(POWERS[usize::from(first)], POWERS[usize::from(second)]);
+        // SAFETY: the caller's promise.
+        unsafe { accumulators.add(simd, 0, [low, high], 0xff, [scales; 2]) };
     }
 }

@@ -25,15 +25,33 @@ impl Decoder for Q4K {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
-        let [factors, minimums] = factors_and_minimums(block);
-        let (mask, place) = if index.is_multiple_of(2) { (0x0f, 1.0) } else { (0xf0, 1.0 / 16.0) };
-        let unit = simd.multiply(block.splat_f16(simd, 0), simd.splat(place));
-        let offset_unit = simd.multiply(block.splat_f16(simd, 2), simd.splat(-1.0));
-        SubBlock {
-            codes: MaskedBytes { bytes: block.codes_at(index / 2 * SUB_BLOCK), mask },
-            scales: [simd.multiply(unit, splat_i8(simd, factors[index] as i8)); 2],
-            offsets: [simd.multiply(offset_unit, splat_i8(simd, minimums[index] as i8)); 2],
-        }
+        let (mask, place) = if index.is_multiple_of(2) { (0x0f, 1.0) } else { (0xf0, 16.0) };
+        with_minimum(
+            simd,
+            block,
+            index,
+            MaskedBytes { bytes: block.codes_at(index / 2 * SUB_BLOCK), mask },
+            place,
+        )
+    }
+}
+
+/// Sub-block `index`, from `codes` that are `place` times too large.
+#[inline(always)]
+pub(super) fn with_minimum<S: Simd, C>(
+    simd: S,
+    block: Block<'_>,
+    index: usize,
+    codes: C,
+    place: f32,
+) -> SubBlock<S, C> {
+    let [factors, minimums] = factors_and_minimums(block);
+    let unit = simd.multiply(block.splat_f16(simd, 0), simd.splat(place.recip()));
+    let offset_unit = simd.multiply(block.splat_f16(simd, 2), simd.splat(-1.0));
+    SubBlock {
+        codes,
+        scales: [simd.multiply(unit, splat_i8(simd, factors[index] as i8)); 2],
+        offsets: [simd.multiply(offset_unit, splat_i8(simd, minimums[index] as i8)); 2],
     }
 }
 

@@ -20,27 +20,35 @@ impl Decoder for Q5_0 {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
-        let (fifth_bits, nibbles) = (block.codes_at::<4>(0), block.codes_at::<16>(4));
-        let mut high = [[0; 8]; 4];
-        for byte in 0..4 {
-            high[byte] = HIGH_NIBBLES[usize::from(fifth_bits[byte])];
-        }
-        let (high, mut codes) = (high.as_flattened(), [0; SUB_BLOCK]);
-        for column in 0..16 {
-            codes[column] = (nibbles[column] & 15 | high[column]) as i8;
-            codes[16 + column] = (nibbles[column] >> 4 | high[16 + column]) as i8;
-        }
-        SubBlock::scaled(simd, codes, [block.splat_f16(simd, 0); 2])
+        // As a signed byte, `code - 16` has a high nibble of ones where the fifth bit is clear.
+        static HIGH_NIBBLES: [[u8; 8]; 256] = high_nibbles([0xf0, 0]);
+        SubBlock::scaled(simd, five_bits(block, &HIGH_NIBBLES), [block.splat_f16(simd, 0); 2])
     }
 }
 
-/// For eight fifth bits, the high nibbles of `code - 16` as signed bytes: all ones where the bit is clear.
-static HIGH_NIBBLES: [[u8; 8]; 256] = {
+/// The codes of a block, whose fifth bits are looked up in a table of [`high_nibbles`].
+#[inline(always)]
+pub(super) fn five_bits(block: Block<'_>, table: &[[u8; 8]; 256]) -> [i8; SUB_BLOCK] {
+    let (fifth_bits, nibbles) = (block.codes_at::<4>(0), block.codes_at::<16>(4));
+    let mut high = [[0; 8]; 4];
+    for byte in 0..4 {
+        high[byte] = table[usize::from(fifth_bits[byte])];
+    }
+    let (high, mut codes) = (high.as_flattened(), [0; SUB_BLOCK]);
+    for column in 0..16 {
+        codes[column] = (nibbles[column] & 15 | high[column]) as i8;
+        codes[16 + column] = (nibbles[column] >> 4 | high[16 + column]) as i8;
+    }
+    codes
+}
+
+/// For any eight fifth bits, a byte for each: the first of `values` if the bit is clear, or else the second.
+pub(super) const fn high_nibbles(values: [u8; 2]) -> [[u8; 8]; 256] {
     let (mut table, mut entry) = ([[0; 8]; 256], 0);
     while entry < 256 * 8 {
         let (bits, place) = (entry / 8, entry % 8);
-        table[bits][place] = if bits >> place & 1 == 0 { 0xf0 } else { 0 };
+        table[bits][place] = values[bits >> place & 1];
         entry += 1;
     }
     table
-};
+}

@@ -9,7 +9,7 @@
 
 use moe_core::internal::Format;
 
-use super::codes::{Codes, splat_i8};
+use super::codes::{Codes, scale_pair};
 use super::{Block, Decoder, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
@@ -33,12 +33,11 @@ impl Decoder for Q6K {
             let code = low[column] >> (index / 2 % 2 * 4) & 15 | (high[column] >> (index % 4 * 2) & 3) << 4;
             codes[column] = code.wrapping_sub(32) as i8;
         }
-        let (unit, &[first, second]) = (block.splat_f16(simd, 0), block.codes_at(192 + 2 * index));
-        let scales = [
-            simd.multiply(unit, splat_i8(simd, first as i8)),
-            simd.multiply(unit, splat_i8(simd, second as i8)),
-        ];
-        SubBlock::scaled(simd, codes, scales)
+        SubBlock::scaled(
+            simd,
+            codes,
+            scale_pair(simd, block.splat_f16(simd, 0), *block.codes_at(192 + 2 * index)),
+        )
     }
 }
 

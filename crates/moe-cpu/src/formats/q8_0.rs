@@ -50,13 +50,20 @@ mod avx512_bf16 {
             ];
             // SAFETY: the caller's promise, and `accumulators` proves the set.
             unsafe {
-                let mut halves = [0; 8];
-                blocks.scales.copy_to_nonoverlapping(halves.as_mut_ptr(), count / 32 * 2);
+                let (mut halves, mut codes) = ([0; 8], [_mm512_setzero_si512(); 2]);
+                if blocks.strides[0] == 32 {
+                    blocks.scales.copy_to_nonoverlapping(halves.as_mut_ptr(), count / 32 * 2);
+                    for (part, codes) in codes.iter_mut().enumerate() {
+                        *codes = load_bytes(blocks.codes, 64 * part, count);
+                    }
+                } else {
+                    let gathered = blocks.gather::<__m256i, u16, 4>(count / 32);
+                    (codes, halves) = (bytemuck::cast(gathered.0), bytemuck::cast(gathered.1));
+                }
                 let scales =
                     _mm512_castps128_ps512(_mm_cvtph_ps(_mm_cvtsi64_si128(i64::from_le_bytes(halves))));
-                for part in 0..2 {
-                    let ([a, b, c, d], even) =
-                        (nibbles(load_bytes(blocks.codes, 64 * part, count), tables), 2 * part);
+                for (part, codes) in codes.into_iter().enumerate() {
+                    let ([a, b, c, d], even) = (nibbles(codes, tables), 2 * part);
                     let own = _mm512_add_epi32(vector!(u32, |lane| lane / 8), _mm512_set1_epi32(even as i32));
                     accumulators.add(
                         [(even, a), (even, b), (even + 1, c), (even + 1, d)],
@@ -86,14 +93,15 @@ mod avx2_neon {
         ) {
             // SAFETY: the caller's promise.
             unsafe {
-                let vectors = [simd.load(blocks.codes.cast()), simd.load(blocks.codes.add(SUB_BLOCK).cast())];
-                let scales = blocks.scales.cast::<u16>();
+                let (first, second) = (blocks.first::<Self>(), blocks.skip(1).first::<Self>());
+                let vectors =
+                    [simd.load(first.codes.as_ptr().cast()), simd.load(second.codes.as_ptr().cast())];
                 accumulators.add(
                     simd,
                     0,
                     vectors,
                     0xff,
-                    [simd.splat_f16(scales.read_unaligned()), simd.splat_f16(scales.add(1).read_unaligned())],
+                    [first.splat_f16(simd, 0), second.splat_f16(simd, 0)],
                 );
             }
         }

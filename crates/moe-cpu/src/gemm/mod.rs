@@ -39,9 +39,9 @@ use std::ops::Range;
 
 use moe_core::{Result, View, Weights};
 
+use crate::Cpu;
 use crate::formats::QuantizedMatrix;
 use crate::matrix::{Matrix, MatrixMut};
-use crate::{Cpu, unsupported};
 pub(crate) use epilogue::{CHUNK, Fusion, epilogue};
 use operand::Operand;
 pub(crate) use rows::{Rows, Tokens};
@@ -79,8 +79,7 @@ impl<'a> Product<'a> {
         let product = |(group, range): (usize, &Range<usize>)| {
             let weights = match weights {
                 Weights::Dense(weights) => Operand::rows(Matrix::new(weights.select(group)?), None),
-                Weights::Packed(packed) => Operand::quantized(QuantizedMatrix::new(packed, group)?),
-                _ => return Err(unsupported("grouped_matmul", "these weights")),
+                quantized => Operand::quantized(QuantizedMatrix::new(quantized, group)?),
             };
             let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
             Ok(Self { bias, ..Self::new(out, x, weights, range.clone()) })

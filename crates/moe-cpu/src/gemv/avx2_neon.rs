@@ -82,8 +82,7 @@ fn has_moderate_tokens(simd: impl Bits, product: &Product<'_>, buffer: &mut [f32
     is_moderate
 }
 
-/// How a format is multiplied, one *step* of a row at a time. A step of several blocks loads them together, so
-/// it needs the codes and the scales in separate planes.
+/// How a format is multiplied, one *step* of a row at a time.
 pub(crate) trait Step: Decoder {
     /// The weights in a step: whole blocks, and whole vectors of codes.
     const STEP: usize;
@@ -161,13 +160,13 @@ impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
             (count, count * D::FORMAT.code_bytes())
         };
         for _ in 0..self.weights.columns() / D::STEP {
-            let upcoming = blocks.skip::<D>(PREFETCH_DISTANCE / bytes * step_blocks);
+            let upcoming = blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks);
             (0..bytes.div_ceil(CACHE_LINE))
                 .for_each(|line| prefetch(upcoming.codes.wrapping_add(line * CACHE_LINE)));
             prefetch(upcoming.scales);
             // SAFETY: the row has whole steps, and the caller staged the tokens.
             unsafe { D::add_step(simd, blocks, &mut accumulators) };
-            blocks = blocks.skip::<D>(step_blocks);
+            blocks = blocks.skip(step_blocks);
             accumulators.tokens.iter_mut().for_each(|token| *token = token.wrapping_add(Self::WORDS));
         }
         Chains::totals(simd, accumulators.chains)

@@ -89,8 +89,7 @@ fn largest_token(simd: Set, product: &Product<'_>, buffer: &mut [f32]) -> u16 {
     largest
 }
 
-/// How a format is multiplied, one *step* of a row at a time. A step of several blocks loads them together, so
-/// it needs the codes and the scales in separate planes.
+/// How a format is multiplied, one *step* of a row at a time.
 pub(crate) trait Step: Decoder {
     /// The weights in a step: whole blocks.
     const STEP: usize = 128;
@@ -159,12 +158,12 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
         // SAFETY: the row has these weights, and the caller staged the tokens.
         unsafe {
             for _ in 0..columns / D::STEP {
-                let upcoming = blocks.skip::<D>(PREFETCH_DISTANCE / bytes * step_blocks);
+                let upcoming = blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks);
                 (0..bytes.div_ceil(CACHE_LINE))
                     .for_each(|line| prefetch(upcoming.codes.wrapping_add(line * CACHE_LINE)));
                 prefetch(upcoming.scales);
                 D::add_step(blocks, D::STEP, &mut accumulators);
-                blocks = blocks.skip::<D>(step_blocks);
+                blocks = blocks.skip(step_blocks);
                 accumulators.tokens.iter_mut().for_each(|token| *token = token.add(Self::WORDS));
             }
             if D::STEP < MAX_STEP && !columns.is_multiple_of(D::STEP) {

@@ -40,7 +40,7 @@ pub(crate) fn suits(product: &Product<'_>) -> bool {
 pub(crate) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
     match &product.weights.quantized {
         // SAFETY: the caller's promise.
-        Some(weights) => unsafe { formats::compute_gemv(weights.format(), cpu, product, tile, buffer) },
+        Some(weights) => unsafe { formats::compute_gemv(weights, cpu, product, tile, buffer) },
         // SAFETY: as above.
         None => with_simd!(cpu, |simd| unsafe {
             compute_with(simd, &dense::Dense::new(simd, product), product, tile, buffer)

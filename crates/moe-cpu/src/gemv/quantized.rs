@@ -3,9 +3,11 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
+use moe_core::internal::Format;
+
 use super::{Chains, Kernel, PREFETCH_DISTANCE, accumulate, compute_with};
 use crate::Cpu;
-use crate::formats::{Decoder, QuantizedMatrix, SUB_BLOCK};
+use crate::formats::{Decoder, QuantizedMatrix, SUB_BLOCK, block_length};
 use crate::gemm::{Product, Tile};
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::simd::{Simd, prefetch, with_simd};
@@ -32,7 +34,7 @@ pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, product: &Product<'_>, tile:
     if D::FUSES_SEVERAL_TOKENS || tile.rows.len() == 1 {
         let kernel = Fused::<D> { operands, decoder: PhantomData };
         // SAFETY: as above.
-        with_simd!(cpu, |simd| unsafe { compute_with(simd, &kernel, product, tile, buffer) });
+        with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, product, tile, buffer) });
     } else {
         let dequantized = RefCell::new([CacheLine([0.0; 16]); BUFFERED_WEIGHTS / 16]);
         let kernel = Buffered { operands, dequantized: &dequantized };
@@ -44,7 +46,8 @@ pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, product: &Product<'_>, tile:
 /// The weights of `product`. Kernels rely on the checks: they read rows in the format of `D`, and as long as a token.
 pub(super) fn weights_of<'a, D: Decoder>(product: &'a Product<'a>) -> &'a QuantizedMatrix<'a> {
     let weights = product.weights.quantized.as_ref().expect("only quantised weights have a decoder");
-    assert!(weights.format() == D::FORMAT && weights.columns() == product.x.inputs());
+    assert!(weights.format() == D::FORMAT && weights.splits_nibbles() == D::SPLITS_NIBBLES);
+    assert!(weights.columns() == product.x.inputs());
     weights
 }
 
@@ -93,13 +96,13 @@ impl<S: Simd, D: Decoder> Kernel<S> for Fused<'_, D> {
         row: usize,
         tokens: [*const f32; TOKENS],
     ) -> [S::Vector; TOKENS] {
-        let (weights, block) = (self.operands.weights, const { D::FORMAT.block() });
+        let (weights, block) = (self.operands.weights, const { block_length(D::FORMAT) });
         let (blocks, whole) = (weights.blocks(row), weights.columns() / block);
         let mut accumulators = [Chains::new(simd); TOKENS];
         self.operands.prefetch_after(row);
         for index in 0..whole {
             // SAFETY: the row has this block.
-            unsafe { blocks.skip::<D>(index).first::<D>() }.for_each_vector::<S, D>(
+            unsafe { blocks.skip(index).first::<D>() }.for_each_vector::<S, D>(
                 simd,
                 #[inline(always)]
                 |within, weights| {
@@ -108,12 +111,12 @@ impl<S: Simd, D: Decoder> Kernel<S> for Fused<'_, D> {
                 },
             );
         }
-        if const { D::FORMAT.block() > SUB_BLOCK } {
-            // A short last block.
+        if const { matches!(D::FORMAT, Format::Fp8) } {
+            // No other format has a short last block of whole sub-blocks.
             for index in 0..weights.columns() % block / SUB_BLOCK {
                 let code_bytes = weights.row_bytes() - whole * const { D::FORMAT.code_bytes() };
                 // SAFETY: those are the rest of the row's codes, and they have a block's scales.
-                let last = unsafe { blocks.skip::<D>(whole).first_with::<D>(code_bytes) };
+                let last = unsafe { blocks.skip(whole).first_with::<D>(code_bytes) };
                 let sub_block = D::decode(simd, last, index);
                 for vector in 0..SUB_BLOCK / S::LANES {
                     let column = whole * block + index * SUB_BLOCK + vector * S::LANES;

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
-use moe_core::contract::{BiasGradientRequest, MatmulOps, MatmulRequest, WeightGradientRequest};
+use moe_core::contract::{
+    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, WeightGradientRequest,
+};
 use moe_core::{OutputMode, Result, View};
 
-use super::bias_gradient;
+use super::{bias_gradient, dequantize, reorder};
 use crate::gemm::operand::Operand;
 use crate::gemm::{Product, Rows, Tokens, compute};
 use crate::matrix::{Matrix, MatrixMut};
@@ -70,6 +72,19 @@ impl MatmulOps for Cpu {
 
     fn bias_gradient(&self, request: BiasGradientRequest<'_, Self>) -> Result<()> {
         bias_gradient::bias_gradient(self, request);
+        Ok(())
+    }
+
+    fn reads_blocks(&self) -> bool {
+        true
+    }
+
+    fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
+        dequantize::dequantize(self, request)
+    }
+
+    fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {
+        reorder::reorder_columns(self, request);
         Ok(())
     }
 }

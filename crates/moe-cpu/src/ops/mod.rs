@@ -2,10 +2,12 @@
 
 mod activation;
 mod bias_gradient;
+mod dequantize;
 mod experts;
 mod index;
 mod losses;
 mod matmul;
 mod permute;
+mod reorder;
 mod routing;
 mod scales;

@@ -25,6 +25,13 @@ impl Simd for Avx2 {
     const LANES: usize = 8;
     const MR: usize = 4;
 
+    type Base = Self;
+
+    #[inline(always)]
+    fn base(self) -> Self {
+        self
+    }
+
     #[inline(always)]
     fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,fma,f16c")]
@@ -110,6 +117,27 @@ impl Simd for Avx2 {
         unsafe {
             let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
             _mm256_cvtepi32_ps(_mm256_and_si256(bytes, _mm256_set1_epi32(mask.into())))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let all = _mm256_set1_epi32(from.cast::<i32>().read_unaligned());
+            let codes = _mm256_srlv_epi32(all, _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            _mm256_cvtepi32_ps(_mm256_and_si256(codes, _mm256_set1_epi32(15)))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, bytes: &[u8; 16], table: &[u8; 16]) -> [i8; 32] {
+        let (bytes, table) = (bytemuck::cast(*bytes), bytemuck::cast(*table));
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let mask = _mm_set1_epi8(15);
+            let (low, high) = (_mm_and_si128(bytes, mask), _mm_and_si128(_mm_srli_epi16::<4>(bytes), mask));
+            bytemuck::cast([_mm_shuffle_epi8(table, low), _mm_shuffle_epi8(table, high)])
         }
     }
 

@@ -38,6 +38,13 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
         BF16 && self.has_amx
     }
 
+    type Base = Avx512<false>;
+
+    #[inline(always)]
+    fn base(self) -> Avx512<false> {
+        Avx512 { has_amx: false }
+    }
+
     #[inline(always)]
     fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
@@ -134,6 +141,22 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
             _mm512_cvtepi32_ps(_mm512_and_si512(bytes, _mm512_set1_epi32(mask.into())))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8) -> __m512 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64(from.cast()));
+            let values = _mm512_setr_ps(0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.);
+            _mm512_permutexvar_ps(_mm512_or_si512(bytes, _mm512_slli_epi64::<28>(bytes)), values)
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, bytes: &[u8; 16], table: &[u8; 16]) -> [i8; 32] {
+        // SAFETY: this set includes AVX2.
+        unsafe { super::Avx2::assume() }.look_up_nibbles(bytes, table)
     }
 
     #[inline(always)]

@@ -44,23 +44,23 @@ pub(crate) const E5M2: Fp8 = Fp8 { mantissa: 2, bias: 15, largest: 57344.0, infi
 impl Fp8 {
     /// The smallest subnormal.
     #[inline(always)]
-    fn quantum(self) -> f32 {
+    const fn quantum(self) -> f32 {
         f32::from_bits((128 - self.bias - self.mantissa) << 23)
     }
 
     #[inline(always)]
-    pub fn decode(self, bits: u8) -> f32 {
-        let code = u32::from(bits & 0x7f);
-        let magnitude = if code > self.infinity.unwrap_or(0x7e) {
+    pub const fn decode(self, bits: u8) -> f32 {
+        let code = (bits & 0x7f) as u32;
+        let magnitude = if code > if let Some(infinity) = self.infinity { infinity } else { 0x7e } {
             f32::NAN
-        } else if Some(code) == self.infinity {
+        } else if matches!(self.infinity, Some(infinity) if code == infinity) {
             f32::INFINITY
         } else if code < 1 << self.mantissa {
             code as f32 * self.quantum()
         } else {
             f32::from_bits((code << (23 - self.mantissa)) + ((127 - self.bias) << 23))
         };
-        f32::from_bits(magnitude.to_bits() | u32::from(bits & 0x80) << 24)
+        f32::from_bits(magnitude.to_bits() | ((bits & 0x80) as u32) << 24)
     }
 
     /// Rounds to nearest even, and saturates.

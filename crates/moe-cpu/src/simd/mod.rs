@@ -112,6 +112,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
         false
     }
 
+    /// The same set without the BF16 dot product. Code that has no use for that is compiled for this set alone.
+    type Base: Simd;
+
+    fn base(self) -> Self::Base;
+
     /// Calls `body` in a function with this set's features.
     fn with_features<R>(self, body: impl FnOnce() -> R) -> R;
 
@@ -155,6 +160,31 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Loads E2M1, two to a byte and the low nibble first. Safety as for [`load`](Self::load).
     unsafe fn load_e2m1(self, from: *const u8) -> Self::Vector;
+
+    /// Loads unsigned 4-bit integers, in the order of [`load_e2m1`](Self::load_e2m1) and with its safety rule.
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8) -> Self::Vector {
+        let mut codes = [[0; 2]; MAX_LANES / 2];
+        // SAFETY: the caller's promise, and `codes` holds a vector.
+        unsafe {
+            for (index, pair) in codes[..Self::LANES / 2].iter_mut().enumerate() {
+                let byte = from.add(index).read();
+                *pair = [byte & 15, byte >> 4];
+            }
+            self.load_signed(codes.as_ptr().cast())
+        }
+    }
+
+    /// The entries of `table`, which are signed, for the low nibbles of `bytes` and then for the high ones.
+    #[inline(always)]
+    fn look_up_nibbles(self, bytes: &[u8; 16], table: &[u8; 16]) -> [i8; 32] {
+        let mut values = [0; 32];
+        for (index, &byte) in bytes.iter().enumerate() {
+            values[index] = table[usize::from(byte & 15)] as i8;
+            values[16 + index] = table[usize::from(byte >> 4)] as i8;
+        }
+        values
+    }
 
     /// The bits of f16 values that are 2^8 times smaller than these codes.
     #[inline(always)]

@@ -88,6 +88,14 @@ impl<const BF16: bool> Simd for Neon<BF16> {
     const MR: usize = 4;
     const HAS_BF16_DOT: bool = BF16;
 
+    type Base = Neon<false>;
+
+    #[inline(always)]
+    fn base(self) -> Neon<false> {
+        // SAFETY: `self` proves NEON.
+        unsafe { Neon::assume() }
+    }
+
     #[inline(always)]
     fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "neon")]
@@ -154,6 +162,26 @@ impl<const BF16: bool> Simd for Neon<BF16> {
     unsafe fn load_masked(self, from: *const u8, mask: u8) -> Vector {
         // SAFETY: as in `load_f16`.
         unsafe { widen_signed(vreinterpretq_s16_u16(vmovl_u8(vand_u8(vld1_u8(from), vdup_n_u8(mask))))) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8) -> Vector {
+        // SAFETY: as in `load_f16`.
+        unsafe {
+            let both = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            let codes = vzip1_u8(vand_u8(both, vdup_n_u8(15)), vshr_n_u8::<4>(both));
+            widen_signed(vreinterpretq_s16_u16(vmovl_u8(codes)))
+        }
+    }
+
+    #[inline(always)]
+    fn look_up_nibbles(self, bytes: &[u8; 16], table: &[u8; 16]) -> [i8; 32] {
+        // SAFETY: `self` proves the features, and each array fills a register.
+        unsafe {
+            let (bytes, table) = (vld1q_u8(bytes.as_ptr()), vld1q_u8(table.as_ptr()));
+            let (low, high) = (vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes));
+            bytemuck::cast([vqtbl1q_u8(table, low), vqtbl1q_u8(table, high)])
+        }
     }
 
     #[inline(always)]

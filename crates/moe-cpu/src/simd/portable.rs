@@ -15,6 +15,13 @@ impl Simd for Portable {
     const LANES: usize = 4;
     const MR: usize = 4;
 
+    type Base = Self;
+
+    #[inline(always)]
+    fn base(self) -> Self {
+        self
+    }
+
     #[inline(never)]
     fn with_features<R>(self, body: impl FnOnce() -> R) -> R {
         body()

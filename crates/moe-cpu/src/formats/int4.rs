@@ -1,0 +1,48 @@
+//! 4-bit integers in blocks of 128, each `(code - zero point) * scale`.
+//!
+//! | Part | Bytes | Contents |
+//! |---|---|---|
+//! | codes | 0..64 | in order, the low nibble first |
+//! | scales | 0..4 | the zero point, and then the high three bytes of the scale, an f32 |
+
+use moe_core::internal::Format;
+
+use super::codes::{Codes, Nibbles};
+use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use crate::simd::Simd;
+
+#[derive(Clone, Copy)]
+pub(super) struct Int4;
+
+impl Decoder for Int4 {
+    const FORMAT: Format = Format::Int4;
+
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
+        with_zero_point(simd, block, Nibbles(block.codes_at(index * SUB_BLOCK / 2)))
+    }
+}
+
+/// `codes` with the scale and the zero point of `block`.
+#[inline(always)]
+pub(super) fn with_zero_point<S: Simd, C>(simd: S, block: Block<'_>, codes: C) -> SubBlock<S, C> {
+    let word = u32::from_le_bytes(block.scales_at(0));
+    let scale = simd.splat(f32::from_bits(word & !0xff));
+    // The scale has 16 significant bits and the zero point 8, so their product is exact.
+    let offset = simd.multiply(scale, splat_negated(simd, word as u8));
+    SubBlock { codes, scales: [scale; 2], offsets: [offset; 2] }
+}
+
+/// `-value` in every lane. A broadcast from a table is cheaper than a conversion.
+#[inline(always)]
+fn splat_negated<S: Simd>(simd: S, value: u8) -> S::Vector {
+    static VALUES: [f32; 256] = {
+        let (mut values, mut value) = ([0.0; 256], 0);
+        while value < 256 {
+            values[value] = -(value as f32);
+            value += 1;
+        }
+        values
+    };
+    simd.splat(VALUES[usize::from(value)])
+}

@@ -1,0 +1,25 @@
+//! GGUF's Q4_0: 32 weights, each `d * (code - 8)`.
+//!
+//! | Part | Bytes | Contents |
+//! |---|---|---|
+//! | codes | 0..16 | 16 weights in the low nibbles and then 16 in the high ones |
+//! | scales | 0..2 | `d`, as f16 |
+
+use moe_core::internal::Format;
+
+use super::codes::{Codes, split_nibbles};
+use super::{Block, Decoder, SubBlock};
+use crate::simd::Simd;
+
+#[derive(Clone, Copy)]
+pub(super) struct Q4_0;
+
+impl Decoder for Q4_0 {
+    const FORMAT: Format = Format::Q4_0;
+
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
+        let scale = block.splat_f16(simd, 0);
+        split_nibbles(simd, block.codes_at(0), scale, simd.multiply(scale, simd.splat(-8.0)))
+    }
+}

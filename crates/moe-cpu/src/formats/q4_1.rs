@@ -1,0 +1,24 @@
+//! GGUF's Q4_1: 32 weights, each `d * code + m`.
+//!
+//! | Part | Bytes | Contents |
+//! |---|---|---|
+//! | codes | 0..16 | 16 weights in the low nibbles and then 16 in the high ones |
+//! | scales | 0..4 | `d` and `m`, as f16 |
+
+use moe_core::internal::Format;
+
+use super::codes::{Codes, split_nibbles};
+use super::{Block, Decoder, SubBlock};
+use crate::simd::Simd;
+
+#[derive(Clone, Copy)]
+pub(super) struct Q4_1;
+
+impl Decoder for Q4_1 {
+    const FORMAT: Format = Format::Q4_1;
+
+    #[inline(always)]
+    fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
+        split_nibbles(simd, block.codes_at(0), block.splat_f16(simd, 0), block.splat_f16(simd, 2))
+    }
+}
