@@ -30,7 +30,7 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     }
     let runs = with_dtypes(&selected, options)?;
     let backend = device.backend();
-    with_device!(&device, |device| time_all(device, backend, &runs, options.json, out))
+    with_device!(&device, |device| time_all(device, backend, &runs, options, out))
 }
 
 /// Each workload with each of its dtypes that `--dtype` allows.
@@ -49,20 +49,24 @@ fn with_dtypes<'a>(workloads: &'a [Workload], options: &BenchOptions) -> Result<
 /// A whole name means that workload alone, though it may start others.
 fn select(names: &[String]) -> Result<Vec<Workload>> {
     let all = workloads();
-    let matches = |name: &String, workload: &Workload| {
-        if all.iter().any(|other| other.name() == name) {
-            workload.name() == name
-        } else {
-            workload.name().starts_with(name)
+    let mut is_selected = vec![names.is_empty(); all.len()];
+    for name in names {
+        let is_whole = all.iter().any(|workload| workload.name() == name);
+        let matches = |workload: &Workload| {
+            if is_whole { workload.name() == name } else { workload.name().starts_with(name) }
+        };
+        if !all.iter().any(matches) {
+            return Err(format!("no workload starts with `{name}`; see `moekit bench --list`").into());
         }
-    };
-    if let Some(unknown) = names.iter().find(|name| !all.iter().any(|workload| matches(name, workload))) {
-        return Err(format!("no workload starts with `{unknown}`; see `moekit bench --list`").into());
+        is_selected
+            .iter_mut()
+            .zip(&all)
+            .for_each(|(is_selected, workload)| *is_selected |= matches(workload));
     }
     Ok(all
-        .iter()
-        .filter(|workload| names.is_empty() || names.iter().any(|name| matches(name, workload)))
-        .cloned()
+        .into_iter()
+        .zip(is_selected)
+        .filter_map(|(workload, is_selected)| is_selected.then_some(workload))
         .collect())
 }
 
@@ -70,12 +74,12 @@ fn time_all<B: SparseBackend + Measure>(
     device: &B,
     backend: &str,
     runs: &[(&Workload, DType)],
-    json: bool,
+    options: &BenchOptions,
     out: &mut impl Write,
 ) -> Result {
     let mut limits = Limits::new(device);
     let width = runs.iter().map(|(workload, _)| workload.name().len()).fold("workload".len(), usize::max);
-    if !json {
+    if !options.json {
         writeln!(out, "{backend}: {}", device.description())?;
         writeln!(
             out,
@@ -89,7 +93,7 @@ fn time_all<B: SparseBackend + Measure>(
             workload.prepare(device, dtype).map_err(|error| format!("{name} in {dtype}: {error}"))?;
         let median = median_time(device, || prepared.run())?;
         let limit = limits.time_of(&prepared, dtype)?;
-        if json {
+        if options.json {
             let mut line = serde_json::json!({
                 "workload": name,
                 "backend": backend,
@@ -102,6 +106,9 @@ fn time_all<B: SparseBackend + Measure>(
             });
             if let Some(bytes) = prepared.kept_bytes {
                 line["kept_bytes"] = bytes.into();
+            }
+            if options.expert_ids && !prepared.expert_ids.is_empty() {
+                line["expert_ids"] = prepared.expert_ids.into();
             }
             writeln!(out, "{line}")?;
         } else {

@@ -77,6 +77,9 @@ pub struct BenchOptions {
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
+    /// With --json, add the experts that each token chose, so that a peer can be timed on the same routing
+    #[arg(long, requires = "json")]
+    pub expert_ids: bool,
     /// List the workloads instead of running them
     #[arg(long, conflicts_with = "json")]
     pub list: bool,

@@ -1,10 +1,12 @@
 //! The whole layer: router, sort, experts and combine.
 
+use moe_core::internal::stored_views;
 use moe_core::{
-    Activation, Backend, DType, Gate, Gradients, Layer, Packing, Parameter, Result, Tensor, View, Weights,
-    convert_into,
+    Activation, Backend, DType, Gate, Gradients, Layer, OwnedWeights, Packing, Parameter, Result, Tensor,
+    View,
 };
 
+use super::recorded::Recorded;
 use super::verify::{verify_input_gradient, verify_weight_gradients};
 use super::{Prepared, random_tensor, verify_layer};
 use crate::packed::HostWeights;
@@ -49,161 +51,175 @@ impl LayerShape {
 
     /// A layer with seeded normal weights of standard deviation 0.02, and a renormalised softmax router.
     pub fn random_layer<B: Backend>(&self, device: &B, dtype: DType, seed: u64) -> Result<Layer<B>> {
-        self.with_router(
-            random_tensor(device, dtype, &[self.experts, self.hidden], 0.02, 3 * seed + 1)?,
-            seed,
-        )
+        self.layer_of(self.random_router(device, dtype, seed)?, self.random_experts(device, dtype, seed)?)
     }
 
-    fn with_router<B: Backend>(&self, router: Tensor<B>, seed: u64) -> Result<Layer<B>> {
-        let Self { hidden, width, experts, top_k, .. } = *self;
-        let weights =
-            |shape: [usize; 3], seed| random_tensor(router.device(), router.dtype(), &shape, 0.02, seed);
-        let gate_up = weights([experts, 2 * width, hidden], 3 * seed + 2)?;
-        let down = weights([experts, hidden, width], 3 * seed + 3)?;
-        Layer::new(router, Gate::softmax(top_k).renormalize(), gate_up, down, Activation::SwiGlu)
+    /// Whether the rows of both projections can be in `packing`. Only FP8 may end with a short block.
+    pub(super) fn fits(&self, packing: Packing) -> bool {
+        packing == Packing::Fp8
+            || [self.hidden, self.width].iter().all(|size| size.is_multiple_of(packing.block()))
     }
 
-    fn packed_layer<B: Backend>(
+    fn layer_of<B: Backend>(
+        &self,
+        router: Tensor<B>,
+        [gate_up, down]: [OwnedWeights<B>; 2],
+    ) -> Result<Layer<B>> {
+        Layer::new(router, Gate::softmax(self.top_k).renormalize(), gate_up, down, Activation::SwiGlu)
+    }
+
+    fn random_router<B: Backend>(&self, device: &B, dtype: DType, seed: u64) -> Result<Tensor<B>> {
+        random_tensor(device, dtype, &[self.experts, self.hidden], 0.02, 3 * seed + 1)
+    }
+
+    /// The shape and the seed of each projection.
+    fn projections(&self, seed: u64) -> [([usize; 3], u64); 2] {
+        let Self { hidden, width, experts, .. } = *self;
+        [([experts, 2 * width, hidden], 3 * seed + 2), ([experts, hidden, width], 3 * seed + 3)]
+    }
+
+    fn random_experts<B: Backend>(
         &self,
         device: &B,
-        packing: Packing,
         dtype: DType,
         seed: u64,
-    ) -> Result<Layer<B>> {
-        let Self { hidden, width, experts, top_k, .. } = *self;
-        let weights = |shape, seed| HostWeights::random(packing, shape, 128, 0.02, seed)?.upload(device);
-        let router = random_tensor(device, dtype, &[experts, hidden], 0.02, 3 * seed + 1)?;
-        let (gate_up, down) = (
-            weights([experts, 2 * width, hidden], 3 * seed + 2)?,
-            weights([experts, hidden, width], 3 * seed + 3)?,
-        );
-        Layer::new(router, Gate::softmax(top_k).renormalize(), gate_up, down, Activation::SwiGlu)
+    ) -> Result<[OwnedWeights<B>; 2]> {
+        let [gate_up, down] =
+            self.projections(seed).map(|(shape, seed)| random_tensor(device, dtype, &shape, 0.02, seed));
+        Ok([gate_up?.into(), down?.into()])
     }
 
     fn expert_weights(&self) -> usize {
         3 * self.hidden * self.width
     }
-
-    fn checked_tokens(&self) -> usize {
-        (CHECKED_WEIGHTS / (self.top_k * self.expert_weights())).max(1)
-    }
-
-    fn random_input<B: Backend>(&self, device: &B, dtype: DType) -> Result<Tensor<B>> {
-        random_tensor(device, dtype, &[self.tokens, self.hidden], 1.0, 0)
-    }
 }
 
-pub(super) fn forward<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
-    prepare(shape, vec![shape.random_layer(device, dtype, 0)?], shape.random_input(device, dtype)?)
+/// A layer and its input.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct LayerWork {
+    pub shape: LayerShape,
+    /// The experts' format, unless they are dense.
+    pub packing: Option<Packing>,
+    /// The choices, unless they are those of a random router.
+    pub recorded: Option<Recorded>,
 }
 
-/// Both passes, with the gradients of the tokens and of every parameter.
-pub(super) fn train<B: Backend>(device: &B, shape: LayerShape, dtype: DType) -> Result<Prepared> {
-    let (layer, x) = (shape.random_layer(device, dtype, 0)?, shape.random_input(device, dtype)?);
-    let gradient = random_tensor(device, dtype, x.shape(), 1.0, 4)?;
-    let (y, tape) = layer.forward_taped(&x)?;
-    let (gradients, scratch) =
-        (layer.backward(&gradient, &x, &tape)?, layer.training_scratch(shape.tokens, dtype)?);
-    let of = |wanted| {
-        gradients.parameters.iter().find(|(parameter, _)| *parameter == wanted).map(|(_, out)| out.view())
-    };
-    let [grad_gate_up, grad_down] =
-        [Parameter::GateUp, Parameter::Down].map(|wanted| of(wanted).expect("every layer has both"));
-    verify_input_gradient(
-        &layer,
-        [x.view(), gradient.view(), gradients.input.view()],
-        &tape,
-        shape.checked_tokens(),
-    )?;
-    verify_weight_gradients(&layer, [x.view(), gradient.view(), grad_gate_up, grad_down], &tape)?;
-
-    let (kept_bytes, (mut y, mut tape, mut all, mut scratch)) =
-        (tape.byte_count(), (y, tape, gradients, scratch));
-    let run = move || {
-        layer.forward_taped_into(&mut y, &x, &mut tape, &mut scratch)?;
-        layer.backward_into(Gradients::from(&mut all), &gradient, None, &x, &tape, &mut scratch)
-    };
-    let values = 3 * shape.experts * shape.expert_weights() + 5 * shape.tokens * shape.hidden;
-    Ok(Prepared {
-        kept_bytes: Some(kept_bytes),
-        ..Prepared::new(run, 3.0 * shape.flops(), (values * dtype.size()) as f64)
-    })
-}
-
-pub(super) fn decode<B: Backend>(
-    device: &B,
-    shape: LayerShape,
-    packing: Option<Packing>,
-    dtype: DType,
-) -> Result<Prepared> {
-    let layer = |seed| match packing {
-        Some(packing) => shape.packed_layer(device, packing, dtype, seed),
-        None => shape.random_layer(device, dtype, seed),
-    };
-    let mut layers = vec![layer(0)?];
-    let bytes = expert_bytes(&layers[0]);
-    let count = ROTATED_BYTES.div_ceil(shape.experts.min(shape.tokens * shape.top_k) * bytes);
-    for seed in 1..count.min(MAX_HELD_BYTES / (shape.experts * bytes)) {
-        layers.push(layer(seed as u64)?);
+impl LayerWork {
+    pub fn dense(shape: LayerShape) -> Self {
+        Self { shape, packing: None, recorded: None }
     }
-    prepare(shape, layers, shape.random_input(device, dtype)?)
+
+    pub fn forward<B: Backend>(self, device: &B, dtype: DType) -> Result<Prepared> {
+        self.prepare(vec![self.layers(device, dtype)?(0)?], self.input(device, dtype)?)
+    }
+
+    /// The forward pass of several layers in turn.
+    pub fn decode<B: Backend>(self, device: &B, dtype: DType) -> Result<Prepared> {
+        let (LayerShape { tokens, experts, top_k, .. }, layer) = (self.shape, self.layers(device, dtype)?);
+        let mut layers = vec![layer(0)?];
+        let bytes = expert_bytes(&layers[0]);
+        let count = ROTATED_BYTES.div_ceil(experts.min(tokens * top_k) * bytes);
+        for seed in 1..count.min(MAX_HELD_BYTES / (experts * bytes)) {
+            layers.push(layer(seed as u64)?);
+        }
+        self.prepare(layers, self.input(device, dtype)?)
+    }
+
+    /// Both passes, with the gradients of the tokens and of every parameter. Quantised experts are frozen.
+    pub fn train<B: Backend>(self, device: &B, dtype: DType) -> Result<Prepared> {
+        let (shape, layer, x) = (self.shape, self.layers(device, dtype)?(0)?, self.input(device, dtype)?);
+        let gradient = random_tensor(device, dtype, x.shape(), 1.0, 4)?;
+        let (y, tape) = layer.forward_taped(&x)?;
+        let (gradients, scratch) =
+            (layer.backward(&gradient, &x, &tape)?, layer.training_scratch(shape.tokens, dtype)?);
+        let views = [x.view(), gradient.view(), gradients.input.view()];
+        verify_input_gradient(&layer, views, &tape, self.checked_tokens())?;
+        if self.packing.is_none() {
+            let [grad_gate_up, grad_down] = [Parameter::GateUp, Parameter::Down].map(|wanted| {
+                let found = gradients.parameters.iter().find(|(parameter, _)| *parameter == wanted);
+                found.expect("dense experts have both").1.view()
+            });
+            verify_weight_gradients(&layer, [x.view(), gradient.view(), grad_gate_up, grad_down], &tape)?;
+        }
+
+        // Each pass over the weights is a product: forward, back to the tokens, and for their own gradient.
+        let passes = if self.packing.is_some() { 2 } else { 3 };
+        let bytes =
+            passes * shape.experts * expert_bytes(&layer) + 5 * shape.tokens * shape.hidden * dtype.size();
+        let (kept_bytes, expert_ids) = (Some(tape.byte_count()), vec![tape.expert_ids().to_vec(device)?]);
+        let (mut y, mut tape, mut all, mut scratch) = (y, tape, gradients, scratch);
+        let run = move || {
+            layer.forward_taped_into(&mut y, &x, &mut tape, &mut scratch)?;
+            layer.backward_into(Gradients::from(&mut all), &gradient, None, &x, &tape, &mut scratch)
+        };
+        Ok(Prepared {
+            kept_bytes,
+            expert_ids,
+            ..Prepared::new(run, passes as f64 * shape.flops(), bytes as f64)
+        })
+    }
+
+    /// Makes the layer of each seed. Quantised weights are drawn once, and each layer gets a copy of its own.
+    fn layers<B: Backend>(self, device: &B, dtype: DType) -> Result<impl Fn(u64) -> Result<Layer<B>>> {
+        let shape = self.shape;
+        let draw = |packing| {
+            let [gate_up, down] = shape
+                .projections(0)
+                .map(|(shape, seed)| HostWeights::random(packing, shape, 128, 0.02, seed));
+            gate_up.and_then(|gate_up| Ok([gate_up, down?]))
+        };
+        let packed = self.packing.map(draw).transpose()?;
+        Ok(move |seed| {
+            let router = match self.recorded {
+                Some(_) => Recorded::router(device, shape, dtype)?,
+                None => shape.random_router(device, dtype, seed)?,
+            };
+            let experts = match &packed {
+                Some([gate_up, down]) => [gate_up.upload(device)?, down.upload(device)?],
+                None => shape.random_experts(device, dtype, seed)?,
+            };
+            shape.layer_of(router, experts)
+        })
+    }
+
+    fn input<B: Backend>(self, device: &B, dtype: DType) -> Result<Tensor<B>> {
+        let mut x = random_tensor(device, dtype, &[self.shape.tokens, self.shape.hidden], 1.0, 0)?;
+        self.recorded.map_or(Ok(()), |recorded| recorded.write_logits(self.shape, &mut x))?;
+        Ok(x)
+    }
+
+    fn checked_tokens(self) -> usize {
+        let dense = (CHECKED_WEIGHTS / (self.shape.top_k * self.shape.expert_weights())).max(1);
+        // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
+        dense.div_ceil(if self.packing.is_some() { 10 } else { 1 })
+    }
+
+    fn prepare<B: Backend>(self, layers: Vec<Layer<B>>, x: Tensor<B>) -> Result<Prepared> {
+        let shape = self.shape;
+        let mut workspace = layers[0].workspace(shape.tokens, x.dtype())?;
+        let mut y = Tensor::empty(x.device(), x.dtype(), x.shape())?;
+        let (mut touched, mut expert_ids) = (0, Vec::new());
+        for layer in layers.iter().rev() {
+            layer.forward_into(&mut y, &x, &mut workspace)?;
+            touched += workspace.routing().statistics()?.load.iter().filter(|&&load| load > 0).count();
+            expert_ids.insert(0, workspace.expert_ids().to_vec(x.device())?);
+        }
+        verify_layer(&layers[0], x.view(), y.view(), &workspace, self.checked_tokens())?;
+
+        let weights = (touched * expert_bytes(&layers[0])) as f64 / layers.len() as f64;
+        let bytes = weights + ((shape.experts + 2 * shape.tokens) * shape.hidden * x.dtype().size()) as f64;
+        let mut turn = 0;
+        let run = move || {
+            turn = (turn + 1) % layers.len();
+            layers[turn].forward_into(&mut y, &x, &mut workspace)
+        };
+        Ok(Prepared { expert_ids, ..Prepared::new(run, shape.flops(), bytes) })
+    }
 }
 
 fn expert_bytes<B: Backend>(layer: &Layer<B>) -> usize {
     let (experts, bytes) =
         (layer.experts(), |view: View<'_, B>| view.layout().element_count() * view.dtype().size());
-    let all = [experts.gate_up(), experts.down()].map(|weights| match weights {
-        Weights::Packed(packed) => bytes(packed.codes()) + bytes(packed.scales()),
-        Weights::Dense(view) => bytes(view),
-        _ => unreachable!("the benchmarks make no other weights"),
-    });
-    (all[0] + all[1]) / experts.count()
-}
-
-/// The layer with recorded `choices`, `[T, K]`. Its router reads them off the first columns of the input.
-pub(super) fn replayed<B: Backend>(
-    device: &B,
-    shape: LayerShape,
-    choices: &[u8],
-    dtype: DType,
-) -> Result<Prepared> {
-    let LayerShape { tokens, hidden, experts, top_k, .. } = shape;
-    let (mut logits, mut identity) = (vec![0f32; tokens * experts], vec![0f32; experts * hidden]);
-    for (pair, &expert) in choices.iter().enumerate() {
-        logits[pair / top_k * experts + usize::from(expert)] = 2.0 - (pair % top_k) as f32 / 8.0;
-    }
-    identity.iter_mut().step_by(hidden + 1).for_each(|one| *one = 1.0);
-    let mut x = shape.random_input(device, dtype)?;
-    convert_into(
-        device,
-        x.view_mut().narrow(1, 0, experts)?,
-        &Tensor::from_slice(device, &logits, &[tokens, experts])?,
-    )?;
-    let router =
-        moe_core::convert(device, &Tensor::from_slice(device, &identity, &[experts, hidden])?, dtype)?;
-    prepare(shape, vec![shape.with_router(router, 0)?], x)
-}
-
-fn prepare<B: Backend>(shape: LayerShape, layers: Vec<Layer<B>>, x: Tensor<B>) -> Result<Prepared> {
-    let mut workspace = layers[0].workspace(shape.tokens, x.dtype())?;
-    let mut y = Tensor::empty(x.device(), x.dtype(), x.shape())?;
-    let mut touched = 0;
-    for layer in layers.iter().rev() {
-        layer.forward_into(&mut y, &x, &mut workspace)?;
-        touched += workspace.routing().statistics()?.load.iter().filter(|&&load| load > 0).count();
-    }
-    // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
-    let is_packed = matches!(layers[0].experts().gate_up(), Weights::Packed(_));
-    let checked = shape.checked_tokens().div_ceil(if is_packed { 10 } else { 1 });
-    verify_layer(&layers[0], x.view(), y.view(), &workspace, checked)?;
-
-    let weights = (touched * expert_bytes(&layers[0])) as f64 / layers.len() as f64;
-    let bytes = weights + ((shape.experts + 2 * shape.tokens) * shape.hidden * x.dtype().size()) as f64;
-    let mut turn = 0;
-    let run = move || {
-        turn = (turn + 1) % layers.len();
-        layers[turn].forward_into(&mut y, &x, &mut workspace)
-    };
-    Ok(Prepared::new(run, shape.flops(), bytes))
+    let views = [experts.gate_up(), experts.down()].into_iter().flat_map(stored_views);
+    views.map(bytes).sum::<usize>() / experts.count()
 }

@@ -6,6 +6,7 @@ mod data;
 mod layer;
 mod matmul;
 mod permute;
+mod recorded;
 mod sparse;
 mod verify;
 mod workloads;
@@ -38,11 +39,13 @@ pub struct Prepared {
     pub bytes: f64,
     /// In training, the bytes that the forward pass keeps for the backward one.
     pub kept_bytes: Option<usize>,
+    /// For each layer that runs in turn, the experts that its tokens choose: `[T, K]`, best first.
+    pub expert_ids: Vec<Vec<i32>>,
 }
 
 impl Prepared {
     fn new(run: impl FnMut() -> Result<()> + Send + 'static, flops: f64, bytes: f64) -> Self {
-        Self { run: Box::new(run), flops, bytes, kept_bytes: None }
+        Self { run: Box::new(run), flops, bytes, kept_bytes: None, expert_ids: Vec::new() }
     }
 
     /// Queues one run.

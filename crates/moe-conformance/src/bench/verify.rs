@@ -5,6 +5,7 @@ use moe_core::{
 };
 use moe_cpu::{Cpu, reference};
 use ndarray::{Array2, Array3, Axis};
+use rayon::prelude::*;
 
 use super::data::{download, download_rows, sample};
 use super::wrong_result;
@@ -39,11 +40,9 @@ pub fn verify_layer<B: Backend>(
         [workspace.expert_ids(), workspace.routing_weights()],
         tokens,
     )?;
-    let mut expected = Array2::zeros(sample.x.dim());
-    sample.for_each_expert(|expert, plan| {
-        expected += &expert.forward(sample.x.view(), sample.weights.view(), plan)?;
-        Ok(())
-    })?;
+    let parts =
+        sample.map_experts(|expert, plan| expert.forward(sample.x.view(), sample.weights.view(), plan))?;
+    let expected = parts.iter().fold(Array2::zeros(sample.x.dim()), |sum, part| sum + part);
     worst_row_error(&download_rows(layer.device(), y.reshape(&shape)?, &sample.tokens)?, &expected, y.dtype())
 }
 
@@ -58,14 +57,16 @@ pub(super) fn verify_input_gradient<B: Backend>(
     let (device, gradient) = (layer.device(), download_rows(layer.device(), gradient, &sample.tokens)?);
     let (mut expected, mut grad_weights) =
         (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
-    sample.for_each_expert(|expert, plan| {
+    let parts = sample.map_experts(|expert, plan| {
         let saved = expert.pre_activation(sample.x.view(), plan)?;
         let own =
             expert.backward(gradient.view(), saved.view(), sample.x.view(), sample.weights.view(), plan)?;
-        expected += &own.x;
-        grad_weights += &own.weights;
-        Ok(())
+        Ok([own.x, own.weights])
     })?;
+    for [own_x, own_weights] in &parts {
+        expected += own_x;
+        grad_weights += own_weights;
+    }
     let grad_logits = reference::top_k_backward(
         grad_weights.view(),
         sample.logits.view(),
@@ -141,21 +142,21 @@ impl<'a, B: Backend> Sample<'a, B> {
         Ok(Self { layer, tokens, x, logits, ids, weights: expected })
     }
 
-    /// One at a time, so that a large layer need not fit on the host.
-    fn for_each_expert(
+    /// Visits each chosen expert. A thread holds only one at a time, so a large layer need not fit on the host.
+    fn map_experts<T: Send>(
         &self,
-        mut visit: impl FnMut(reference::Experts<'_, f32>, &reference::Plan) -> Result<()>,
-    ) -> Result<()> {
-        let (experts, [gate_up, down]) = (self.layer.experts(), projections(self.layer)?);
-        for expert in (0..experts.count()).filter(|&expert| self.ids.iter().any(|&id| id == expert as i64)) {
-            let own = |all| download_expert(self.layer.device(), all, expert);
-            let (gate_up, down) = (own(gate_up)?, own(down)?);
-            visit(
-                reference::Experts::new(gate_up.view(), down.view(), experts.activation()),
-                &plan_of_one(&self.ids, expert)?,
-            )?;
-        }
-        Ok(())
+        visit: impl Fn(reference::Experts<'_, f32>, &reference::Plan) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let experts = self.layer.experts();
+        let chosen = (0..experts.count()).filter(|&expert| self.ids.iter().any(|&id| id == expert as i64));
+        let (activation, projections) = (experts.activation(), projections(self.layer)?);
+        let results = Vec::from_iter(chosen).into_par_iter().map(|expert| {
+            let own = |index: usize| download_expert(self.layer.device(), projections[index], expert);
+            let (gate_up, down) = rayon::join(|| own(0), || own(1));
+            let plan = plan_of_one(&self.ids, expert)?;
+            visit(reference::Experts::new(gate_up?.view(), down?.view(), activation), &plan)
+        });
+        results.collect()
     }
 }
 

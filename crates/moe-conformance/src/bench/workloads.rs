@@ -4,14 +4,20 @@ use moe_core::DType::{self, BF16, F16, F32, I32};
 use moe_core::{Packing, Result, RoutingSpec};
 use moe_sparse::SparseBackend;
 
+use super::layer::LayerWork;
 use super::matmul::Pass;
 use super::permute::{Permutation, Step};
+use super::recorded::Recorded;
 use super::sparse::{self, Sparsity};
-use super::{LayerShape, Prepared, layer, matmul};
+use super::{LayerShape, Prepared, matmul};
 use crate::packed::packings;
 
 const GRANITE: LayerShape = LayerShape::GRANITE;
 const QWEN3: LayerShape = LayerShape::new([16384, 2048, 768, 128, 8]);
+const QWEN3_5: LayerShape = LayerShape::new([16384, 2048, 512, 256, 8]);
+const GPT_OSS: LayerShape = LayerShape::new([4096, 2880, 2880, 32, 4]);
+/// These are also timed on any power of two of tokens, and with the choices of a real model.
+const DECODED_SHAPES: [LayerShape; 4] = [GRANITE, QWEN3, QWEN3_5, GPT_OSS];
 const LARGE_SHAPES: [(&str, LayerShape); 4] = [
     ("fine-7b", LayerShape::new([24576, 1536, 256, 128, 8])),
     ("olmoe", LayerShape::new([16384, 2048, 1024, 64, 8])),
@@ -19,8 +25,9 @@ const LARGE_SHAPES: [(&str, LayerShape); 4] = [
     ("mixtral", LayerShape::new([8192, 4096, 14336, 8, 2])),
 ];
 /// Shapes that nothing was tuned on, and one for counting threads.
-const OTHER_SHAPES: [(&str, LayerShape); 4] = [
-    ("gpt-oss", LayerShape::new([4096, 2880, 2880, 32, 4])),
+const OTHER_SHAPES: [(&str, LayerShape); 5] = [
+    ("gpt-oss", GPT_OSS),
+    ("qwen3.5-35b", QWEN3_5),
     ("qwen3-next", LayerShape::new([8192, 2048, 512, 512, 10])),
     ("olmoe-777", LayerShape::new([777, 2048, 1024, 64, 8])),
     ("olmoe-2048", LayerShape::new([2048, 2048, 1024, 64, 8])),
@@ -31,17 +38,15 @@ const GROWING_SHAPES: [(&str, LayerShape); 3] = [
     ("tokens", LayerShape { tokens: 81920, ..GRANITE }),
     ("experts", LayerShape { tokens: 8192, experts: 320, ..GRANITE }),
 ];
-const RECORDED_CHOICES: [(&str, &[u8]); 2] = [
-    ("prose", include_bytes!("../../data/granite-layer12-prose.u8")),
-    ("code", include_bytes!("../../data/granite-layer12-code.u8")),
-];
+/// The formats that run when no workload is named.
+const USUAL_FORMATS: [Packing; 6] =
+    [Packing::Fp8, Packing::Mxfp4, Packing::Q8_0, Packing::Q4K, Packing::Q6K, Packing::Int4];
 
 #[derive(Clone, Copy, Debug)]
 enum Work {
-    Layer(LayerShape),
-    Replayed(LayerShape, &'static [u8]),
-    Train(LayerShape),
-    Decode(LayerShape, Option<Packing>),
+    Layer(LayerWork),
+    Train(LayerWork),
+    Decode(LayerWork),
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
@@ -85,13 +90,76 @@ impl Workload {
     /// Puts the data on the device, runs once, and checks the result.
     pub fn prepare<B: SparseBackend>(&self, device: &B, dtype: DType) -> Result<Prepared> {
         match self.work {
-            Work::Layer(shape) => layer::forward(device, shape, dtype),
-            Work::Replayed(shape, choices) => layer::replayed(device, shape, choices, dtype),
-            Work::Train(shape) => layer::train(device, shape, dtype),
-            Work::Decode(shape, packing) => layer::decode(device, shape, packing, dtype),
+            Work::Layer(work) => work.forward(device, dtype),
+            Work::Train(work) => work.train(device, dtype),
+            Work::Decode(work) => work.decode(device, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
             Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
+        }
+    }
+}
+
+/// `work` with dense experts, and then in each format that fits its shape, each with the end of its name.
+fn in_every_format(work: LayerWork) -> impl Iterator<Item = (String, LayerWork)> {
+    let fitting = packings().filter(move |&packing| work.shape.fits(packing));
+    let quantized =
+        fitting.map(move |packing| (format!("/{packing}"), LayerWork { packing: Some(packing), ..work }));
+    [(String::new(), work)].into_iter().chain(quantized)
+}
+
+/// A named shape with a random router, and then with each recorded text if decoding is timed on it.
+fn with_every_routing(name: &str, shape: LayerShape) -> Vec<(String, LayerWork)> {
+    let random = LayerWork::dense(shape);
+    let texts = Recorded::TEXTS.into_iter().filter(|_| DECODED_SHAPES.contains(&shape));
+    let recorded = texts
+        .map(|(text, choices)| (format!("{name}-{text}"), LayerWork { recorded: Some(choices), ..random }));
+    [(name.into(), random)].into_iter().chain(recorded).collect()
+}
+
+/// The workloads of a whole layer.
+fn add_layers(mut add: impl FnMut(String, &'static [DType], Suits, Work)) {
+    let shapes = || [("granite", GRANITE)].into_iter().chain(LARGE_SHAPES).chain(OTHER_SHAPES);
+    let usually = |is_usual, suits| if is_usual { suits } else { Suits::Neither };
+    for (name, shape) in shapes() {
+        let suits = if shape == GRANITE { Suits::Both } else { usually(shape != QWEN3_5, Suits::Gpu) };
+        let has_every_dtype = shape == GRANITE || LARGE_SHAPES.contains(&(name, shape));
+        for (name, routed) in with_every_routing(name, shape) {
+            for (format, work) in in_every_format(routed) {
+                let is_plain = work.packing.is_none() && work.recorded.is_none();
+                let dtypes: &[_] = if is_plain && has_every_dtype { &[BF16, F16, F32] } else { &[BF16] };
+                let is_usual = is_plain || (work.packing.is_none() && shape == GRANITE);
+                add(format!("layer/{name}{format}"), dtypes, usually(is_usual, suits), Work::Layer(work));
+            }
+        }
+        for (format, work) in in_every_format(LayerWork::dense(shape)) {
+            let is_dense = work.packing.is_none();
+            let dtypes: &[_] = if is_dense && shape == GRANITE { &[BF16, F32] } else { &[BF16] };
+            add(format!("train/{name}{format}"), dtypes, usually(is_dense, suits), Work::Train(work));
+        }
+    }
+    for (name, shape) in GROWING_SHAPES {
+        add(format!("growth/{name}"), &[BF16], Suits::Neither, Work::Train(LayerWork::dense(shape)));
+    }
+    for (name, shape) in shapes().filter(|(_, shape)| DECODED_SHAPES.contains(shape)) {
+        let (suits, batches, quantized_batch): (_, &[usize], _) = match shape {
+            GRANITE => (Suits::Cpu, &[1, 16], 1),
+            QWEN3 => (Suits::Gpu, &[1, 16, 128], 16),
+            _ => (Suits::Neither, &[], 0),
+        };
+        for (name, routed) in with_every_routing(name, shape) {
+            for tokens in (0..=14).map(|power| 1 << power) {
+                for (format, work) in
+                    in_every_format(LayerWork { shape: LayerShape { tokens, ..shape }, ..routed })
+                {
+                    let is_usual = match work.packing {
+                        Some(packing) => tokens == quantized_batch && USUAL_FORMATS.contains(&packing),
+                        None => batches.contains(&tokens),
+                    };
+                    let suits = usually(is_usual && work.recorded.is_none(), suits);
+                    add(format!("decode/{name}-{tokens}{format}"), &[BF16], suits, Work::Decode(work));
+                }
+            }
         }
     }
 }
@@ -101,42 +169,7 @@ pub fn workloads() -> Vec<Workload> {
     let mut all = Vec::new();
     let mut add = |name: String, dtypes, suits, work| all.push(Workload { name, dtypes, suits, work });
 
-    add("layer/granite".into(), &[BF16, F16, F32], Suits::Both, Work::Layer(GRANITE));
-    for (text, choices) in RECORDED_CHOICES {
-        add(format!("layer/granite-{text}"), &[BF16], Suits::Both, Work::Replayed(GRANITE, choices));
-    }
-    for (name, shape) in LARGE_SHAPES {
-        add(format!("layer/{name}"), &[BF16, F16, F32], Suits::Gpu, Work::Layer(shape));
-    }
-    add("train/granite".into(), &[BF16, F32], Suits::Both, Work::Train(GRANITE));
-    for (name, shape) in LARGE_SHAPES {
-        add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
-    }
-    for (name, shape) in OTHER_SHAPES {
-        add(format!("layer/{name}"), &[BF16], Suits::Gpu, Work::Layer(shape));
-        add(format!("train/{name}"), &[BF16], Suits::Gpu, Work::Train(shape));
-    }
-    for (name, shape) in GROWING_SHAPES {
-        add(format!("growth/{name}"), &[BF16], Suits::Neither, Work::Train(shape));
-    }
-    for (name, shape, suits, batches, packed_batch) in [
-        ("granite", GRANITE, Suits::Cpu, &[1, 16][..], 1),
-        ("qwen3-30b", QWEN3, Suits::Gpu, &[1, 16, 128], 16),
-    ] {
-        for tokens in (0..=9).map(|power| 1 << power) {
-            for packing in [None].into_iter().chain(packings().map(Some)) {
-                let suffix = packing.map(|packing| format!("/{packing}")).unwrap_or_default();
-                let is_usual =
-                    if packing.is_some() { tokens == packed_batch } else { batches.contains(&tokens) };
-                add(
-                    format!("decode/{name}-{tokens}{suffix}"),
-                    &[BF16],
-                    if is_usual { suits } else { Suits::Neither },
-                    Work::Decode(LayerShape { tokens, ..shape }, packing),
-                );
-            }
-        }
-    }
+    add_layers(&mut add);
     for (name, shape) in [("granite", GRANITE)].into_iter().chain(LARGE_SHAPES) {
         let suits = if shape == GRANITE { Suits::Cpu } else { Suits::Gpu };
         for (projection, sizes) in
