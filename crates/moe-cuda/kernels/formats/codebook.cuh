@@ -26,10 +26,10 @@ template <class Self, int COUNT, int WIDTH> struct CodebookDecoder {
     // The codebook's values for weights 4 * quad to 4 * quad + 3, a signed byte each.
     uint32 values(int quad) const {
         const uint32 entry = self().entry(4 * quad);
-        if constexpr (WIDTH == 4) return CODEBOOK[entry];
-        else if constexpr (COUNT == 4) return CODEBOOK[2 * entry + skipped() / 4];
+        if constexpr (WIDTH == 4) return load_entry<1>(CODEBOOK, entry).x;
+        else if constexpr (COUNT == 4) return load_entry<1>(CODEBOOK, 2 * entry + skipped() / 4).x;
         else {
-            const uint2 eight = ((const uint2*)CODEBOOK)[entry];
+            const uint2 eight = load_entry<2>(CODEBOOK, entry);
             return quad % 2 ? eight.y : eight.x;
         }
     }

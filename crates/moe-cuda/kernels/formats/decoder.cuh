@@ -35,6 +35,8 @@ template <int WEIGHTS, int CODES, int SCALES> struct BlockFormat {
     // If this is set, the GEMV uses a `Decoder<32>`, which shares its loads between 16 adjacent weights and 16 more,
     // their twins, this many columns on. Indices from 16 on are the twins. The GEMV's rows are a multiple of 64 long.
     static constexpr int TWIN_DISTANCE = 0;
+    // Whether the GEMV has the registers to load one step's decoders while it decodes those of the step before.
+    static constexpr bool FITS_TWICE = true;
 
     // The bytes that the codes of `count` weights take.
     static constexpr int64 bytes_of(int64 count) {
@@ -60,14 +62,15 @@ inline float byte_value(uint32 word, int index) {
 }
 
 // A byte below 128, plus 128. That saves the subtraction, since an excess so small can go into the weight's offset.
+// The constant comes first because a permute has room for only one, and the compiler would keep reloading the selector.
 inline float byte_plus_128(uint32 word, int index) {
-    return __uint_as_float(__byte_perm(word, 0x43000000, 0x7044 + index * 256));
+    return __uint_as_float(__byte_perm(0x43000000, word, 0x3400 + index * 256));
 }
 
 // (A byte less 128) times `scale`. The float here is the byte plus 32768, which takes one instruction less than
 // `byte_value`. The result is exact if the scale's product with 257 is.
 inline float centered_byte_times(uint32 word, int index, float scale) {
-    return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 + index * 16)), scale, -32896.0f * scale);
+    return fmaf(__uint_as_float(__byte_perm(0x47000000, word, 0x3040 + index * 16)), scale, -32896.0f * scale);
 }
 
 // Moves bit `from` of each byte to bit `to`, and clears the others.

@@ -22,7 +22,12 @@ struct Iq3S : CodebookFormat<108> {
             factor_bits = load_scales(scales, column);
         }
 
-        uint32 entry(int index) const { return low[index] | high[index] << 8; }
+        uint32 entry(int index) const {
+            // Four entries share the product, which has their ninth bits a byte apart, and two share the permute.
+            const uint32 ninth_bits = (high.words[0] >> high.shift >> index / 16 * 4 & 0xf) * 0x00204081 & 0x01010101;
+            const uint32 two = __byte_perm(low.words[index / 16], ninth_bits, index / 8 % 2 ? 0x7362 : 0x5140);
+            return two >> index / 4 % 2 * 16 & 0xffff;
+        }
         uint32 signs(int index) const { return sign_bits[index]; }
         float scale(int) const { return decode<F16>(factor_bits) * odd_number(scale_fields[0]); }
     };

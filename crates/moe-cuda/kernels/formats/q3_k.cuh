@@ -7,6 +7,7 @@
 
 struct Q3K : BlockFormat<256, 108, 2> {
     static constexpr int TWIN_DISTANCE = 32;
+    static constexpr bool FITS_TWICE = false;
 
     template <int COUNT> struct Decoder : AffineDecoder<Decoder<COUNT>> {
         static constexpr int BYTES = BitPairs<COUNT, ALIGNMENT>::BYTES;

@@ -6,6 +6,7 @@
 
 struct Q5K : BlockFormat<256, 160, 16> {
     static constexpr int TWIN_DISTANCE = Q4K::TWIN_DISTANCE;
+    static constexpr bool FITS_TWICE = false;
 
     template <int COUNT> struct Decoder : AffineDecoder<Decoder<COUNT>> {
         static constexpr int BYTES = Q4K::Decoder<COUNT>::BYTES;

@@ -25,8 +25,8 @@ constexpr int LOOKAHEAD = 128 * WARPS;
 
 using Weights = WeightFormat::Decoder<16 * SEGMENTS>;
 using Inputs = Dense<X_DTYPE>::Decoder<16>;
-// Quantised weights leave the registers for a second step, which loads while the first is decoded.
-constexpr bool LOADS_AHEAD = WeightFormat::QUANTIZED && ON_TENSOR_CORES;
+// Most quantised weights leave the registers for a second step, which loads while the first is decoded.
+constexpr bool LOADS_AHEAD = WeightFormat::QUANTIZED && WeightFormat::FITS_TWICE && ON_TENSOR_CORES;
 
 // Where a lane's first segment is in a step.
 inline int own_column() {
