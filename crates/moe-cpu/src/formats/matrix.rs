@@ -7,7 +7,8 @@ use moe_core::{Packed, Result, Weights};
 
 use super::{Blocks, MAX_BLOCK, MAX_CODE_BYTES, block_bytes, block_length, dequantizer};
 use crate::matrix::Matrix;
-use crate::simd::Simd;
+use crate::memory::CACHE_LINE;
+use crate::simd::{Simd, prefetch};
 use crate::{Cpu, unsupported};
 
 /// One expert's matrix, as it is stored: in two planes, or in GGUF's blocks.
@@ -119,6 +120,25 @@ impl<'a> QuantizedMatrix<'a> {
             } else {
                 1.0
             },
+        }
+    }
+
+    /// The stored rows.
+    pub fn rows(&self) -> usize {
+        self.codes.rows()
+    }
+
+    /// Prefetches these `columns` of a stored row, if there is such a row. The hardware cannot follow short pieces of
+    /// many rows.
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, columns: &Range<usize>) {
+        if row < self.rows() {
+            let blocks = self.blocks(row).skip(columns.start >> self.block_log2);
+            let bytes =
+                ((columns.len() * self.strides[0]) >> self.block_log2) + blocks.codes.addr() % CACHE_LINE;
+            (0..bytes.div_ceil(CACHE_LINE))
+                .for_each(|line| prefetch(blocks.codes.wrapping_add(line * CACHE_LINE)));
+            prefetch(blocks.scales);
         }
     }
 

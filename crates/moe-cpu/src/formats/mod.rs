@@ -10,7 +10,7 @@ mod matrix;
 
 use moe_core::internal::{Format, GgufBlock, GgufOrder, for_each_format};
 
-use crate::gemm::{Product, Tile};
+use crate::gemv::Task;
 use crate::simd::{Simd, outlined};
 use crate::{Cpu, gemv};
 use block::block_bytes;
@@ -26,11 +26,11 @@ const MAX_CODE_BYTES: usize = 256;
 /// The same for scales.
 const MAX_SCALE_BYTES: usize = 16;
 
-/// Computes a tile of a GEMV if the kernel suits the processor and the tokens, and says whether it did.
+/// Computes a task of a GEMV if the kernel suits the processor and the tokens, and says whether it did.
 ///
 /// No other thread may use the tile's part of the output.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-pub(crate) type TunedGemv = unsafe fn(&Cpu, &Product<'_>, &Tile, &mut [f32]) -> bool;
+pub(crate) type TunedGemv = unsafe fn(&Cpu, &Task<'_>, &mut [f32]) -> bool;
 
 /// The bit layout of one format. Only [`FORMAT`](Self::FORMAT) and [`decode`](Self::decode) are required.
 pub(crate) trait Decoder: Copy {
@@ -90,25 +90,24 @@ macro_rules! decoders {
             }
         }
 
-        /// Computes `tile` of a GEMV whose weights are stored as `weights` are.
+        /// Computes a `task` of a GEMV whose weights are stored as `weights` are.
         ///
         /// # Safety
         /// No other thread may use the tile's part of the output.
         pub(crate) unsafe fn compute_gemv(
             weights: &QuantizedMatrix<'_>,
             cpu: &Cpu,
-            product: &Product<'_>,
-            tile: &Tile,
+            task: &Task<'_>,
             buffer: &mut [f32],
         ) {
             match weights.format() {
                 // SAFETY: the caller's promise.
                 Format::Mxfp4 if weights.splits_nibbles() => unsafe {
-                    gemv::quantized::compute::<mxfp4::GgufMxfp4>(cpu, product, tile, buffer)
+                    gemv::quantized::compute::<mxfp4::GgufMxfp4>(cpu, task, buffer)
                 },
                 // SAFETY: the caller's promise.
                 $(Format::$variant => unsafe {
-                    gemv::quantized::compute::<$name::$variant>(cpu, product, tile, buffer)
+                    gemv::quantized::compute::<$name::$variant>(cpu, task, buffer)
                 },)*
             }
         }

@@ -41,7 +41,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
         let (span, is_last) =
             (block * block_words..words.min((block + 1) * block_words), block + 1 == blocks);
         for half in 0..halves {
-            let (top, panel) = (half * out.columns(), &mut panel[half * width * PANEL_WORDS..]);
+            let ((weights, top), panel) = (product.half(half), &mut panel[half * width * PANEL_WORDS..]);
             let lines = top + outputs.start..top + outputs.end;
             pack::<S, BF16_DOT>(simd, weights, lines, span.clone(), (panel, panel_stride), staging);
         }

@@ -40,13 +40,12 @@ use std::ops::Range;
 use moe_core::{Result, View, Weights};
 
 use crate::Cpu;
-use crate::formats::QuantizedMatrix;
 use crate::matrix::{Matrix, MatrixMut};
 pub(crate) use epilogue::{CHUNK, Fusion, epilogue};
 use operand::Operand;
 pub(crate) use rows::{Rows, Tokens};
 pub(crate) use schedule::compute;
-pub(crate) use tile::{BUFFER_FLOATS, Tile};
+pub(crate) use tile::{BUFFER_FLOATS, MAX_WEIGHT_ROWS, Tile};
 
 /// One group's product: `out[r] = weights * x[r]` for each of `rows`.
 #[derive(Clone)]
@@ -54,6 +53,8 @@ pub(crate) struct Product<'a> {
     pub out: MatrixMut<'a>,
     pub x: Operand<'a>,
     pub weights: Operand<'a>,
+    /// The up half of a fused, gated activation, if it lies apart. `weights` is then the gate half alone.
+    pub up: Option<Operand<'a>>,
     pub rows: Range<usize>,
     /// One row, added to each result.
     pub bias: Option<Matrix<'a>>,
@@ -64,7 +65,7 @@ pub(crate) struct Product<'a> {
 
 impl<'a> Product<'a> {
     pub fn new(out: MatrixMut<'a>, x: Operand<'a>, weights: Operand<'a>, rows: Range<usize>) -> Self {
-        Self { out, x, weights, rows, bias: None, add: false, fusion: None }
+        Self { out, x, weights, up: None, rows, bias: None, add: false, fusion: None }
     }
 
     /// One for each matrix of `weights` whose group of `rows` has any.
@@ -76,13 +77,14 @@ impl<'a> Product<'a> {
         rows: &Rows<'a>,
     ) -> Result<Vec<Self>> {
         let x = Operand::rows(x, rows.tokens);
+        let halves = if let Weights::Composite(composite) = weights { composite.halves() } else { None };
         let product = |(group, range): (usize, &Range<usize>)| {
-            let weights = match weights {
-                Weights::Dense(weights) => Operand::rows(Matrix::new(weights.select(group)?), None),
-                quantized => Operand::quantized(QuantizedMatrix::new(quantized, group)?),
+            let (weights, up) = match halves {
+                Some([gate, up]) => (Operand::weights(gate, group)?, Some(Operand::weights(up, group)?)),
+                None => (Operand::weights(weights, group)?, None),
             };
             let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
-            Ok(Self { bias, ..Self::new(out, x, weights, range.clone()) })
+            Ok(Self { up, bias, ..Self::new(out, x, weights, range.clone()) })
         };
         rows.ranges.iter().enumerate().filter(|(_, range)| !range.is_empty()).map(product).collect()
     }
@@ -90,5 +92,19 @@ impl<'a> Product<'a> {
     /// The weight rows behind each output: two if a gated activation is fused, or else one.
     pub fn halves(&self) -> usize {
         self.fusion.map_or(1, |fusion| fusion.activation.operands())
+    }
+
+    /// The weights that hold one of the [`halves`](Self::halves), and the line at which it starts.
+    #[inline(always)]
+    pub fn half(&self, half: usize) -> (&Operand<'a>, usize) {
+        match &self.up {
+            Some(up) if half == 1 => (up, 0),
+            _ => (&self.weights, half * self.out.columns()),
+        }
+    }
+
+    /// Whether `test` holds for the weights of each half.
+    pub fn all_weights(&self, test: impl Fn(&Operand<'a>) -> bool) -> bool {
+        test(&self.weights) && self.up.as_ref().is_none_or(test)
     }
 }

@@ -1,8 +1,9 @@
 //! The two sides of a product, however they are stored.
 
-use moe_core::DType;
+use moe_core::{DType, Result, Weights};
 
 use super::rows::Tokens;
+use crate::Cpu;
 use crate::formats::QuantizedMatrix;
 use crate::matrix::Matrix;
 
@@ -28,8 +29,29 @@ impl<'a> Operand<'a> {
         Self { matrix: matrix.transposed(), quantized: None, line_tokens: None, input_tokens: tokens }
     }
 
-    pub fn quantized(quantized: QuantizedMatrix<'a>) -> Self {
-        Self { quantized: Some(quantized), ..Self::rows(quantized.codes(), None) }
+    /// One expert's matrix. The weights may not be composite.
+    pub fn weights(weights: Weights<'a, Cpu>, expert: usize) -> Result<Self> {
+        if let Weights::Dense(view) = weights {
+            return Ok(Self::rows(Matrix::new(view.select(expert)?), None));
+        }
+        let quantized = QuantizedMatrix::new(weights, expert)?;
+        Ok(Self { quantized: Some(quantized), ..Self::rows(quantized.codes(), None) })
+    }
+
+    /// Its blocks, if they are transposed: their rows are inputs, and each block spans many lines.
+    pub fn transposed_blocks(&self) -> Option<&QuantizedMatrix<'a>> {
+        self.quantized.as_ref().filter(|quantized| quantized.is_transposed())
+    }
+
+    /// Whether one GEMV kernel reads both this and `other`.
+    pub fn is_stored_like(&self, other: &Self) -> bool {
+        let encoding = |operand: &Self| {
+            (
+                operand.matrix.dtype(),
+                operand.quantized.map(|quantized| (quantized.format(), quantized.splits_nibbles())),
+            )
+        };
+        encoding(self) == encoding(other)
     }
 
     /// Whether each line is a contiguous row.
@@ -71,7 +93,7 @@ impl<'a> Operand<'a> {
     /// Whether it can be multiplied by the BF16 dot product.
     pub fn suits_bf16_dot(&self) -> bool {
         match &self.quantized {
-            Some(quantized) => !quantized.is_transposed() && quantized.columns().is_multiple_of(2),
+            Some(quantized) => quantized.is_transposed() || quantized.columns().is_multiple_of(2),
             None => self.matrix.dtype() == DType::BF16 && self.source(true) != Source::Converted,
         }
     }

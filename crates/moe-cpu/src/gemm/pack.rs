@@ -15,7 +15,7 @@ pub(crate) const BLOCK_WORDS: usize = 512;
 /// The floats that [`lines_of`] and [`pack`] may use.
 pub(crate) const STAGING: usize = MAX_LANES * BLOCK_WORDS;
 /// How many rows ahead a column-major operand is prefetched. The hardware cannot follow such short pieces of rows.
-const ROWS_AHEAD: usize = 8;
+pub(crate) const ROWS_AHEAD: usize = 8;
 
 /// `LANES` lines for the micro-kernel to broadcast.
 pub(crate) struct Lines {
@@ -115,8 +115,7 @@ fn pack_columns<S: Simd, const BF16_DOT: bool>(
     stride: usize,
 ) {
     if let Some(quantized) = &operand.quantized {
-        assert!(!BF16_DOT, "transposed quantised weights are multiplied as f32");
-        return pack_quantized_columns(simd, quantized, lines, span, panel, stride);
+        return pack_quantized_columns::<S, BF16_DOT>(simd, quantized, lines, span, panel, stride);
     }
     let (stored, inputs, vectors) =
         (operand.matrix.transposed(), operand.inputs(), lines.len().div_ceil(S::LANES));
@@ -173,7 +172,7 @@ fn pack_columns<S: Simd, const BF16_DOT: bool>(
 
 /// [`pack_columns`] for transposed quantised weights. Each stored row is an input, and is dequantised once for all
 /// lines.
-fn pack_quantized_columns<S: Simd>(
+fn pack_quantized_columns<S: Simd, const BF16_DOT: bool>(
     simd: S,
     weights: &QuantizedMatrix<'_>,
     lines: Range<usize>,
@@ -181,14 +180,35 @@ fn pack_quantized_columns<S: Simd>(
     panel: &mut [f32],
     stride: usize,
 ) {
-    let mut row = [0.0; MAX_WEIGHT_ROWS];
-    let padded = &mut row[..lines.len().next_multiple_of(S::LANES)];
+    let (mut rows, vectors) = ([[0.0; MAX_WEIGHT_ROWS]; 2], lines.len().div_ceil(S::LANES));
+    let inputs_per_word = 1 + usize::from(BF16_DOT);
+    assert!(vectors * S::LANES <= MAX_WEIGHT_ROWS);
+    assert!(vectors == 0 || (vectors - 1) * stride + span.len() * S::LANES <= panel.len());
     outlined!(
         simd,
-        for (word, input) in span.enumerate() {
-            weights.read::<S, false>(simd, input, lines.clone(), padded);
-            for (vector, values) in padded.chunks_exact(S::LANES).enumerate() {
-                panel[vector * stride + word * S::LANES..][..S::LANES].copy_from_slice(values);
+        for word in span.clone() {
+            for (input, row) in (word * inputs_per_word..).zip(&mut rows[..inputs_per_word]) {
+                weights.prefetch(input + ROWS_AHEAD, &lines);
+                if input < weights.rows() {
+                    weights.read::<S, BF16_DOT>(simd, input, lines.clone(), row);
+                } else {
+                    // An odd last input is paired with zero.
+                    row.fill(0.0);
+                }
+            }
+            let (low, high, to) = (rows[0].as_ptr(), rows[1].as_ptr(), panel.as_mut_ptr());
+            for vector in 0..vectors {
+                let line = vector * S::LANES;
+                // SAFETY: the sizes of the rows and of the panel were asserted.
+                unsafe {
+                    let words = match BF16_DOT {
+                        true => {
+                            simd.interleave_bf16(low.cast::<u16>().add(line), high.cast::<u16>().add(line))
+                        }
+                        false => simd.load(low.add(line)),
+                    };
+                    simd.store(to.add(vector * stride + (word - span.start) * S::LANES), words);
+                }
             }
         }
     );

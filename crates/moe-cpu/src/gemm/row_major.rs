@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::micro_kernel::{Operands, Prefetcher, multiply};
-use super::operand::Source;
+use super::operand::{Operand, Source};
 use super::pack::{BLOCK_WORDS, STAGING, lines_of, pack};
 use super::tile::{PANELS, Tile};
 use super::{CHUNK, Product, epilogue};
@@ -22,7 +22,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
     tile: &Tile,
     buffer: &mut [f32],
 ) {
-    let Product { x, weights, .. } = product;
+    let x = &product.x;
     let words = x.inputs().div_ceil(1 + usize::from(BF16_DOT));
     // Processors without AVX-512 tend to have half the L2.
     let block_words = if S::LANES == MAX_LANES { BLOCK_WORDS } else { BLOCK_WORDS / 2 };
@@ -39,7 +39,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
         let span = block * block_words..words.min((block + 1) * block_words);
         pack::<S, BF16_DOT>(simd, x, tile.rows.clone(), span.clone(), (panel, panel_stride), staging);
         // The whole of a quantised row is prefetched with the first block of the reduction.
-        let columns = match weights.source(BF16_DOT) {
+        let columns = |weights: &Operand<'_>| match weights.source(BF16_DOT) {
             Source::Dequantized => [0, if block == 0 { weights.matrix.columns() } else { 0 }],
             _ => [span.start, span.len()].map(|words| words << u8::from(BF16_DOT)),
         };
@@ -58,10 +58,12 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
             for (start, half) in
                 outputs.clone().step_by(S::LANES).flat_map(|start| (0..halves).map(move |half| (start, half)))
             {
-                let (row, count) = (half * product.out.columns() + start, S::LANES.min(outputs.end - start));
+                let (weights, top) = product.half(half);
+                let (row, count) = (top + start, S::LANES.min(outputs.end - start));
                 let lines = lines_of::<S, BF16_DOT>(simd, weights, row..row + count, span.clone(), staging);
                 let upcoming = S::LANES.min(tile.outputs.end - start - count);
-                let mut prefetcher = Prefetcher::new(&weights.matrix, [row + count, upcoming], columns);
+                let mut prefetcher =
+                    Prefetcher::new(&weights.matrix, [row + count, upcoming], columns(weights));
                 let operands = Operands {
                     words: span.len(),
                     panel: panel.as_ptr(),

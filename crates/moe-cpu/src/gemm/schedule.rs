@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::tile::{self, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
 use super::{CHUNK, Product};
 use crate::Cpu;
+use crate::formats::MAX_BLOCK;
 use crate::parallel::{Countdown, for_each_task};
 use crate::simd::MAX_LANES;
 
@@ -29,10 +30,13 @@ impl Tiles {
 
         // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
         let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS / halves);
+        // A tile that was narrower than a transposed block would decode all of it, and use a part.
+        let is_transposed = products.first().is_some_and(|first| first.weights.transposed_blocks().is_some());
+        let least_width = if is_transposed { MAX_BLOCK } else { CHUNK };
         let row_blocks =
             |height: usize| products.iter().map(|product| product.rows.len().div_ceil(height)).sum::<usize>();
         while row_blocks(height) * outputs.div_ceil(width) < wanted && height > 3 * MAX_LANES {
-            if width > CHUNK { width /= 2 } else { height /= 2 }
+            if width > least_width { width /= 2 } else { height /= 2 }
         }
         let (mut blocks, mut unfinished) = (Vec::new(), Vec::with_capacity(products.len()));
         for (index, Product { rows, .. }) in products.iter().enumerate() {

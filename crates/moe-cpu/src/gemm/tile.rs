@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::operand::Source;
+use super::operand::{Operand, Source};
 use super::pack::{BLOCK_WORDS, STAGING};
 use super::{Product, column_major, row_major};
 use crate::memory::CacheLine;
@@ -13,7 +13,7 @@ use crate::{Cpu, gemv};
 /// With `BLOCK_WORDS`, this keeps the packed tokens within half of a 1 MiB L2.
 pub(super) const MAX_ROWS: usize = 192;
 /// Weight rows in a tile. Packing its tokens costs about as much as multiplying them by 8.
-pub(super) const MAX_WEIGHT_ROWS: usize = 512;
+pub(crate) const MAX_WEIGHT_ROWS: usize = 512;
 /// The floats of a tile's panels.
 pub(super) const PANELS: usize = MAX_ROWS * (BLOCK_WORDS + 1);
 /// The floats of a thread's buffer: converted rows, panels and accumulators for the largest tile.
@@ -42,6 +42,12 @@ pub(super) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile) {
             // SAFETY: the caller's promise.
             return unsafe { gemv::compute(cpu, product, tile, buffer) };
         }
+        if gemv::transposed::suits(product) {
+            // SAFETY: as above.
+            return with_simd!(cpu, |simd| unsafe {
+                gemv::transposed::compute(simd.base(), product, tile, buffer)
+            });
+        }
         // SAFETY: as above.
         with_simd!(cpu, |simd| unsafe { compute_gemm(simd, product, tile, buffer) });
     });
@@ -52,7 +58,7 @@ unsafe fn compute_gemm<S: Simd>(simd: S, product: &Product<'_>, tile: &Tile, buf
     let is_column_major = product.weights.source(false) == Source::Columns;
     // SAFETY: the caller's promise.
     unsafe {
-        if S::HAS_BF16_DOT && product.x.suits_bf16_dot() && product.weights.suits_bf16_dot() {
+        if S::HAS_BF16_DOT && product.x.suits_bf16_dot() && product.all_weights(Operand::suits_bf16_dot) {
             match is_column_major {
                 true => column_major::compute::<S, true>(simd, product, tile, buffer),
                 false => row_major::compute::<S, true>(simd, product, tile, buffer),

@@ -8,9 +8,9 @@ use std::marker::PhantomData;
 
 use moe_core::DType;
 
-use super::{Chains, Kernel, PREFETCH_DISTANCE, compute_with};
+use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with};
 use crate::formats::{Blocks, Decoder, QuantizedMatrix, SUB_BLOCK};
-use crate::gemm::{Product, Tile};
+use crate::gemm::Product;
 use crate::memory::CACHE_LINE;
 use crate::simd::{self, Bits, outlined, prefetch};
 use crate::{Cpu, InstructionSet};
@@ -26,20 +26,15 @@ const MODERATE: std::ops::Range<u32> = (127 - 96) << 23..(127 + 96) << 23;
 ///
 /// # Safety
 /// No other thread may use the tile's part of the output.
-pub(crate) unsafe fn try_compute<D: Step>(
-    cpu: &Cpu,
-    product: &Product<'_>,
-    tile: &Tile,
-    buffer: &mut [f32],
-) -> bool {
+pub(crate) unsafe fn try_compute<D: Step>(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) -> bool {
     // SAFETY: the caller's promise, and a `Cpu` holds only a set that the processor has.
     unsafe {
         match cpu.instructions {
             #[cfg(target_arch = "x86_64")]
-            InstructionSet::Avx2 => try_on::<_, D>(simd::Avx2::assume(), product, tile, buffer),
+            InstructionSet::Avx2 => try_on::<_, D>(simd::Avx2::assume(), task, buffer),
             #[cfg(target_arch = "aarch64")]
             InstructionSet::Neon | InstructionSet::NeonBf16 => {
-                try_on::<_, D>(simd::Neon::<false>::assume(), product, tile, buffer)
+                try_on::<_, D>(simd::Neon::<false>::assume(), task, buffer)
             }
             _ => false,
         }
@@ -47,8 +42,9 @@ pub(crate) unsafe fn try_compute<D: Step>(
 }
 
 /// As [`try_compute`].
-unsafe fn try_on<S: Bits, D: Step>(simd: S, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) -> bool {
+unsafe fn try_on<S: Bits, D: Step>(simd: S, task: &Task<'_>, buffer: &mut [f32]) -> bool {
     const { assert!(S::LANES == LANES) };
+    let product = task.product;
     // Offsets that are applied to sums of inputs cancel part of the result. That costs more bits than f32 tokens can
     // spare.
     let loses_bits = D::HAS_INPUT_SUMS && product.x.matrix.dtype() == DType::F32;
@@ -58,11 +54,11 @@ unsafe fn try_on<S: Bits, D: Step>(simd: S, product: &Product<'_>, tile: &Tile, 
     if suits {
         let kernel = Avx2NeonKernel::<D> {
             product,
-            weights: super::quantized::weights_of::<D>(product),
+            weights: super::quantized::weights_of::<D>(product, task.halves.start),
             decoder: PhantomData,
         };
         // SAFETY: the caller's promise.
-        unsafe { compute_with(simd, &kernel, product, tile, buffer) };
+        unsafe { compute_with(simd, &kernel, task, buffer) };
     }
     suits
 }
@@ -123,6 +119,11 @@ impl<D: Step> Avx2NeonKernel<'_, D> {
 }
 
 impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
+    #[inline(always)]
+    fn for_half(self, _: S, half: usize) -> Self {
+        Self { weights: super::quantized::weights_of::<D>(self.product, half), ..self }
+    }
+
     #[inline(always)]
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
         let (x, mut inputs) = (&self.product.x, [0.0; MAX_STEP]);

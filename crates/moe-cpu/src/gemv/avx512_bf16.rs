@@ -9,9 +9,9 @@ use std::marker::PhantomData;
 
 use moe_core::DType;
 
-use super::{Chains, Kernel, PREFETCH_DISTANCE, compute_with};
+use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with};
 use crate::formats::{Blocks, Decoder, QuantizedMatrix};
-use crate::gemm::{Product, Tile};
+use crate::gemm::Product;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Avx512, Simd, outlined, prefetch};
 use crate::{Cpu, InstructionSet};
@@ -50,12 +50,8 @@ pub(crate) use {table, vector};
 ///
 /// # Safety
 /// No other thread may use the tile's part of the output.
-pub(crate) unsafe fn try_compute<D: Step>(
-    cpu: &Cpu,
-    product: &Product<'_>,
-    tile: &Tile,
-    buffer: &mut [f32],
-) -> bool {
+pub(crate) unsafe fn try_compute<D: Step>(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) -> bool {
+    let product = task.product;
     let has_set = matches!(cpu.instructions, InstructionSet::Avx512Bf16 | InstructionSet::Amx);
     if !has_set || product.x.matrix.dtype() != DType::BF16 {
         return false;
@@ -67,11 +63,11 @@ pub(crate) unsafe fn try_compute<D: Step>(
     }
     let kernel = Avx512Bf16Kernel::<D> {
         product,
-        weights: super::quantized::weights_of::<D>(product),
+        weights: super::quantized::weights_of::<D>(product, task.halves.start),
         decoder: PhantomData,
     };
     // SAFETY: the caller's promise.
-    unsafe { compute_with(simd, &kernel, product, tile, buffer) };
+    unsafe { compute_with(simd, &kernel, task, buffer) };
     true
 }
 
@@ -122,6 +118,11 @@ impl<D: Step> Avx512Bf16Kernel<'_, D> {
 }
 
 impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
+    #[inline(always)]
+    fn for_half(self, _: Set, half: usize) -> Self {
+        Self { weights: super::quantized::weights_of::<D>(self.product, half), ..self }
+    }
+
     #[inline(always)]
     fn stage(self, simd: Set, row: usize, staging: &mut [f32]) {
         let x = &self.product.x;

@@ -6,28 +6,35 @@ use moe_core::internal::WideFloat;
 use super::{Chains, Kernel, PREFETCH_DISTANCE, accumulate};
 use crate::formats::SUB_BLOCK;
 use crate::gemm::Product;
+use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch};
 
 #[derive(Clone, Copy)]
 pub(super) struct Dense<'a> {
     product: &'a Product<'a>,
+    weights: &'a Matrix<'a>,
     dtype: WideFloat,
     /// Whether both sides stay bf16, rather than being widened to f32.
     uses_bf16_dot: bool,
 }
 
 impl<'a> Dense<'a> {
-    pub fn new<S: Simd>(_: S, product: &'a Product<'a>) -> Self {
-        let weights = &product.weights.matrix;
+    pub fn new<S: Simd>(_: S, product: &'a Product<'a>, half: usize) -> Self {
+        let weights = &product.half(half).0.matrix;
         assert!(weights.has_contiguous_rows());
         let dtype = WideFloat::of(weights.dtype()).expect("the core checks the dtype of dense weights");
         let are_bf16 = [product.x.matrix.dtype(), weights.dtype()] == [DType::BF16; 2];
-        Self { product, dtype, uses_bf16_dot: S::HAS_BF16_DOT && are_bf16 }
+        Self { product, weights, dtype, uses_bf16_dot: S::HAS_BF16_DOT && are_bf16 }
     }
 }
 
 impl<S: Simd> Kernel<S> for Dense<'_> {
+    #[inline(always)]
+    fn for_half(self, simd: S, half: usize) -> Self {
+        Self::new(simd, self.product, half)
+    }
+
     #[inline(always)]
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
         let x = &self.product.x;
@@ -47,7 +54,7 @@ impl<S: Simd> Kernel<S> for Dense<'_> {
         tokens: [*const f32; TOKENS],
     ) -> [S::Vector; TOKENS] {
         let inputs = self.product.x.inputs();
-        let from = self.product.weights.matrix.address(row, 0, inputs);
+        let from = self.weights.address(row, 0, inputs);
         let mut accumulators = [Chains::new(simd); TOKENS];
         macro_rules! each {
             ($element:ty, $load:ident, $bf16_dot:literal) => {{

@@ -9,18 +9,22 @@ pub(crate) mod avx2_neon;
 pub(crate) mod avx512_bf16;
 mod dense;
 pub(crate) mod quantized;
+pub(crate) mod transposed;
 
 use std::ops::Range;
 
 use crate::Cpu;
 use crate::formats::{self, SUB_BLOCK};
-use crate::gemm::{BUFFER_FLOATS, CHUNK, Product, Tile, epilogue};
+use crate::gemm::operand::Operand;
+use crate::gemm::{BUFFER_FLOATS, CHUNK, MAX_WEIGHT_ROWS, Product, Tile, epilogue};
 use crate::simd::{MAX_LANES, Simd, outlined, with_simd};
 
 /// With more rows than this, the GEMM is faster.
 const MAX_ROWS: usize = 8;
 const MAX_INPUTS: usize = 20 << 10;
-const _: () = assert!(MAX_ROWS * staging_pitch(MAX_INPUTS) <= BUFFER_FLOATS);
+/// The floats at the end of a thread's buffer that hold a tile's results until the epilogue.
+const RESULTS: usize = MAX_ROWS * MAX_WEIGHT_ROWS;
+const _: () = assert!(MAX_ROWS * staging_pitch(MAX_INPUTS) + RESULTS <= BUFFER_FLOATS);
 /// The tokens that share one pass over a row.
 const MAX_TOKENS: usize = 4;
 /// How far ahead weights are prefetched, in bytes.
@@ -29,7 +33,7 @@ const PREFETCH_DISTANCE: usize = 4096;
 /// Whether `product` is one for the GEMV.
 pub(crate) fn suits(product: &Product<'_>) -> bool {
     let inputs = product.x.inputs();
-    let is_row_major = product.x.has_stored_lines() && product.weights.has_stored_lines();
+    let is_row_major = product.x.has_stored_lines() && product.all_weights(Operand::has_stored_lines);
     product.rows.len() <= MAX_ROWS && inputs <= MAX_INPUTS && inputs.is_multiple_of(SUB_BLOCK) && is_row_major
 }
 
@@ -38,14 +42,28 @@ pub(crate) fn suits(product: &Product<'_>) -> bool {
 /// # Safety
 /// The product must be one that [`suits`] the GEMV, and no other thread may use the tile's part of the output.
 pub(crate) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
-    match &product.weights.quantized {
-        // SAFETY: the caller's promise.
-        Some(weights) => unsafe { formats::compute_gemv(weights, cpu, product, tile, buffer) },
-        // SAFETY: as above.
-        None => with_simd!(cpu, |simd| unsafe {
-            compute_with(simd, &dense::Dense::new(simd, product), product, tile, buffer)
-        }),
+    let count = product.halves();
+    let per_task =
+        if product.all_weights(|weights| weights.is_stored_like(&product.weights)) { count } else { 1 };
+    for first in (0..count).step_by(per_task) {
+        let task = &Task { product, tile, halves: first..first + per_task };
+        match &product.half(first).0.quantized {
+            // SAFETY: the caller's promise.
+            Some(weights) => unsafe { formats::compute_gemv(weights, cpu, task, buffer) },
+            // SAFETY: as above.
+            None => with_simd!(cpu, |simd| unsafe {
+                compute_with(simd, &dense::Dense::new(simd, product, first), task, buffer)
+            }),
+        }
     }
+}
+
+/// What one kernel computes of a tile. That is all of it, unless the gate and up halves differ in format. The task
+/// with the last half runs the epilogue.
+pub(crate) struct Task<'a> {
+    product: &'a Product<'a>,
+    tile: &'a Tile,
+    halves: Range<usize>,
 }
 
 /// The floats from one staged token to the next. The last cache line keeps them out of each other's cache sets.
@@ -57,6 +75,9 @@ const fn staging_pitch(inputs: usize) -> usize {
 trait Kernel<S: Simd>: Copy {
     /// Without this, [`dot`](Self::dot) is compiled for one token alone, and the product may have no more.
     const TAKES_SEVERAL_TOKENS: bool = true;
+
+    /// The same kernel for the weights of another half, which must be stored like its own.
+    fn for_half(self, simd: S, half: usize) -> Self;
 
     /// Puts this `row` of the tokens into `staging`, in the form that `dot` reads. There is room for it as f32, in
     /// whole blocks of any format, and for a cache line more in each 256 inputs.
@@ -82,14 +103,14 @@ type Partial<S> = [[<S as Simd>::Vector; MAX_LANES]; MAX_ROWS];
 trait DynKernel<S: Simd> {
     fn stage_token(&self, simd: S, row: usize, staging: &mut [f32]);
 
-    /// Multiplies `rows` by `tokens`, taking `per_pass` of those at a time.
+    /// Multiplies some rows of one half by `tokens`, taking `per_pass` of those at a time.
     ///
     /// # Safety
     /// Each token must have been staged.
     unsafe fn dot_rows(
         &self,
         simd: S,
-        rows: Range<usize>,
+        half_and_rows: (usize, Range<usize>),
         tokens: &[*const f32],
         per_pass: usize,
         partial: &mut Partial<S>,
@@ -104,20 +125,21 @@ impl<S: Simd, K: Kernel<S>> DynKernel<S> for K {
     unsafe fn dot_rows(
         &self,
         simd: S,
-        rows: Range<usize>,
+        (half, rows): (usize, Range<usize>),
         tokens: &[*const f32],
         per_pass: usize,
         partial: &mut Partial<S>,
     ) {
+        let kernel = self.for_half(simd, half);
         // SAFETY: the caller's promise.
         unsafe {
             if per_pass == 1 {
-                dot_in_passes::<S, 1>(simd, *self, rows, tokens, partial);
+                dot_in_passes::<S, 1>(simd, kernel, rows, tokens, partial);
             } else if K::TAKES_SEVERAL_TOKENS {
                 match per_pass {
-                    2 => dot_in_passes::<S, 2>(simd, *self, rows, tokens, partial),
-                    3 => dot_in_passes::<S, 3>(simd, *self, rows, tokens, partial),
-                    _ => dot_in_passes::<S, MAX_TOKENS>(simd, *self, rows, tokens, partial),
+                    2 => dot_in_passes::<S, 2>(simd, kernel, rows, tokens, partial),
+                    3 => dot_in_passes::<S, 3>(simd, kernel, rows, tokens, partial),
+                    _ => dot_in_passes::<S, MAX_TOKENS>(simd, kernel, rows, tokens, partial),
                 }
             } else {
                 unreachable!("this kernel takes one token");
@@ -131,10 +153,10 @@ impl<S: Simd, K: Kernel<S>> DynKernel<S> for K {
 unsafe fn compute_with<S: Simd>(
     simd: S,
     kernel: &dyn DynKernel<S>,
-    product: &Product<'_>,
-    tile: &Tile,
+    &Task { product, tile, ref halves }: &Task<'_>,
     buffer: &mut [f32],
 ) {
+    let (buffer, results) = buffer.split_at_mut(BUFFER_FLOATS - RESULTS);
     let (count, pitch) = (tile.rows.len(), staging_pitch(product.x.inputs()));
     for (row, staging) in tile.rows.clone().zip(buffer[..count * pitch].chunks_exact_mut(pitch)) {
         kernel.stage_token(simd, row, staging);
@@ -142,32 +164,33 @@ unsafe fn compute_with<S: Simd>(
     // All passes take the same number of tokens, so the last token may be repeated.
     let tokens: [_; MAX_ROWS] = std::array::from_fn(|token| buffer[token.min(count - 1) * pitch..].as_ptr());
     let per_pass = count.div_ceil(count.div_ceil(MAX_TOKENS));
-    let (tokens, halves) = (&tokens[..count.next_multiple_of(per_pass)], product.halves());
+    let tokens = &tokens[..count.next_multiple_of(per_pass)];
+    // Each token's results have whole chunks for each half.
+    let (outputs, width) = (&tile.outputs, tile.outputs.len().next_multiple_of(CHUNK));
+    let results = &mut results.as_chunks_mut::<MAX_WEIGHT_ROWS>().0[..count];
 
     outlined!(simd, {
-        let (mut lines, mut partial) =
-            ([[[0.0; CHUNK]; 2]; MAX_ROWS], [[simd.splat(0.0); MAX_LANES]; MAX_ROWS]);
-        for first in tile.outputs.clone().step_by(CHUNK) {
-            let outputs = first..tile.outputs.end.min(first + CHUNK);
-            for half in 0..halves {
-                for start in outputs.clone().step_by(S::LANES) {
-                    let top = half * product.out.columns();
-                    let rows = top + start..top + outputs.end.min(start + S::LANES);
-                    // SAFETY: the tokens were staged.
-                    unsafe { kernel.dot_rows(simd, rows, tokens, per_pass, &mut partial) };
-                    for (lines, square) in lines.iter_mut().zip(&mut partial[..count]) {
-                        let results = &mut lines[half][start - first..][..S::LANES];
-                        // SAFETY: `results` was cut to a vector.
-                        unsafe { simd.store(results.as_mut_ptr(), simd.sum_each(square)) };
-                    }
+        let mut partial = [[simd.splat(0.0); MAX_LANES]; MAX_ROWS];
+        for half in halves.clone() {
+            let top = product.half(half).1;
+            for start in outputs.clone().step_by(S::LANES) {
+                let rows = top + start..top + outputs.end.min(start + S::LANES);
+                // SAFETY: the tokens were staged.
+                unsafe { kernel.dot_rows(simd, (half, rows), tokens, per_pass, &mut partial) };
+                for (results, square) in results.iter_mut().zip(&mut partial) {
+                    let results = &mut results[half * width + start - outputs.start..][..S::LANES];
+                    // SAFETY: `results` was cut to a vector.
+                    unsafe { simd.store(results.as_mut_ptr(), simd.sum_each(square)) };
                 }
-            }
-            for (lines, row) in lines.iter_mut().zip(tile.rows.clone()) {
-                // SAFETY: the caller's promise.
-                unsafe { epilogue(simd, product, lines, row, outputs.clone()) };
             }
         }
     });
+    if halves.end == product.halves() {
+        for (results, row) in results.iter_mut().zip(tile.rows.clone()) {
+            // SAFETY: the caller's promise.
+            unsafe { epilogue(simd, product, results.as_chunks_mut().0, row, outputs.clone()) };
+        }
+    }
 }
 
 /// Fills `partial[token][row]`. A row's passes follow each other, so that memory is never left idle for long.

@@ -5,10 +5,10 @@ use std::marker::PhantomData;
 
 use moe_core::internal::Format;
 
-use super::{Chains, Kernel, PREFETCH_DISTANCE, accumulate, compute_with};
+use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, accumulate, compute_with};
 use crate::Cpu;
 use crate::formats::{Decoder, QuantizedMatrix, SUB_BLOCK, block_length};
-use crate::gemm::{Product, Tile};
+use crate::gemm::Product;
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::simd::{Simd, prefetch, with_simd};
 
@@ -19,33 +19,36 @@ const BUFFERED_WEIGHTS: usize = 1024;
 ///
 /// # Safety
 /// As there.
-pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
+pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the caller's promise.
-    if D::AVX512_BF16_GEMV.is_some_and(|tuned| unsafe { tuned(cpu, product, tile, buffer) }) {
+    if D::AVX512_BF16_GEMV.is_some_and(|tuned| unsafe { tuned(cpu, task, buffer) }) {
         return;
     }
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     // SAFETY: as above.
-    if D::AVX2_NEON_GEMV.is_some_and(|tuned| unsafe { tuned(cpu, product, tile, buffer) }) {
+    if D::AVX2_NEON_GEMV.is_some_and(|tuned| unsafe { tuned(cpu, task, buffer) }) {
         return;
     }
-    let operands = Operands { product, weights: weights_of::<D>(product) };
-    if D::FUSES_SEVERAL_TOKENS || tile.rows.len() == 1 {
+    let operands =
+        Operands { product: task.product, weights: weights_of::<D>(task.product, task.halves.start) };
+    if D::FUSES_SEVERAL_TOKENS || task.tile.rows.len() == 1 {
         let kernel = Fused::<D> { operands, decoder: PhantomData };
         // SAFETY: as above.
-        with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, product, tile, buffer) });
+        with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, task, buffer) });
     } else {
         let dequantized = RefCell::new([CacheLine([0.0; 16]); BUFFERED_WEIGHTS / 16]);
         let kernel = Buffered { operands, dequantized: &dequantized };
         // SAFETY: as above.
-        with_simd!(cpu, |simd| unsafe { compute_with(simd, &kernel, product, tile, buffer) });
+        with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, task, buffer) });
     }
 }
 
-/// The weights of `product`. Kernels rely on the checks: they read rows in the format of `D`, and as long as a token.
-pub(super) fn weights_of<'a, D: Decoder>(product: &'a Product<'a>) -> &'a QuantizedMatrix<'a> {
-    let weights = product.weights.quantized.as_ref().expect("only quantised weights have a decoder");
+/// The weights of one half of `product`. Kernels rely on the checks: they read rows in the format of `D`, and as long
+/// as a token.
+#[inline]
+pub(super) fn weights_of<'a, D: Decoder>(product: &'a Product<'a>, half: usize) -> &'a QuantizedMatrix<'a> {
+    let weights = product.half(half).0.quantized.as_ref().expect("only quantised weights have a decoder");
     assert!(weights.format() == D::FORMAT && weights.splits_nibbles() == D::SPLITS_NIBBLES);
     assert!(weights.columns() == product.x.inputs());
     weights
@@ -83,6 +86,14 @@ struct Fused<'a, D> {
 
 impl<S: Simd, D: Decoder> Kernel<S> for Fused<'_, D> {
     const TAKES_SEVERAL_TOKENS: bool = D::FUSES_SEVERAL_TOKENS;
+
+    #[inline(always)]
+    fn for_half(self, _: S, half: usize) -> Self {
+        Self {
+            operands: Operands { weights: weights_of::<D>(self.operands.product, half), ..self.operands },
+            ..self
+        }
+    }
 
     #[inline(always)]
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
@@ -139,6 +150,13 @@ struct Buffered<'a> {
 }
 
 impl<S: Simd> Kernel<S> for Buffered<'_> {
+    #[inline(always)]
+    fn for_half(self, _: S, half: usize) -> Self {
+        let weights =
+            self.operands.product.half(half).0.quantized.as_ref().expect("the halves are stored alike");
+        Self { operands: Operands { weights, ..self.operands }, ..self }
+    }
+
     #[inline(always)]
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
         self.operands.stage_as_f32(simd, row, staging);

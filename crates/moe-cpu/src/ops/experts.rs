@@ -1,7 +1,7 @@
 //! The expert MLP in two passes: gather + matmul + activation + matmul, and combine.
 
 use moe_core::contract::{ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, Runs};
-use moe_core::{Layout, Result};
+use moe_core::{Layout, Result, Weights};
 
 use crate::activation::ActivationKernel;
 use crate::gemm::{Fusion, Product, Rows, compute};
@@ -12,6 +12,10 @@ use crate::{Cpu, unsupported};
 impl ExpertsOps for Cpu {
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
         Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?])
+    }
+
+    fn fuses_halves(&self, _: [Weights<'_, Self>; 2]) -> bool {
+        true
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
