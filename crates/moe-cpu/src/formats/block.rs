@@ -4,7 +4,7 @@ use std::slice::from_raw_parts;
 
 use moe_core::internal::Format;
 
-use super::{Decoder, MAX_BLOCK, SUB_BLOCK};
+use super::{Decoder, MAX_BLOCK, MAX_SCALE_BYTES, SUB_BLOCK};
 use crate::simd::Simd;
 
 /// The bytes of one block. Its two parts may lie in separate planes or side by side.
@@ -38,9 +38,14 @@ impl<'a> Block<'a> {
     /// Calls `visit(column, weights)` for each vector of a whole block.
     #[inline(always)]
     pub fn for_each_vector<S: Simd, D: Decoder>(self, simd: S, mut visit: impl FnMut(usize, S::Vector)) {
+        // The compiler knows that `visit` cannot change a copy, so it unpacks the scales once for the block.
+        let mut copy = [0; MAX_SCALE_BYTES];
+        let scales = &mut copy[..self.scales.len()];
+        scales.copy_from_slice(self.scales);
+        let block = Block { scales, ..self };
         macro_rules! sub_block {
             ($index:expr) => {{
-                let sub_block = D::decode(simd, self, $index);
+                let sub_block = D::decode(simd, block, $index);
                 for vector in 0..SUB_BLOCK / S::LANES {
                     visit($index * SUB_BLOCK + vector * S::LANES, sub_block.weights(simd, vector));
                 }

@@ -131,11 +131,7 @@ unsafe fn dequantize<S: Simd, D: Decoder, const BF16: bool>(
         for index in 0..count {
             // SAFETY: the caller's promise.
             let block = unsafe { blocks.skip(index).first::<D>() };
-            // The compiler knows that no store changes a copy, so it unpacks the scales once for the block.
-            let mut copy = [0; MAX_SCALE_BYTES];
-            let scales = &mut copy[..block.scales.len()];
-            scales.copy_from_slice(block.scales);
-            Block { scales, ..block }.for_each_vector::<S, D>(
+            block.for_each_vector::<S, D>(
                 simd,
                 #[inline(always)]
                 |within, weights| {

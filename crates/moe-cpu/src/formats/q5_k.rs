@@ -23,10 +23,13 @@ impl Decoder for Q5K {
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
         let (high, low) =
             (block.codes_at::<SUB_BLOCK>(0), block.codes_at::<SUB_BLOCK>(32 + index / 2 * SUB_BLOCK));
+        // The codes are negated, since the compiler would widen unsigned bytes first and then join the bits of each
+        // vector apart.
         let mut codes = [0; SUB_BLOCK];
         for column in 0..SUB_BLOCK {
-            codes[column] = (low[column] >> (index % 2 * 4) & 15 | (high[column] >> index & 1) << 4) as i8;
+            let fifth = if high[column] & 1 << index == 0 { 0 } else { -16 };
+            codes[column] = fifth - (low[column] >> (index % 2 * 4) & 15) as i8;
         }
-        with_minimum(simd, block, index, codes, 1.0)
+        with_minimum(simd, block, index, codes, -1.0)
     }
 }

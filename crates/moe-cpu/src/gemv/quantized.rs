@@ -7,7 +7,7 @@ use moe_core::internal::Format;
 
 use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, accumulate, compute_with};
 use crate::Cpu;
-use crate::formats::{Decoder, QuantizedMatrix, SUB_BLOCK, block_length};
+use crate::formats::{Decoder, MAX_BLOCK, QuantizedMatrix, SUB_BLOCK, block_length};
 use crate::gemm::Product;
 use crate::memory::{CACHE_LINE, CacheLine};
 use crate::simd::{Simd, prefetch, with_simd};
@@ -117,8 +117,15 @@ impl<S: Simd, D: Decoder> Kernel<S> for Fused<'_, D> {
                 simd,
                 #[inline(always)]
                 |within, weights| {
-                    // SAFETY: a staged token is as long as a row.
-                    unsafe { accumulate(simd, &mut accumulators, tokens, index * block + within, weights) }
+                    for (chains, token) in accumulators.iter_mut().zip(tokens) {
+                        // SAFETY: a staged token is as long as a row.
+                        let inputs = unsafe { simd.load(token.add(index * block + within)) };
+                        // Left alone, the compiler decodes all of the longest blocks first, and spills their weights.
+                        chains.push(match const { block_length(D::FORMAT) == MAX_BLOCK && D::UNROLLS } {
+                            true => simd.multiply_add_in_order(inputs, weights, chains.next()),
+                            false => simd.multiply_add(inputs, weights, chains.next()),
+                        });
+                    }
                 },
             );
         }
