@@ -16,7 +16,7 @@ fn a_bad_config_is_named_with_its_cause() {
             "has shape [12, 16], but the config implies [1000000000, 16]",
         ),
         ("num_hidden_layers", json!(1_000_000_000), "above the limit"),
-        ("quantization_config", json!({ "quant_method": "awq" }), "\"awq\""),
+        ("quantization_config", json!({ "quant_method": "hqq" }), "\"hqq\"; supported are"),
     ];
     for (key, value, words) in cases {
         let folder = copy_of("mixtral");
@@ -114,7 +114,7 @@ fn quantised_tensors_must_be_whole_and_alike() {
         (
             "1.up_proj.weight",
             |(name, _, shape, data)| vec![(name, Dtype::I8, shape, data)],
-            "is I8, expected",
+            "is i8, expected",
         ),
         (
             "1.up_proj.weight",
@@ -124,7 +124,7 @@ fn quantised_tensors_must_be_whole_and_alike() {
         (
             "gate.weight",
             |(name, _, shape, data)| vec![(name, Dtype::F8_E4M3, shape, data[..272].into())],
-            "expected f32, f16 or bf16",
+            "gate.weight_scale_inv` is missing",
         ),
     ];
     for (end, change, words) in cases {

@@ -5,12 +5,13 @@ use crate::*;
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
     let folders = ["checkpoints", "quantized"].map(|kind| fixtures(kind).read_dir().unwrap());
     let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
-    assert_eq!(folders.len(), 35);
+    assert_eq!(folders.len(), 53);
     for folder in folders {
         let error = error_on(device, &folder, None);
         println!("{}: {error:.1e}", folder.display());
         assert!(error < 1e-5, "{folder:?} is off by {error}");
     }
+    crate::formats::every_gguf_type_matches_gguf(device);
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn a_bad_header_is_named_with_its_cause() {
         ("GGUF", 20, &[0xff; 8], "ends within its header"),
         ("qwen", 0, b"9", "`general.architecture` is \"qwen9moe\"; supported are"),
         ("qwen3moe.expert_coun", 0, b"x", "`qwen3moe.expert_count` is missing"),
-        ("ffn_up_exps.weight", 4 + 24, &[13], "`blk.1.ffn_up_exps.weight` is Q5_K, expected"),
+        ("ffn_up_exps.weight", 4 + 24, &[34], "`blk.1.ffn_up_exps.weight` is TQ1_0, expected"),
         ("ffn_up_exps.weight", 4 + 8, &[0xff; 8], "a tensor `blk.1.ffn_up_exps.weight` of shape"),
         ("ffn_nor", 0, b"x", "`blk.1.ffn_norx.weight` has no place"),
     ];

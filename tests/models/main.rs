@@ -1,7 +1,10 @@
 //! Loading checkpoints: transformers' results from good ones, and a clear message from bad ones.
 
 mod bad;
+mod bad_exports;
+mod converting;
 mod families;
+mod formats;
 mod gguf;
 mod repeated;
 mod settings;
@@ -92,23 +95,26 @@ fn error_of(folder: &Path, dtype: Option<DType>) -> f32 {
     error_on(&Cpu::new(), folder, dtype)
 }
 
-/// The largest error of the layer's `y` and `dx` on the folder's f32 `x` and `dy`, relative to the largest of each.
 fn error_on<B: Backend>(device: &B, folder: &Path, dtype: Option<DType>) -> f32 {
     let layer = first_layer(device, folder, dtype).unwrap();
+    let is_dense = matches!(layer.experts().gate_up(), moekit::Weights::Dense(_));
+    assert_eq!(layer.router().dtype(), dtype.filter(|_| is_dense).unwrap_or(DType::F32));
+    errors_of_layer(&layer, folder).into_iter().max_by(f32::total_cmp).unwrap()
+}
+
+/// The largest errors of the layer's `y` and `dx` on the folder's f32 `x` and `dy`, relative to the largest of each.
+fn errors_of_layer<B: Backend>(layer: &moekit::Layer<B>, folder: &Path) -> [f32; 2] {
     let io = TensorFile::open(folder.join("io.safetensors")).unwrap();
-    let load = |name| io.load(device, name, DType::F32).unwrap();
+    let load = |name| io.load(layer.device(), name, DType::F32).unwrap();
     let (y, tape) = layer.forward_taped(&load("x")).unwrap();
     let dx = layer.backward(&load("dy"), &load("x"), &tape).unwrap().input;
     assert_eq!(y.shape(), load("y").shape());
-    let is_packed = matches!(layer.experts().gate_up(), moekit::Weights::Packed(_));
-    assert_eq!(layer.router().dtype(), dtype.filter(|_| !is_packed).unwrap_or(DType::F32));
-    let errors = [(y, load("y")), (dx, load("dx"))].map(|(result, expected)| {
+    [(y, load("y")), (dx, load("dx"))].map(|(result, expected)| {
         let [result, expected] = [result, expected].map(|tensor| tensor.to_vec::<f32>().unwrap());
         let errors = result.iter().zip(&expected).map(|(result, expected)| (result - expected).abs());
         errors.map(f32::abs).max_by(f32::total_cmp).unwrap()
             / expected.iter().fold(0.0, |largest, value| value.abs().max(largest))
-    });
-    errors.into_iter().max_by(f32::total_cmp).unwrap()
+    })
 }
 
 type Entry = (String, Dtype, Vec<usize>, Vec<u8>);

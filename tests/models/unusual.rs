@@ -36,7 +36,7 @@ fn the_index_and_a_shard_are_read_once() {
     shard(folder.path(), |_| Some("a"));
     let (root, (sender, fetched)) = (folder.path().to_owned(), std::sync::mpsc::channel());
     let checkpoint = Checkpoint::with_fetcher("model", move |files| {
-        let file = files.iter().find(|file| root.join(file).exists()).unwrap();
+        let Some(file) = files.iter().find(|file| root.join(file).exists()) else { return Ok(None) };
         sender.send(file.to_string()).unwrap();
         Ok(Some(root.join(file)))
     })

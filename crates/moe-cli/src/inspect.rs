@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use moekit::contract::GateRule;
-use moekit::models::{Checkpoint, Part, Summary, printable};
+use moekit::models::{Checkpoint, Estimate, Part, Summary, printable};
 
 use crate::hub::Downloads;
 use crate::model::Model;
@@ -63,10 +63,11 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
         let mut own = summary.clone();
         own.moe_layers = layers;
         writeln!(out, "\nlayers {}: {} each", own.moe_layers_in_words(), report::bytes(bytes_of(&parts)))?;
+        let longest = parts.iter().map(|part| part.format.len()).fold(6, usize::max);
         for Part { name, shape, format, bytes, .. } in parts {
             writeln!(
                 out,
-                "  {name:15} {:22} {format:6} {:>10}",
+                "  {name:15} {:22} {format:longest$} {:>10}",
                 format!("{shape:?}"),
                 report::bytes(bytes as f64)
             )?;
@@ -89,11 +90,14 @@ fn rule_in_words(rule: GateRule) -> String {
 
 /// For a model on the hub, whose weights are not worth downloading for their headers.
 fn estimate(checkpoint: &Checkpoint, reason: &moekit::Error, out: &mut impl Write) -> Result {
-    writeln!(
-        out,
-        "memory   about {} for all the MoE blocks, in {}, by config.json alone",
-        report::bytes(checkpoint.estimated_bytes()),
-        printable(checkpoint.summary().declared_format.as_deref().unwrap_or("float32"))
-    )?;
+    match checkpoint.estimate() {
+        Ok(Estimate { bytes, formats }) => writeln!(
+            out,
+            "memory   about {} for all the MoE blocks, in {}, by config.json alone",
+            report::bytes(bytes),
+            printable(Vec::from_iter(formats).join(" and "))
+        )?,
+        Err(cause) => writeln!(out, "memory   unknown: {}", printable(cause))?,
+    }
     Ok(writeln!(out, "tensors  not shown: {}", printable(reason))?)
 }

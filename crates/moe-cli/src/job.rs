@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use moe_conformance::bench::LayerShape;
-use moekit::{Backend, DType, Layer};
+use moekit::models::{LoadOptions, quantize_weights};
+use moekit::{Backend, DType, Layer, Packing, Weights, convert};
 
 use crate::Result;
 use crate::hub::Downloads;
@@ -20,6 +21,8 @@ pub struct Job {
     layer: Option<(Model, usize)>,
     pub tokens: Tokens,
     pub dtype: Option<DType>,
+    quantize: Option<Packing>,
+    dequantize: bool,
     pub output: Option<OutputFile>,
 }
 
@@ -34,9 +37,10 @@ impl Job {
         if dtype == Some(DType::F16) {
             tokens.check_range_of_f16()?;
         }
+        let RunOptions { quantize, dequantize, .. } = *options;
         let Some(name) = &options.model else {
             tokens.check_hidden_size(BUILT_IN.hidden)?;
-            return Ok(Self { layer: None, tokens, dtype, output: output_file });
+            return Ok(Self { layer: None, tokens, dtype, quantize, dequantize, output: output_file });
         };
 
         let model = Model::open(name, Downloads::All)?;
@@ -56,7 +60,7 @@ impl Job {
         if dtype.is_none() && parts.iter().any(|part| part.name == "router" && part.format == f16) {
             tokens.check_range_of_f16()?;
         }
-        Ok(Self { layer: Some((model, layer)), tokens, dtype, output: output_file })
+        Ok(Self { layer: Some((model, layer)), tokens, dtype, quantize, dequantize, output: output_file })
     }
 
     pub fn is_built_in(&self) -> bool {
@@ -81,9 +85,31 @@ impl Job {
     ) -> Result<Layer<B>> {
         Ok(match &self.layer {
             Some((Model { checkpoint, .. }, layer)) => {
-                checkpoint.load_shard(device, *layer, self.dtype, share(checkpoint.summary().experts))?
+                let options =
+                    LoadOptions::new().dtype(self.dtype).experts(share(checkpoint.summary().experts));
+                let options = match self.quantize {
+                    Some(packing) => options.quantize(packing),
+                    None if self.dequantize => options.dequantize(),
+                    None => options,
+                };
+                checkpoint.load_with(device, *layer, &options)?
             }
-            None => BUILT_IN.random_layer(device, self.dtype.unwrap_or(DType::BF16), 0)?,
+            None => {
+                let dense = BUILT_IN.random_layer(device, self.dtype.unwrap_or(DType::BF16), 0)?;
+                let Some(packing) = self.quantize else { return Ok(dense) };
+                quantized(&dense, packing)?
+            }
         })
     }
+}
+
+/// The built-in `layer`, which has only a router and dense experts, with those quantised.
+fn quantized<B: Backend>(layer: &Layer<B>, packing: Packing) -> moekit::Result<Layer<B>> {
+    let (device, experts) = (layer.device(), layer.experts());
+    let [gate_up, down] = [experts.gate_up(), experts.down()].map(|weights| {
+        let Weights::Dense(values) = weights else { unreachable!("the built-in layer is dense") };
+        quantize_weights(device, values, packing)
+    });
+    let router = convert(device, layer.router(), layer.dtype())?;
+    Layer::new(router, layer.gate(), gate_up?, down?, experts.activation())
 }

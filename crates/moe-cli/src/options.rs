@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use moekit::DType;
+use moekit::internal::Format;
+use moekit::models::quantization_targets;
+use moekit::{DType, Packing};
 
 /// Runs and times Mixture-of-Experts layers.
 ///
@@ -46,6 +49,12 @@ pub struct RunOptions {
     /// The dtype of the tokens, and of weights that are not quantised [default: the checkpoint's]
     #[arg(long, value_enum)]
     pub dtype: Option<FloatType>,
+    /// Quantise the experts while loading them, by rounding to nearest
+    #[arg(long, value_name = "FORMAT", value_parser = packing_parser(), ignore_case = true)]
+    pub quantize: Option<Packing>,
+    /// Decode quantised experts to --dtype while loading them
+    #[arg(long, conflicts_with = "quantize", requires = "model")]
+    pub dequantize: bool,
     /// The number of random tokens [default: 512]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     pub tokens: Option<usize>,
@@ -109,6 +118,14 @@ impl From<FloatType> for DType {
             FloatType::Bf16 => Self::BF16,
         }
     }
+}
+
+fn packing_parser() -> impl TypedValueParser<Value = Packing> {
+    let name_of = |packing| Format::of(packing).name();
+    PossibleValuesParser::new(quantization_targets().map(name_of)).map(move |name| {
+        let named = quantization_targets().find(|&packing| name_of(packing).eq_ignore_ascii_case(&name));
+        named.expect("clap has checked the name")
+    })
 }
 
 /// What clap has to say about the mistake, without its usage text.

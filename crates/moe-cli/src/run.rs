@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use moe_conformance::bench::{LayerShape, median_time, verify_layer};
 use moekit::contract::Measure;
+use moekit::internal::format_name;
 use moekit::{Backend, DType, Gradients, Layer, Tensor, Weights};
 
 use crate::device::{AnyDevice, with_device};
@@ -98,8 +99,8 @@ pub fn report_speed<B: Backend>(
     let shape =
         LayerShape::new([tokens, hidden, experts.width(), layer.router().shape()[0], layer.gate().top_k()]);
     let packing = match experts.gate_up() {
-        Weights::Packed(packed) => format!(" on {} weights", packed.packing()),
-        _ => String::new(),
+        Weights::Dense(_) => String::new(),
+        quantized => format!(" on {} weights", format_name(quantized)),
     };
     // A shared expert is one more choice, of its own width.
     let widths = shape.top_k * shape.width + layer.shared_expert().map_or(0, |shared| shared.width());

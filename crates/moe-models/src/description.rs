@@ -58,20 +58,7 @@ pub(crate) struct Description {
     /// Whether routing weights scale the experts' inputs rather than their outputs.
     pub weighs_inputs: bool,
     pub sequence_capacity: Option<usize>,
+    /// The config's `dtype`, which weights that are not quantised should have.
+    pub declared_dtype: Option<String>,
     pub quantization: Quantization,
-}
-
-impl Description {
-    /// The bytes of the experts' weights in all the MoE layers, in the format that the checkpoint declares.
-    pub fn estimated_bytes(&self) -> f64 {
-        let Summary { moe_layers, hidden, width, experts, shared_width, declared_format, .. } = &self.summary;
-        let dense_bytes = match declared_format.as_deref() {
-            Some("bfloat16" | "float16") => 2.0,
-            _ => 4.0,
-        };
-        let matrices = (self.activation.operands() + 1) as f64;
-        let widths = *experts as f64 * *width as f64 + shared_width.unwrap_or(0) as f64;
-        let weights = moe_layers.len() as f64 * matrices * widths * *hidden as f64;
-        weights * self.quantization.method.map_or(dense_bytes, |method| method.bytes_per_weight)
-    }
 }

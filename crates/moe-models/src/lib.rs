@@ -1,14 +1,15 @@
 //! Loads one MoE layer of a checkpoint: a Hugging Face folder of `config.json` and safetensors files, or a GGUF file.
 //!
-//! Files are mapped, and only that layer's bytes are touched. On the CPU, dense weights that are stored
-//! stacked and in the wanted dtype are used where they lie, so their file must not be changed or cut
-//! while the layer lives. Writing to such weights never changes the file.
+//! Files are mapped, and only that layer's bytes are touched. On the CPU, GGUF's quantised experts are used where
+//! they lie, and so are dense weights that are stored stacked and in the wanted dtype. Their file must not be
+//! changed or cut while the layer lives. Writing to such weights never changes the file.
 
 // Data flows one way. A `container` reads its metadata as a record of `families` directs, and fills a `description`
 // of the block. `load` finds the tensors that the description names, and `quant` handles those that are quantised.
 mod container;
 mod description;
 mod error;
+mod estimate;
 mod families;
 mod load;
 mod quant;
@@ -18,10 +19,15 @@ use std::path::Path;
 use moe_core::{Backend, Layer, Result};
 
 pub use description::Summary;
-pub use load::{Checkpoint, Part};
-// For the program's input files and its reports.
+pub use load::{Checkpoint, LoadOptions, Part};
+// For the program's input files, its built-in layer and its reports.
 #[doc(hidden)]
-pub use {container::safetensors::TensorFile, error::printable};
+pub use {
+    container::safetensors::TensorFile,
+    error::printable,
+    estimate::Estimate,
+    load::{quantization_targets, quantize_weights},
+};
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.
 pub fn load<B: Backend>(device: &B, path: impl AsRef<Path>, layer: usize) -> Result<Layer<B>> {

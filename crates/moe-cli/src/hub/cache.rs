@@ -1,6 +1,7 @@
 //! One model's folder in the cache that we share with huggingface_hub.
 //!
 //! It has each file's bytes in `blobs/<etag>`, links to them in `snapshots/<commit>/`, and the commit in `refs/main`.
+//! An empty file in `.no_exist/<commit>/` says that the commit has no file of that name.
 
 use std::fs::{self, File};
 use std::io;
@@ -34,6 +35,22 @@ impl Cache {
     pub fn find(&self, file: &str) -> Option<PathBuf> {
         let path = self.folder.join("snapshots").join(self.commit()?).join(file);
         path.metadata().is_ok_and(|metadata| metadata.len() > 0).then_some(path)
+    }
+
+    /// Whether the hub has said that the cached commit lacks `file`.
+    pub fn is_absent(&self, file: &str) -> bool {
+        self.absent_files().is_some_and(|folder| folder.join(file).exists())
+    }
+
+    /// Remembers that. If the cache is read-only, the hub is merely asked again the next time.
+    pub fn mark_absent(&self, file: &str) {
+        if let Some(folder) = self.absent_files() {
+            let _ = fs::create_dir_all(&folder).and_then(|()| File::create(folder.join(file)));
+        }
+    }
+
+    fn absent_files(&self) -> Option<PathBuf> {
+        Some(self.folder.join(".no_exist").join(self.commit()?))
     }
 
     /// Waits until no other process writes this blob. huggingface_hub takes the same lock.

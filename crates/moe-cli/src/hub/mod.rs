@@ -22,6 +22,8 @@ use settings::Settings;
 use version::Version;
 
 const CONFIG: &str = "config.json";
+/// The settings that a few quantised checkpoints have beside their config.
+const OPTIONAL_CONFIG: &str = "hf_quant_config.json";
 /// The characters of a file's name that a URL must escape.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
@@ -74,7 +76,11 @@ impl Repository {
         if let Some(path) = files.iter().find_map(|file| self.cache.find(file)) {
             return Ok(Some(path));
         }
-        if self.downloads == Downloads::Config && files != [CONFIG] {
+        let is_optional = files == [OPTIONAL_CONFIG];
+        if is_optional && (self.cache.is_absent(OPTIONAL_CONFIG) || self.settings.offline_by.is_some()) {
+            return Ok(None);
+        }
+        if self.downloads == Downloads::Config && files != [CONFIG] && !is_optional {
             return Err("its weights have not been downloaded".into());
         }
         if let Some(variable) = self.settings.offline_by {
@@ -94,6 +100,9 @@ impl Repository {
                 _ => format!("downloading {file} from {} failed: {error}", self.settings.endpoint),
             };
             return Err(message.into());
+        }
+        if is_optional {
+            self.cache.mark_absent(OPTIONAL_CONFIG);
         }
         Ok(None)
     }

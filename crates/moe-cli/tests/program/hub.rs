@@ -101,7 +101,24 @@ fn inspecting_downloads_no_weights() {
     let setup = Setup::usual();
     let report = succeeds(&mut setup.moekit(INSPECT));
     assert!(report.contains("about 18.0 KiB") && report.contains("have not been downloaded"), "{report}");
-    assert!(setup.requests().iter().all(|request| request.file() == "config.json"));
+    assert!(setup.requests().iter().all(|request| request.file().ends_with("config.json")));
+}
+
+#[test]
+fn modelopts_own_settings_are_fetched_too() {
+    let read = |name| (name, fs::read(fixture("quantized/modelopt-nvfp4").join(name)).unwrap());
+    let files = || Files::from(["config.json", "hf_quant_config.json", WEIGHTS].map(read));
+    let setup = Setup::new(files(), |_, reply| reply);
+    let report = succeeds(&mut setup.moekit(INSPECT));
+    assert!(report.contains("and nvfp4, by config.json alone"), "{report}");
+    assert!(succeeds(&mut setup.moekit(RUN)).contains("on nvfp4 weights"));
+
+    let failing = Setup::new(files(), |request, reply| match request.file() {
+        "hf_quant_config.json" => Reply::new(403, b""),
+        _ => reply,
+    });
+    assert!(succeeds(&mut failing.moekit(INSPECT)).contains("memory   unknown: its settings could not be"));
+    fails(&mut failing.moekit(RUN), 1, "403 for hf_quant_config.json");
 }
 
 #[test]
@@ -266,7 +283,7 @@ fn the_token_is_chosen_as_huggingface_hub_chooses_it() {
         succeeds(setup.moekit(INSPECT).envs(settings));
         let sent: Vec<_> =
             setup.requests().into_iter().map(|mut own| own.headers.remove("authorization")).collect();
-        assert_eq!(sent, vec![expected.map(String::from); 2]);
+        assert_eq!(sent, vec![expected.map(String::from); 3]);
     }
 }
 

@@ -34,6 +34,28 @@ fn a_gguf_file_runs_its_first_moe_layer_and_is_never_overwritten() {
 }
 
 #[test]
+fn experts_are_quantised_or_dequantised_on_request() {
+    let run = |flags: &str| {
+        let mut command = moekit(&format!("run --backend cpu --tokens 4 {flags}"));
+        command.arg(fixture("quantized/gptq"));
+        command
+    };
+    for (flags, words) in [
+        ("", "f32 on int4 weights"),
+        ("--quantize Q8_0", "f32 on q8_0 weights"),
+        ("--quantize mxfp4 --dtype bf16", "bf16 on mxfp4 weights"),
+        ("--dequantize", "top 2, f32\n"),
+    ] {
+        let report = succeeds(&mut run(flags));
+        assert!(report.contains(words), "{report}");
+    }
+    fails(&mut run("--quantize q4_k"), 2, "fp8, q8_0, int4, int4_g32, mxfp4");
+    fails(&mut run("--quantize fp8 --dequantize"), 2, "cannot be used with");
+    let report = succeeds(&mut moekit("run --backend cpu --tokens 1 --quantize q8_0"));
+    assert!(report.contains("on q8_0 weights") && report.contains("check    passed"), "{report}");
+}
+
+#[test]
 fn x_may_have_any_float_dtype_and_rank() {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("in"), folder.path().join("out"));
@@ -44,7 +66,7 @@ fn x_may_have_any_float_dtype_and_rank() {
         (Dtype::F16, &[3, 0, 16], None),
         (Dtype::F32, &[16, 2], Some("has shape [16, 2], expected [..., hidden = 16]")),
         (Dtype::F32, &[], Some("has shape []")),
-        (Dtype::I32, &[1, 16], Some("`x` is I32")),
+        (Dtype::I32, &[1, 16], Some("`x` is i32")),
     ];
     for (dtype, shape, refusal) in cases {
         let zeros = vec![0; shape.iter().product::<usize>() * dtype.bitsize() / 8];

@@ -15,6 +15,7 @@ pub(super) const FLOAT_TAG: &str = "__float__";
 /// The deepest real model has about a hundred.
 const MAX_LAYERS: usize = 1 << 16;
 
+#[derive(Clone)]
 pub(crate) struct Metadata {
     pub path: PathBuf,
     pub values: Map<String, Value>,
@@ -44,6 +45,12 @@ impl Metadata {
     /// For a key that transformers lets be `None`: none if it is absent or `null`.
     pub fn get_nullable<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         if self.is_null(key) { Ok(None) } else { self.get(key) }
+    }
+
+    /// The keys of the object `key`: none if it is absent or `null`.
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        let values = self.get_nullable::<&Map<_, _>>(key)?;
+        Ok(values.map(|values| Self { path: self.path.clone(), values: values.clone() }))
     }
 
     pub fn is_null(&self, key: &str) -> bool {
@@ -149,6 +156,14 @@ impl FromValue<'_> for Vec<usize> {
 
     fn from_value(value: &Value) -> Option<Self> {
         value.as_array()?.iter().map(usize::from_value).collect()
+    }
+}
+
+impl<'a> FromValue<'a> for Vec<&'a str> {
+    const EXPECTED: &'static str = "a list of strings";
+
+    fn from_value(value: &'a Value) -> Option<Self> {
+        value.as_array()?.iter().map(Value::as_str).collect()
     }
 }
 

@@ -54,16 +54,21 @@ impl BlockTensors {
 
     /// `name` is without the block's prefix, here and in [`take`](Self::take).
     pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(&format!("{}{name}", self.prefix))
+        self.tensors.contains_key(&self.whole_name(name))
     }
 
     pub fn take(&mut self, name: &str) -> Result<StoredTensor> {
-        let name = format!("{}{name}", self.prefix);
+        let name = self.whole_name(name);
         self.tensors.remove(&name).ok_or_else(|| missing_tensor(&self.listing, &name))
     }
 
-    pub fn first_left(&self) -> Option<&StoredTensor> {
-        self.tensors.values().next()
+    pub fn whole_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// Those that have not been taken.
+    pub fn left(&self) -> impl Iterator<Item = &StoredTensor> {
+        self.tensors.values()
     }
 }
 

@@ -79,11 +79,33 @@ const DEEPSEEK_SEPARATE: Naming = Naming {
 pub(crate) const DEEPSEEK: [Naming; 2] =
     [DEEPSEEK_SEPARATE, Naming { experts: FUSED.experts, ..DEEPSEEK_SEPARATE }];
 
-pub(crate) const GPT_OSS: Naming =
-    Naming { router: "router", is_transposed: true, is_interleaved: true, ..FUSED };
+const GPT_OSS_FUSED: Naming = Naming { router: "router", is_transposed: true, is_interleaved: true, ..FUSED };
+/// Quantisers that handle only linear modules make some for each expert, with gate and up together or apart.
+pub(crate) const GPT_OSS: [Naming; 3] = [
+    GPT_OSS_FUSED,
+    Naming {
+        experts: Projections { gate_up: &["experts.{e}.gate_up_proj.weight"], down: SEPARATE.experts.down },
+        biases: Projections {
+            gate_up: &["experts.{e}.gate_up_proj.bias"],
+            down: &["experts.{e}.down_proj.bias"],
+        },
+        is_transposed: false,
+        ..GPT_OSS_FUSED
+    },
+    Naming {
+        router: "router",
+        biases: Projections {
+            gate_up: &["experts.{e}.gate_proj.bias", "experts.{e}.up_proj.bias"],
+            down: &["experts.{e}.down_proj.bias"],
+        },
+        ..SEPARATE
+    },
+];
 
-pub(crate) const LLAMA4: Naming =
-    Naming { block: "layers.{n}.feed_forward.", router: "router", is_transposed: true, ..FUSED };
+/// Most quantised checkpoints have a tensor for each expert, which is not transposed.
+const LLAMA4_SEPARATE: Naming = Naming { block: "layers.{n}.feed_forward.", router: "router", ..SEPARATE };
+pub(crate) const LLAMA4: [Naming; 2] =
+    [Naming { experts: FUSED.experts, is_transposed: true, ..LLAMA4_SEPARATE }, LLAMA4_SEPARATE];
 
 pub(crate) const SWITCH: Naming = Naming {
     block: "encoder.block.{n}.layer.1.mlp.",

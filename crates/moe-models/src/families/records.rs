@@ -145,7 +145,7 @@ const GLM4: Family = Family {
 const GPT_OSS: Family = Family {
     model_type: "gpt_oss",
     gguf: Some(GgufFamily { architecture: "gpt-oss", renormalize: Fixed(true) }),
-    namings: &[naming::GPT_OSS],
+    namings: &naming::GPT_OSS,
     router: Router { renormalize: Fixed(true), has_bias: Fixed(true), ..SOFTMAX },
     // Its config has a `hidden_act`, which the model does not use.
     activation: ActivationRule::ClampedSwiGlu {
@@ -160,7 +160,7 @@ const LLAMA4: Family = Family {
     model_type: "llama4_text",
     aliases: &["llama4"],
     gguf: Some(GgufFamily { architecture: "llama4", renormalize: Fixed(false) }),
-    namings: &[naming::LLAMA4],
+    namings: &naming::LLAMA4,
     moe_layers: MoeLayers::ListedOrEvery { list: "moe_layers", step: Key("interleave_moe_layer_step", 1) },
     router: Router { score: Score::Sigmoid, ..SOFTMAX },
     shared_expert: Some(SharedExpert { width: SharedWidth::Experts(Fixed(1)), has_gate: false }),

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use moe_core::{Backend, DType, Layer, Result};
 
+use super::options::Conversion;
+use super::projection::{Loader, Orders, Projections};
 use super::stack::{Arrangement, Stack, common_dtype};
-use crate::container::{BlockTensors, Container};
+use crate::container::{BlockTensors, Container, StoredTensor};
 use crate::description::{Description, Summary};
 use crate::families::naming::Naming;
 use crate::quant;
@@ -18,7 +20,7 @@ pub struct Part {
     pub name: &'static str,
     /// As the layer has it.
     pub shape: Vec<usize>,
-    /// A dtype or a packing.
+    /// A dtype or a packing. Gate and up projections that differ give two, such as `q4_k + q5_k`.
     pub format: String,
     /// On disk. Loading in the same format takes about as much memory.
     pub bytes: usize,
@@ -95,10 +97,10 @@ impl<'a> Block<'a> {
         let (Naming { is_transposed, is_interleaved, .. }, operands) =
             (*naming, description.activation.operands());
         let dense = Arrangement::default();
-        let down = Arrangement { quantization: Some(&description.quantization), ..dense };
-        let gate_up = Arrangement { has_gate_and_up: operands == 2, ..down };
+        let matrix = Arrangement { quantization: Some(&description.quantization), ..dense };
+        let gate_up = Arrangement { has_gate_and_up: operands == 2, ..matrix };
 
-        add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], dense)?;
+        add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], matrix)?;
         if description.has_router_bias {
             add(Role::RouterBias, &[&format!("{}.bias", naming.router)], &[experts], dense)?;
         }
@@ -111,7 +113,7 @@ impl<'a> Block<'a> {
             Role::Down,
             naming.experts.down,
             &[experts, hidden, width],
-            Arrangement { is_transposed, ..down },
+            Arrangement { is_transposed, ..matrix },
         )?;
         if description.has_expert_biases {
             let arrangement = Arrangement { is_interleaved, ..dense };
@@ -125,10 +127,10 @@ impl<'a> Block<'a> {
                 &[1, width.saturating_mul(operands), hidden],
                 gate_up,
             )?;
-            add(Role::SharedDown, naming.shared.down, &[1, hidden, width], down)?;
+            add(Role::SharedDown, naming.shared.down, &[1, hidden, width], matrix)?;
         }
         if description.has_shared_gate {
-            add(Role::SharedGate, &[naming.shared_gate], &[1, hidden], dense)?;
+            add(Role::SharedGate, &[naming.shared_gate], &[1, hidden], matrix)?;
         }
         refuse_unused(&tensors, description)?;
         Ok(Self { description, slots })
@@ -149,48 +151,59 @@ impl<'a> Block<'a> {
         device: &B,
         dtype: Option<DType>,
         experts: Range<usize>,
+        conversion: Conversion,
     ) -> Result<Layer<B>> {
         let slot = |role| self.slots.iter().find(|slot| slot.role == role);
-        let held = |role: Role| if role.is_sharded() { experts.clone() } else { 0..1 };
-        let dense = |role: Role, dtype| {
+        let loader = |role: Role, dtype| Loader {
+            device,
+            dtype,
+            held: if role.is_sharded() { experts.clone() } else { 0..1 },
+        };
+        let dense = |role: Role, dtype, row_orders: Option<&Orders>| {
             let load = |Slot { shape, stack, .. }: &Slot| {
                 let first = if role.is_sharded() { experts.len() } else { shape[0] };
-                stack.load_dense(device, dtype, held(role))?.reshape(&[&[first], &shape[1..]].concat())
+                loader(role, dtype).dense(stack, row_orders)?.reshape(&[&[first], &shape[1..]].concat())
             };
             slot(role).map(load).transpose()
         };
         let stored_dtype = |role| slot(role)?.stack.dtype();
         // Kernels are fastest where all the experts' dense weights agree.
         let experts_dtype = dtype
-            .or_else(|| [Role::GateUp, Role::Down].into_iter().filter_map(stored_dtype).reduce(common_dtype));
-        let weights = |role| {
-            slot(role).map(|slot| slot.stack.load_weights(device, experts_dtype, held(role))).transpose()
+            .or_else(|| [Role::GateUp, Role::Down].into_iter().filter_map(stored_dtype).reduce(common_dtype))
+            .or(stored_dtype(Role::Router).filter(|_| conversion == Conversion::Dequantize));
+        let projections = |first, second| {
+            let load = |(gate_up, down): (&Slot, &Slot)| {
+                loader(first, experts_dtype).projections(&gate_up.stack, &down.stack, conversion)
+            };
+            slot(first).zip(slot(second)).map(load).transpose()
         };
 
         // A quantiser that left the router in f32 meant its choices to be exact.
-        let is_quantized = slot(Role::GateUp).is_some_and(|slot| slot.stack.format().is_some());
+        let is_quantized = slot(Role::GateUp).is_some_and(|slot| slot.stack.is_quantized())
+            || matches!(conversion, Conversion::Quantize(_));
         let router_dtype =
             dtype.filter(|_| !(is_quantized && stored_dtype(Role::Router) == Some(DType::F32)));
 
         let Description { activation, weighs_inputs, sequence_capacity, .. } = *self.description;
-        let (Some(router), Some(gate_up), Some(down)) =
-            (dense(Role::Router, router_dtype)?, weights(Role::GateUp)?, weights(Role::Down)?)
+        let (Some(router), Some(Projections { gate_up, down, row_orders })) =
+            (dense(Role::Router, router_dtype, None)?, projections(Role::GateUp, Role::Down)?)
         else {
-            unreachable!("every block has these three")
+            unreachable!("every block has these")
         };
         let mut layer =
             Layer::shard(router, self.description.summary.gate, gate_up, down, activation, experts.start)?;
-        if let Some(bias) = dense(Role::RouterBias, router_dtype)? {
+        if let Some(bias) = dense(Role::RouterBias, router_dtype, None)? {
             layer = layer.with_router_bias(bias)?;
         }
-        if let Some(bias) = dense(Role::SelectionBias, Some(DType::F32))? {
+        if let Some(bias) = dense(Role::SelectionBias, Some(DType::F32), None)? {
             layer = layer.with_selection_bias(bias)?;
         }
-        if let Some((gate_up, down)) = dense(Role::GateUpBias, dtype)?.zip(dense(Role::DownBias, dtype)?) {
+        let gate_up_bias = dense(Role::GateUpBias, dtype, row_orders.as_ref())?;
+        if let Some((gate_up, down)) = gate_up_bias.zip(dense(Role::DownBias, dtype, None)?) {
             layer = layer.with_biases(gate_up, down)?;
         }
-        if let Some((gate_up, down)) = weights(Role::SharedGateUp)?.zip(weights(Role::SharedDown)?) {
-            layer = layer.with_shared_expert(gate_up, down, dense(Role::SharedGate, dtype)?)?;
+        if let Some(Projections { gate_up, down, .. }) = projections(Role::SharedGateUp, Role::SharedDown)? {
+            layer = layer.with_shared_expert(gate_up, down, dense(Role::SharedGate, dtype, None)?)?;
         }
         layer = if weighs_inputs { layer.weighing_inputs() } else { layer };
         Ok(sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity))
@@ -199,7 +212,13 @@ impl<'a> Block<'a> {
 
 /// Leaving out a tensor of the block would give wrong results, and no sign of it.
 fn refuse_unused(tensors: &BlockTensors, description: &Description) -> Result<()> {
-    let Some(unused) = tensors.first_left() else { return Ok(()) };
+    // AutoGPTQ gives every module a bias, and other exporters give zero points to formats without any.
+    let is_placeholder = |tensor: &StoredTensor| {
+        description.quantization.method.is_some()
+            && [".bias", "_zero_point"].iter().any(|ending| tensor.name.ends_with(ending))
+            && tensor.map(0, 1).is_ok_and(|bytes| bytes.iter().all(|&byte| byte == 0))
+    };
+    let Some(unused) = tensors.left().find(|tensor| !is_placeholder(tensor)) else { return Ok(()) };
     let Summary { model_type, shared_width, .. } = description.summary;
     let key = description.shared_count_key.as_ref().filter(|_| shared_width.is_none());
     let hint = key.map(|key| format!(", whose `{key}` gives no shared expert")).unwrap_or_default();

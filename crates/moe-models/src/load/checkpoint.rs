@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use moe_core::{Backend, DType, Layer, Result};
 
 use super::block::{Block, Part};
+use super::options::LoadOptions;
 use crate::container::safetensors::{Folder, Source};
 use crate::container::{Container, gguf::Gguf};
 use crate::description::{Description, Summary};
 use crate::error::{file_error, invalid_argument};
+use crate::estimate::{Estimate, estimate};
 
 /// A checkpoint whose config has been read.
 ///
@@ -67,13 +69,14 @@ impl Checkpoint {
         self.container.files()
     }
 
-    /// About how many bytes the experts of all the MoE layers take, by the config alone.
+    /// The experts' memory by the config alone, or why that cannot be known.
     #[doc(hidden)]
-    pub fn estimated_bytes(&self) -> f64 {
-        self.description.estimated_bytes()
+    pub fn estimate(&self) -> Result<Estimate, String> {
+        estimate(&self.description, self.container.roots())
     }
 
-    /// The tensors of the MoE block of layer number `layer`. It makes the checks of [`load`](Self::load), from headers alone.
+    /// The tensors of the MoE block of layer number `layer`. It makes those checks of [`load`](Self::load) that
+    /// need no weights.
     pub fn parts(&self, layer: usize) -> Result<Vec<Part>> {
         Ok(self.block(layer)?.parts())
     }
@@ -81,7 +84,7 @@ impl Checkpoint {
     /// The MoE block of layer number `layer`. Quantised experts stay so, and so does an f32 router beside them.
     /// All else is in `dtype`, or as it is stored.
     pub fn load<B: Backend>(&self, device: &B, layer: usize, dtype: Option<DType>) -> Result<Layer<B>> {
-        self.load_shard(device, layer, dtype, 0..self.summary().experts)
+        self.load_with(device, layer, &LoadOptions::new().dtype(dtype))
     }
 
     /// [`load`](Self::load) as a [`Layer::shard`], which reads the bytes of no routed expert outside `experts`.
@@ -92,7 +95,13 @@ impl Checkpoint {
         dtype: Option<DType>,
         experts: Range<usize>,
     ) -> Result<Layer<B>> {
+        self.load_with(device, layer, &LoadOptions::new().dtype(dtype).experts(experts))
+    }
+
+    /// [`load`](Self::load) with more options, such as to quantise or dequantise the experts.
+    pub fn load_with<B: Backend>(&self, device: &B, layer: usize, options: &LoadOptions) -> Result<Layer<B>> {
         let all = self.summary().experts;
+        let (dtype, experts) = (options.dtype, options.experts.clone().unwrap_or(0..all));
         if experts.start > experts.end || experts.end > all {
             return Err(invalid_argument(format!(
                 "`experts` is {experts:?}, expected a range within 0..{all}"
@@ -102,7 +111,7 @@ impl Checkpoint {
             return Err(invalid_argument(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));
         }
         // Nothing is allocated until the files are known to hold what the config promises.
-        self.block(layer)?.load(device, dtype, experts)
+        self.block(layer)?.load(device, dtype, experts, options.conversion)
     }
 
     fn block(&self, layer: usize) -> Result<Block<'_>> {

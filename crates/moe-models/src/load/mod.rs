@@ -2,7 +2,12 @@
 
 mod block;
 mod checkpoint;
+mod options;
+mod planes;
+mod projection;
 mod stack;
 
 pub use block::Part;
 pub use checkpoint::Checkpoint;
+pub use options::LoadOptions;
+pub use planes::{quantization_targets, quantize_weights};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use moe_core::internal::Format;
-use moe_core::{Backend, DType, OwnedWeights, Result, Tensor, convert, convert_into};
+use moe_core::{Backend, DType, Result, Tensor, convert, convert_into};
 
 use crate::container::{BlockTensors, StoredTensor};
 use crate::quant::{self, Expected, Quantization, Storage};
@@ -22,21 +22,23 @@ pub(super) struct Arrangement<'a> {
 }
 
 /// A tensor on disk, which has some rows of one matrix or of all.
-struct Piece {
-    values: StoredTensor,
+#[derive(Clone)]
+pub(super) struct Piece {
+    pub values: StoredTensor,
     /// None if the values are dense.
-    storage: Option<Storage>,
-    matrices: Range<usize>,
-    first_row: usize,
+    pub storage: Option<Storage>,
+    pub matrices: Range<usize>,
+    pub first_row: usize,
 }
 
 /// One matrix of a piece.
-struct Matrix<'a> {
-    piece: &'a Piece,
+#[derive(Clone, Copy)]
+pub(super) struct Matrix<'a> {
+    pub piece: &'a Piece,
     /// Its place in the piece.
-    source: usize,
+    pub source: usize,
     /// Its place among the matrices that are loaded.
-    target: usize,
+    pub target: usize,
 }
 
 pub(super) struct Stack {
@@ -44,7 +46,7 @@ pub(super) struct Stack {
     rows_per_piece: usize,
     is_transposed: bool,
     is_interleaved: bool,
-    /// There is at least one, and all are dense or all have one format.
+    /// There is at least one. Those with the same rows are all dense, or all have one format.
     pieces: Vec<Piece>,
 }
 
@@ -73,8 +75,9 @@ impl Stack {
             let expected = Expected {
                 shape: [matrices, rows_per_piece, shape[2]],
                 is_transposed,
-                has_gate_and_up: has_gate_and_up && names.len() == 1,
+                has_gate_and_up: has_gate_and_up && names.len() == 1 && !is_interleaved,
             };
+            let start = pieces.len();
             for first in (0..shape[0]).step_by(matrices) {
                 let name = name.replace("{e}", &first.to_string());
                 let (values, storage) = match quantization {
@@ -87,7 +90,7 @@ impl Stack {
                     matrices: first..first + matrices,
                     first_row: index * rows_per_piece,
                 };
-                if let Some(other) = pieces.first().filter(|other| other.format() != piece.format()) {
+                if let Some(other) = pieces.get(start).filter(|other| other.format() != piece.format()) {
                     let like = format!("{} like `{}`", other.values.format(), other.values.name);
                     return Err(piece.values.wrong_type(&like));
                 }
@@ -97,38 +100,77 @@ impl Stack {
         Ok(Self { shape, rows_per_piece, is_transposed, is_interleaved, pieces })
     }
 
-    /// Its format, if it is quantised.
+    pub fn shape(&self) -> [usize; 3] {
+        self.shape
+    }
+
+    pub fn rows_per_piece(&self) -> usize {
+        self.rows_per_piece
+    }
+
+    pub fn is_interleaved(&self) -> bool {
+        self.is_interleaved
+    }
+
+    /// The name of its first tensor.
+    pub fn name(&self) -> &str {
+        &self.pieces[0].values.name
+    }
+
+    /// The format of each tensor, or none for a dense one.
+    pub fn formats(&self) -> impl Iterator<Item = Option<Format>> {
+        self.pieces.iter().map(Piece::format)
+    }
+
+    /// The format of its first rows, if they are quantised.
     pub fn format(&self) -> Option<Format> {
         self.pieces[0].format()
     }
 
-    /// A dtype that holds every piece, if it is dense.
-    pub fn dtype(&self) -> Option<DType> {
-        let dtypes = self.pieces.iter().filter_map(|piece| piece.values.float_dtype());
-        dtypes.reduce(common_dtype).filter(|_| self.format().is_none())
+    pub fn is_quantized(&self) -> bool {
+        self.formats().any(|format| format.is_some())
     }
 
+    /// A dtype that holds every dense piece, if there is any.
+    pub fn dtype(&self) -> Option<DType> {
+        let dense = self.pieces.iter().filter(|piece| piece.storage.is_none());
+        dense.filter_map(|piece| piece.values.float_dtype()).reduce(common_dtype)
+    }
+
+    /// Halves that differ give `q4_k + q5_k`.
     pub fn format_name(&self) -> String {
-        self.format().map_or_else(|| self.pieces[0].values.format(), |format| format.name().into())
+        let name = |piece: &Piece| {
+            piece.format().map_or_else(|| piece.values.format(), |format| format.name().into())
+        };
+        let mut names: Vec<_> =
+            self.pieces.iter().filter(|piece| piece.matrices.start == 0).map(name).collect();
+        names.dedup();
+        names.join(" + ")
+    }
+
+    /// The gate and the up projection, if they are in different tensors.
+    pub fn halves(&self) -> Option<[Self; 2]> {
+        let ([matrices, rows, columns], width) = (self.shape, self.rows_per_piece);
+        let half = |first_row| {
+            let own = self.pieces.iter().filter(|piece| piece.first_row == first_row);
+            let pieces = own.map(|piece| Piece { first_row: 0, ..piece.clone() }).collect();
+            Self { shape: [matrices, width, columns], pieces, ..*self }
+        };
+        (rows == 2 * width).then(|| [0, width].map(half))
+    }
+
+    /// Its tensor, if it is a single one of GGUF's blocks.
+    pub fn whole_blocks(&self) -> Option<&StoredTensor> {
+        let [Piece { values, storage: Some(Storage::GgufBlocks(..)), .. }] = self.pieces.as_slice() else {
+            return None;
+        };
+        Some(values)
     }
 
     pub fn stored_bytes(&self) -> usize {
         let bytes_of =
             |piece: &Piece| piece.values.bytes.len() + piece.storage.as_ref().map_or(0, Storage::extra_bytes);
         self.pieces.iter().map(bytes_of).sum()
-    }
-
-    /// The matrices `held`: in their own format if they are quantised, or else as [`load_dense`](Self::load_dense).
-    pub fn load_weights<B: Backend>(
-        &self,
-        device: &B,
-        dtype: Option<DType>,
-        held: Range<usize>,
-    ) -> Result<OwnedWeights<B>> {
-        match self.format() {
-            Some(format) => self.load_quantized(device, format, held),
-            None => Ok(self.load_dense(device, dtype, held)?.into()),
-        }
     }
 
     /// The matrices `held` of a dense stack, in `dtype` or else in its own. No other is touched.
@@ -164,47 +206,8 @@ impl Stack {
         Ok(stack)
     }
 
-    fn load_quantized<B: Backend>(
-        &self,
-        device: &B,
-        format: Format,
-        held: Range<usize>,
-    ) -> Result<OwnedWeights<B>> {
-        let (matrices, [_, rows, columns], row) = (held.len(), self.shape, format.row());
-        let storages = self.pieces.iter().filter_map(|piece| piece.storage.as_ref());
-        let rows_per_scale =
-            storages.map(Storage::rows_per_scale).min().filter(|_| !self.is_interleaved).unwrap_or(1);
-        let mut codes =
-            Tensor::empty(device, row.codes.0, &[matrices, rows, columns * row.codes.1 / row.block])?;
-        let scales_shape = [matrices, rows / rows_per_scale, columns.div_ceil(row.block) * row.scales.1];
-        let mut scales = Tensor::empty(device, row.scales.0, &scales_shape)?;
-        for Matrix { piece, source, target } in self.matrices(held) {
-            let storage = piece.storage.as_ref().expect("all pieces have the first one's format");
-            let planes = storage.read(&piece.values, source, piece.matrices.len(), rows_per_scale)?;
-            let first_row = target * rows + piece.first_row;
-            self.write_rows(&mut codes, first_row, planes.codes)?;
-            self.write_rows(&mut scales, first_row / rows_per_scale, planes.scales)?;
-        }
-        OwnedWeights::packed(format.packing(), codes, scales)
-    }
-
-    /// Writes the rows of one matrix to `plane`, with the gate's rows before the up rows.
-    fn write_rows<B: Backend>(
-        &self,
-        plane: &mut Tensor<B>,
-        first_row: usize,
-        mut bytes: Vec<u8>,
-    ) -> Result<()> {
-        let (device, row_bytes) = (plane.device().clone(), plane.shape()[2] * plane.dtype().size());
-        if self.is_interleaved {
-            let rows = [0, 1].into_iter().flat_map(|half| bytes.chunks(row_bytes).skip(half).step_by(2));
-            bytes = rows.collect::<Vec<_>>().concat();
-        }
-        device.write(plane.view_mut().into_memory(), first_row * row_bytes, &bytes)
-    }
-
     /// Each piece's matrices that are among `held`.
-    fn matrices(&self, held: Range<usize>) -> impl Iterator<Item = Matrix<'_>> {
+    pub fn matrices(&self, held: Range<usize>) -> impl Iterator<Item = Matrix<'_>> {
         self.pieces.iter().flat_map(move |piece| {
             let (own, first_held) = (&piece.matrices, held.start);
             let both = own.start.max(held.start)..own.end.min(held.end);
@@ -215,8 +218,6 @@ impl Stack {
 
 fn take_dense(block: &mut BlockTensors, name: &str, expected: Expected) -> Result<StoredTensor> {
     let values = block.take(name)?;
-    if !values.is_dense() {
-        return Err(values.wrong_type("f32, f16 or bf16"));
-    }
+    values.expect_dense()?;
     expected.check(&values).map(|()| values)
 }

@@ -1,11 +1,15 @@
 //! Quantised weights: finding their tensors, and rearranging them into the two planes of a [`Format`].
 //!
-//! No value changes. Each way of storing them has a file here and a variant of [`Storage`].
+//! The config gives each module a [`Scheme`], and each kind of scheme has a file here and a variant of [`Storage`].
+//! `round` quantises dense weights instead.
 
 mod config;
+mod fp4;
 mod fp8;
 mod gguf;
-mod mxfp4;
+mod integer;
+pub(crate) mod round;
+pub(crate) mod shuffle;
 
 use moe_core::internal::{Format, GgufOrder};
 use moe_core::{DType, Result};
@@ -18,32 +22,82 @@ pub(crate) use config::Quantization;
 pub(crate) struct Expected {
     /// `[matrices, outputs, inputs]`.
     pub shape: [usize; 3],
-    /// Whether matrices with one element for each weight are stored `[inputs, outputs]`.
+    /// Whether the family stores its matrices `[inputs, outputs]`.
     pub is_transposed: bool,
-    /// Whether the rows hold both the gate and the up projection.
+    /// Whether the gate's rows are followed by the up projection's.
     pub has_gate_and_up: bool,
 }
 
 impl Expected {
     /// Checks a tensor that has one element for each weight.
     pub fn check(self, tensor: &StoredTensor) -> Result<()> {
-        let [matrices, rows, columns] = self.shape;
-        let stored = if self.is_transposed { [matrices, columns, rows] } else { self.shape };
+        self.check_each(tensor, [self.shape[1], self.shape[2]])
+    }
+
+    /// Checks a tensor that has `[rows, columns]` elements for each matrix, and is transposed if the matrices are.
+    fn check_each(self, tensor: &StoredTensor, [rows, columns]: [usize; 2]) -> Result<()> {
+        let matrices = self.shape[0];
+        let stored = if self.is_transposed { [matrices, columns, rows] } else { [matrices, rows, columns] };
         tensor.expect_shape(&stored[usize::from(matrices == 1)..])
+    }
+
+    /// Checks that the rows of `codes` are whole blocks of `format`.
+    fn check_blocks(self, codes: &StoredTensor, format: Format) -> Result<()> {
+        let (length, columns) = (format.block(), self.shape[2]);
+        match columns.is_multiple_of(length) {
+            true => Ok(()),
+            false => {
+                Err(codes.wrong(&format!("has blocks of {length}, but the config implies rows of {columns}")))
+            }
+        }
+    }
+}
+
+/// How a config says that a module's weights are quantised.
+#[derive(Clone)]
+pub(crate) enum Scheme {
+    Fp8(fp8::Fp8Scheme),
+    Fp4(fp4::Fp4Layout),
+    Integer(integer::IntegerScheme),
+    /// One that we cannot read, and why.
+    Unknown(String),
+}
+
+impl Scheme {
+    /// The format in memory of rows of this length, or why there is none.
+    pub fn format(&self, columns: usize) -> Result<Format, &str> {
+        match self {
+            Self::Fp8(_) => Ok(Format::Fp8),
+            Self::Fp4(layout) => Ok(layout.format()),
+            Self::Integer(scheme) => Ok(scheme.format(columns)),
+            Self::Unknown(cause) => Err(cause),
+        }
     }
 }
 
 /// How a tensor of codes is stored, with the other tensors that it needs.
+#[derive(Clone)]
 pub(crate) enum Storage {
     GgufBlocks(Format, GgufOrder),
     Fp8(fp8::Scales),
-    Mxfp4 { scales: StoredTensor },
+    Fp4(fp4::Scales),
+    Integer(Box<integer::Groups>),
 }
 
 /// The bytes of one matrix, as [`moe_core::Packed`] takes them.
 pub(crate) struct Planes {
     pub codes: Vec<u8>,
     pub scales: Vec<u8>,
+}
+
+/// The names that the codes of the weights called `name` have, in one scheme or another.
+fn names_of_codes(name: &str) -> [String; 4] {
+    [format!("{name}_blocks"), format!("{name}_packed"), sibling(name, "qweight"), name.into()]
+}
+
+/// The name of the tensor `other` in the module of the weights called `name`.
+fn sibling(name: &str, other: &str) -> String {
+    format!("{}.{other}", name.strip_suffix(".weight").unwrap_or(name))
 }
 
 /// Takes the weights called `name` from `block`: their values, and how those are stored if they are quantised.
@@ -53,34 +107,57 @@ pub(crate) fn take_weights(
     expected: Expected,
     quantization: &Quantization,
 ) -> Result<(StoredTensor, Option<Storage>)> {
-    if block.contains(&mxfp4::codes_name(name)) {
-        return mxfp4::take(block, name, expected).map(|(codes, storage)| (codes, Some(storage)));
+    let [blocks_name, ..] = &names_of_codes(name);
+    let found = names_of_codes(name).into_iter().find(|name| block.contains(name));
+    let found = found.as_deref().unwrap_or(name);
+    let values = block.take(found)?;
+    if found == name && values.is_dense() {
+        return expected.check(&values).map(|()| (values, None));
     }
-    let values = block.take(name)?;
-    let storage = match values.encoding {
-        _ if values.is_dense() => expected.check(&values).map(|()| None)?,
-        Encoding::GgufBlocks(format, order) if expected.shape[2].is_multiple_of(format.block()) => {
-            expected.check(&values).map(|()| Some(Storage::GgufBlocks(format, order)))?
-        }
-        Encoding::Plain(DType::F8E4M3) => {
-            Some(Storage::Fp8(fp8::Scales::take(block, name, &values, expected, quantization.scale_block)?))
-        }
-        Encoding::Plain(_)
-        | Encoding::F64
-        | Encoding::E8M0
-        | Encoding::GgufBlocks(..)
-        | Encoding::Other(_) => {
-            return Err(
-                values.wrong_type(&format!("f32, f16, bf16, FP8 with scales, {}", gguf::format_names()))
-            );
+    if let Encoding::GgufBlocks(format, order) = values.encoding {
+        expected.check(&values).and_then(|()| expected.check_blocks(&values, format))?;
+        return Ok((values, Some(Storage::GgufBlocks(format, order))));
+    }
+
+    // These two have names of their own, and so need no settings.
+    let (gpt_oss, block_fp8) = (Scheme::Fp4(fp4::Fp4Layout::GptOss), Scheme::Fp8(fp8::Fp8Scheme::default()));
+    let has_block_scales =
+        values.encoding == Encoding::Plain(DType::F8E4M3) && block.contains(&format!("{name}_scale_inv"));
+    let scheme = match quantization.scheme(&block.whole_name(name)) {
+        _ if found == blocks_name => &gpt_oss,
+        Some(scheme) => scheme,
+        None if has_block_scales => &block_fp8,
+        None => {
+            let known = format!("one of GGUF's {}", gguf::format_names());
+            let described = "a format that `quantization_config` or hf_quant_config.json describes";
+            return Err(values.wrong_type(&format!("f32, f16, bf16, {described}, or {known}")));
         }
     };
-    Ok((values, storage))
+    let expect_name = |own: &str| match found == own {
+        true => Ok(()),
+        false => Err(values.wrong(&format!("does not fit the config, by which it would be `{own}`"))),
+    };
+    let storage = match scheme {
+        Scheme::Fp8(scheme) => {
+            expect_name(name)?;
+            Storage::Fp8(fp8::Scales::take(block, name, &values, expected, *scheme)?)
+        }
+        Scheme::Fp4(layout) => {
+            expect_name(&layout.name_of_codes(name))?;
+            Storage::Fp4(fp4::Scales::take(block, name, &values, expected, *layout)?)
+        }
+        Scheme::Integer(scheme) => {
+            expect_name(&scheme.layout.name_of_codes(name))?;
+            Storage::Integer(integer::Groups::take(block, name, &values, expected, *scheme)?.into())
+        }
+        Scheme::Unknown(cause) => return Err(values.unsupported(&format!("is quantised, and {cause}"))),
+    };
+    Ok((values, Some(storage)))
 }
 
 /// Whether `has_tensor` finds the weights called `name`, in any way of storing them.
 pub(crate) fn has_weights(name: &str, has_tensor: impl Fn(&str) -> Result<bool>) -> Result<bool> {
-    Ok(has_tensor(name)? || has_tensor(&mxfp4::codes_name(name))?)
+    names_of_codes(name).iter().try_fold(false, |found, name| Ok(found || has_tensor(name)?))
 }
 
 impl Storage {
@@ -88,7 +165,8 @@ impl Storage {
         match self {
             Self::GgufBlocks(format, _) => *format,
             Self::Fp8(_) => Format::Fp8,
-            Self::Mxfp4 { .. } => Format::Mxfp4,
+            Self::Fp4(scales) => scales.format(),
+            Self::Integer(groups) => groups.format(),
         }
     }
 
@@ -96,16 +174,20 @@ impl Storage {
     pub fn extra_bytes(&self) -> usize {
         match self {
             Self::GgufBlocks(..) => 0,
-            Self::Fp8(fp8::Scales { stored: scales, .. }) | Self::Mxfp4 { scales } => scales.bytes.len(),
+            Self::Fp8(scales) => scales.stored_bytes(),
+            Self::Fp4(scales) => scales.stored_bytes(),
+            Self::Integer(groups) => groups.stored_bytes(),
         }
     }
 
     /// How many rows may share one row of scales in memory.
     pub fn rows_per_scale(&self) -> usize {
-        match self {
-            Self::Fp8(scales) => scales.rows_per_scale(),
-            Self::GgufBlocks(..) | Self::Mxfp4 { .. } => 1,
-        }
+        if let Self::Fp8(scales) = self { scales.rows_per_scale() } else { 1 }
+    }
+
+    /// The input that each column of [`read`](Self::read)'s matrix multiplies, unless they are in order.
+    pub fn column_order(&self, index: usize) -> Result<Option<Vec<usize>>> {
+        if let Self::Integer(groups) = self { Ok(groups.sorted_columns(index)?.order) } else { Ok(None) }
     }
 
     /// Matrix number `index` of the `matrices` in `codes`, with a row of scales for each `rows_per_scale` rows.
@@ -116,15 +198,12 @@ impl Storage {
         matrices: usize,
         rows_per_scale: usize,
     ) -> Result<Planes> {
-        let bytes = codes.map(index, matrices)?;
-        Ok(match self {
-            Self::GgufBlocks(format, order) => gguf::split_blocks(*format, *order, &bytes),
-            Self::Fp8(scales) => {
-                Planes { codes: bytes.to_vec(), scales: scales.read(index, rows_per_scale)? }
-            }
-            Self::Mxfp4 { scales } => {
-                Planes { codes: bytes.to_vec(), scales: scales.map(index, matrices)?.to_vec() }
-            }
-        })
+        let codes = codes.map(index, matrices)?;
+        match self {
+            Self::GgufBlocks(format, order) => Ok(gguf::split_blocks(*format, *order, &codes)),
+            Self::Fp8(scales) => scales.read(&codes, index, rows_per_scale),
+            Self::Fp4(scales) => scales.read(&codes, index),
+            Self::Integer(groups) => groups.read(&codes, index),
+        }
     }
 }

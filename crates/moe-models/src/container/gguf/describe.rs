@@ -84,6 +84,7 @@ pub(super) fn describe(metadata: &Metadata, tensors: &BTreeMap<String, StoredTen
         shared_count_key,
         weighs_inputs: family.weighs_inputs,
         sequence_capacity: family.sequence_capacity.map(Setting::default),
+        declared_dtype: None,
         quantization: Quantization::default(),
     })
 }

@@ -118,9 +118,10 @@ fn encoding(number: usize) -> Encoding {
 fn byte_count(encoding: &Encoding, shape: &[usize]) -> Option<usize> {
     let (block, bytes) = match *encoding {
         Encoding::Plain(dtype) => (1, dtype.size()),
-        Encoding::F64 => (1, size_of::<f64>()),
+        Encoding::F64 | Encoding::I64 => (1, 8),
+        Encoding::I32 => (1, 4),
         Encoding::GgufBlocks(format, _) => (format.block(), format.code_bytes() + format.scale_bytes()),
-        Encoding::E8M0 => (1, 1),
+        Encoding::E8M0 | Encoding::I8 => (1, 1),
         Encoding::Other(_) => (1, 0),
     };
     let elements = shape.iter().try_fold(1usize, |count, &extent| count.checked_mul(extent))?;

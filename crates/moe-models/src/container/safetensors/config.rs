@@ -6,6 +6,7 @@ use std::path::Path;
 use moe_core::{Activation, Gate, Result};
 use serde_json::{Map, Value};
 
+use super::{CONFIG, MODELOPT_CONFIG, Source};
 use crate::container::json;
 use crate::container::metadata::{Limit, Metadata};
 use crate::description::{Description, Summary};
@@ -26,13 +27,13 @@ const PER_LAYER: &str = "per_layer_config";
 /// The keys that hold for the whole of a model with images, so that `null` in its `text_config` does not clear them.
 const WHOLE_MODEL: &[&str] = &["model_type", "dtype", "torch_dtype", "quantization_config"];
 
-pub(super) fn describe(path: &Path) -> Result<Description> {
-    let config = read(path)?;
+pub(super) fn describe(source: &Source) -> Result<Description> {
+    let config = read(&source.require(&[CONFIG])?)?;
     let family = find_family(&config)?;
     let experts = config.size(config.spelling(EXPERTS))?;
     let gate = gate(&config, &family.router, experts)?;
     let (layers, width) = (config.layer_count(config.spelling(LAYERS))?, config.size(family.width_key)?);
-    let quantization = Quantization::from_config(&config)?;
+    let quantization = quantization(&config, source)?;
     let dtype = config.values.get(config.spelling(DTYPE)).and_then(Value::as_str);
     let (shared_width, shared_count_key) = match family.shared_expert.as_ref().map(|shared| &shared.width) {
         None => (0, None),
@@ -51,7 +52,7 @@ pub(super) fn describe(path: &Path) -> Result<Description> {
             experts,
             shared_width: (shared_width > 0).then_some(shared_width),
             gate,
-            declared_format: quantization.method.map(|method| method.name).or(dtype).map(String::from),
+            declared_format: quantization.method.or(dtype).map(String::from),
         },
         namings: family.namings,
         activation: activation(&config, &family.activation)?,
@@ -62,8 +63,26 @@ pub(super) fn describe(path: &Path) -> Result<Description> {
         shared_count_key: shared_count_key.map(String::from),
         weighs_inputs: family.weighs_inputs,
         sequence_capacity: family.sequence_capacity.map(|capacity| config.setting(capacity)).transpose()?,
+        declared_dtype: dtype.map(String::from),
         quantization,
     })
+}
+
+fn quantization(config: &Metadata, source: &Source) -> Result<Quantization> {
+    // compressed-tensors had the second name at first.
+    if let Some(settings) = config.object(config.spelling(&["quantization_config", "compression_config"]))? {
+        return Quantization::from_config(&settings);
+    }
+    let path = match (source.fetch)(&[MODELOPT_CONFIG]) {
+        Ok(Some(path)) => path,
+        Ok(None) => return Ok(Quantization::default()),
+        // Most checkpoints have no such file, and must load from a cache while their hub is out of reach.
+        Err(error) => {
+            return Ok(Quantization::unknown(format!("its settings could not be fetched ({error})")));
+        }
+    };
+    let file = Metadata { values: json::read_object(&path)?, path };
+    Quantization::from_config(&file.object("quantization")?.unwrap_or(file))
 }
 
 /// The keys of the language model. A model with images nests them in `text_config`.

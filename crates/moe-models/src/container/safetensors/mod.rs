@@ -21,6 +21,8 @@ use index::Index;
 pub(crate) use source::Source;
 
 const CONFIG: &str = "config.json";
+/// Where modelopt may have the only settings of a quantised checkpoint.
+const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 /// Each holds a file descriptor, and a large model has hundreds of shards.
@@ -41,9 +43,9 @@ enum Listing {
 }
 
 impl Folder {
-    /// Reads the config alone.
+    /// Reads the settings alone.
     pub fn open(source: Source) -> Result<(Self, Description)> {
-        let description = config::describe(&source.require(&[CONFIG])?)?;
+        let description = config::describe(&source)?;
         Ok((Self { source, listing: OnceLock::new(), open_shards: Mutex::default() }, description))
     }
 
@@ -101,7 +103,7 @@ impl Container for Folder {
     }
 
     fn files(&self) -> Result<Vec<PathBuf>> {
-        let mut files = [CONFIG, SINGLE, INDEX].map(String::from).to_vec();
+        let mut files = [CONFIG, MODELOPT_CONFIG, SINGLE, INDEX].map(String::from).to_vec();
         if let Listing::Sharded(index) = self.listing()? {
             files.extend(index.shards());
         }
@@ -134,5 +136,13 @@ impl Container for Folder {
 
 /// Activations are never quantised here, so their scales are not needed.
 fn affects_result(name: &str) -> bool {
-    !name.ends_with("input_scale") && !name.ends_with("activation_scale")
+    const ENDINGS: [&str; 6] = [
+        "input_scale",
+        "input_scale_ub",
+        "input_global_scale",
+        "input_zero_point",
+        "output_scale",
+        "activation_scale",
+    ];
+    !ENDINGS.iter().any(|ending| name.ends_with(ending))
 }

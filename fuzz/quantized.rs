@@ -1,0 +1,15 @@
+//! Any bytes as the `config.json` of a quantised checkpoint, and after a zero byte as its safetensors file.
+
+#![no_main]
+
+use moekit_fuzz::{FOLDER, load_and_run, write};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let mut parts = bytes.splitn(2, |&byte| byte == 0);
+    let config = parts.next().unwrap();
+    write("config.json", config);
+    // It is read if the config has no `quantization_config`, and then gives its key `quantization`.
+    write("hf_quant_config.json", config);
+    write("model.safetensors", parts.next().unwrap_or_default());
+    load_and_run(FOLDER.path());
+});
