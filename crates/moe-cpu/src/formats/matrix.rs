@@ -114,8 +114,8 @@ impl<'a> QuantizedMatrix<'a> {
             codes: self.codes.address(row, 0, 0).wrapping_add(self.starts[0]),
             scales: scales.wrapping_add(self.starts[1]),
             strides: self.strides,
-            // SAFETY: in such a format, the core checks that each row of scales starts with the factor.
             row_factor: if self.has_row_factor {
+                // SAFETY: in such a format, the core checks that each row of scales starts with the factor.
                 unsafe { scales.cast::<f32>().read_unaligned() }
             } else {
                 1.0

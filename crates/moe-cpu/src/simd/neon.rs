@@ -176,11 +176,14 @@ impl<const BF16: bool> Simd for Neon<BF16> {
 
     #[inline(always)]
     fn look_up_nibbles(self, bytes: &[u8; 16], table: &[u8; 16]) -> [i8; 32] {
-        // SAFETY: `self` proves the features, and each array fills a register.
+        // SAFETY: `self` proves the features, and each load and store has its 16 bytes.
         unsafe {
             let (bytes, table) = (vld1q_u8(bytes.as_ptr()), vld1q_u8(table.as_ptr()));
             let (low, high) = (vandq_u8(bytes, vdupq_n_u8(15)), vshrq_n_u8::<4>(bytes));
-            bytemuck::cast([vqtbl1q_u8(table, low), vqtbl1q_u8(table, high)])
+            let mut values = [0i8; 32];
+            vst1q_u8(values.as_mut_ptr().cast(), vqtbl1q_u8(table, low));
+            vst1q_u8(values[16..].as_mut_ptr().cast(), vqtbl1q_u8(table, high));
+            values
         }
     }
 
