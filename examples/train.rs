@@ -151,9 +151,11 @@ impl Adam {
     fn step(&mut self, gradient: &[f32]) -> &[f32] {
         self.steps += 1;
         let [mean_correction, square_correction] = [0.9f32, 0.99].map(|decay| 1.0 - decay.powi(self.steps));
-        for ((value, [mean, square]), slope) in self.values.iter_mut().zip(&mut self.moments).zip(gradient) {
-            *mean += 0.1 * (slope - *mean);
-            *square += 0.01 * (slope * slope - *square);
+        for ((value, [mean, square]), derivative) in
+            self.values.iter_mut().zip(&mut self.moments).zip(gradient)
+        {
+            *mean += 0.1 * (derivative - *mean);
+            *square += 0.01 * (derivative * derivative - *square);
             *value -=
                 LEARNING_RATE * (*mean / mean_correction) / ((*square / square_correction).sqrt() + 1e-8);
         }

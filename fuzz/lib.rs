@@ -20,7 +20,7 @@ pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
 pub fn load_and_run(path: &Path) {
     let cpu = Cpu::new();
     let loaded = Checkpoint::open(path).and_then(|checkpoint| {
-        let _ = checkpoint.estimate();
+        let _ = moekit::models::internal::estimate_memory(&checkpoint);
         let first = checkpoint.summary().moe_layers.first().copied().unwrap_or(0);
         checkpoint.load(&cpu, first, None)
     });

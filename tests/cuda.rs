@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use cudarc::driver::sys;
-use moe_conformance::bench::{LayerShape, random_tensor};
+use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F32};
 use moekit::contract::{Device, Memory};
 use moekit::{

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use moe_conformance::bench::{LayerShape, random_tensor};
+use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::{Cpu, DType, Tensor};
 
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::thread;
 
-use moe_conformance::bench::{LayerShape, random_tensor};
+use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F16, F32};
 use moekit::{Backend, Cpu, Layer, Tensor};
 

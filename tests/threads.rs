@@ -1,6 +1,6 @@
 //! The CPU back end runs on the caller's pool, with the same bits for any number of threads.
 
-use moe_conformance::bench::{LayerShape, random_tensor};
+use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::contract::Device;
 use moekit::sparse::AttentionBuilder;
 use moekit::{Cpu, DType, RouterLosses};

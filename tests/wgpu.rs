@@ -1,6 +1,6 @@
 //! What only the wgpu back end can get wrong.
 
-use moe_conformance::bench::{LayerShape, random_tensor};
+use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F16, F32, I32, U8};
 use moekit::contract::{Device, Measure};
 use moekit::{

@@ -191,7 +191,7 @@ fn no_mutation_panics_and_what_loads_runs() {
                 mutate_tensor(entry, &mut Xoshiro256PlusPlus::seed_from_u64(!seed))
             });
         }
-        let _ = Checkpoint::open(folder.path()).map(|checkpoint| checkpoint.estimate());
+        let _ = Checkpoint::open(folder.path()).map(|checkpoint| estimate_memory(&checkpoint));
         let loaded = first_layer(&device, folder.path(), None);
         if let Ok(layer) = &loaded {
             let x = moekit::Tensor::zeros(&device, DType::F32, &[2, layer.experts().hidden()]).unwrap();

@@ -128,7 +128,7 @@ fn the_config_alone_gives_the_memory() {
         let sets = [Some(layer.experts()), layer.shared_expert()].into_iter().flatten();
         let views = sets.flat_map(|set| [set.gate_up(), set.down()]).flat_map(stored_views);
         let bytes: usize = views.map(|view| view.memory().len()).sum();
-        let estimate = Checkpoint::open(folder.path()).unwrap().estimate().unwrap().bytes;
+        let estimate = estimate_memory(&Checkpoint::open(folder.path()).unwrap()).unwrap().bytes;
         // It leaves out column orders and NVFP4's factors, which count for something in matrices this small.
         assert!((0.92..=1.0).contains(&(estimate / bytes as f64)), "{name}: {estimate} for {bytes}");
     }

@@ -13,7 +13,8 @@ mod unusual;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use moekit::models::{Checkpoint, TensorFile};
+use moekit::models::Checkpoint;
+use moekit::models::internal::{TensorFile, estimate_memory};
 use moekit::{Backend, Cpu, DType};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use moe_conformance::bench::random_tensor;
-use moekit::models::TensorFile;
+use moe_conformance::internal::random_tensor;
+use moekit::models::internal::TensorFile;
 use moekit::{Backend, Cpu, DType, Tensor, f16};
 
 use crate::Result;

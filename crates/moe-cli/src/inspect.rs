@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use moekit::contract::GateRule;
-use moekit::models::{Checkpoint, Estimate, Part, Summary, printable};
+use moekit::models::internal::{Estimate, estimate_memory, moe_layers_in_words, printable};
+use moekit::models::{Checkpoint, Part, Summary};
 
 use crate::hub::Downloads;
 use crate::model::Model;
@@ -20,7 +21,7 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
         out,
         "layers   {layers}, of which {} are MoE: {}",
         moe_layers.len(),
-        summary.moe_layers_in_words()
+        moe_layers_in_words(summary)
     )?;
     let shared =
         shared_width.map(|width| format!(", and a shared expert of width {width}")).unwrap_or_default();
@@ -62,7 +63,7 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     for (parts, layers) in kinds {
         let mut own = summary.clone();
         own.moe_layers = layers;
-        writeln!(out, "\nlayers {}: {} each", own.moe_layers_in_words(), report::bytes(bytes_of(&parts)))?;
+        writeln!(out, "\nlayers {}: {} each", moe_layers_in_words(&own), report::bytes(bytes_of(&parts)))?;
         let longest = parts.iter().map(|part| part.format.len()).fold(6, usize::max);
         for Part { name, shape, format, bytes, .. } in parts {
             writeln!(
@@ -90,7 +91,7 @@ fn rule_in_words(rule: GateRule) -> String {
 
 /// For a model on the hub, whose weights are not worth downloading for their headers.
 fn estimate(checkpoint: &Checkpoint, reason: &moekit::Error, out: &mut impl Write) -> Result {
-    match checkpoint.estimate() {
+    match estimate_memory(checkpoint) {
         Ok(Estimate { bytes, formats }) => writeln!(
             out,
             "memory   about {} for all the MoE blocks, in {}, by config.json alone",

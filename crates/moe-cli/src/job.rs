@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::path::Path;
 
-use moe_conformance::bench::LayerShape;
-use moekit::models::{LoadOptions, quantize_weights};
+use moe_conformance::internal::LayerShape;
+use moekit::models::LoadOptions;
+use moekit::models::internal::quantize_weights;
 use moekit::{Backend, DType, Layer, Packing, Weights, convert};
 
 use crate::Result;

@@ -21,7 +21,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use moekit::models::printable;
+use moekit::models::internal::printable;
 
 use options::{Command, Options};
 

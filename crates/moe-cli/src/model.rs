@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use moekit::models::{Checkpoint, TensorFile, printable};
+use moekit::models::Checkpoint;
+use moekit::models::internal::{TensorFile, model_files, printable};
 
 use crate::Result;
 use crate::hub::{self, Downloads, Repository};
@@ -45,7 +46,7 @@ impl Model {
             let cache = resolve(cache);
             return Ok(target.starts_with(&cache) || resolve(folder_of(path)).starts_with(&cache));
         }
-        if self.checkpoint.files()?.iter().any(|file| resolve(file) == target) {
+        if model_files(&self.checkpoint)?.iter().any(|file| resolve(file) == target) {
             return Ok(true);
         }
         // A model has more files than the loader reads: a tokenizer, or the same weights in another format.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use moekit::internal::Format;
-use moekit::models::quantization_targets;
+use moekit::models::internal::quantization_targets;
 use moekit::{DType, Packing};
 
 /// Runs and times Mixture-of-Experts layers.

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::time::Duration;
 
-use moe_conformance::bench::{LayerShape, median_time, verify_layer};
+use moe_conformance::bench::median_time;
+use moe_conformance::internal::{LayerShape, verify_layer};
 use moekit::contract::Measure;
 use moekit::internal::format_name;
 use moekit::{Backend, DType, Gradients, Layer, Tensor, Weights};

@@ -23,3 +23,13 @@ mod suite;
 
 #[cfg(feature = "suite")]
 pub use suite::{Suite, run};
+
+/// What moekit's own program and tests use. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bench::data::random_tensor;
+    pub use crate::bench::layer::LayerShape;
+    pub use crate::bench::verify::verify_layer;
+    #[cfg(feature = "suite")]
+    pub use crate::suite::failures;
+}

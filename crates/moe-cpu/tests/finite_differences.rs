@@ -21,8 +21,8 @@ fn assert_gradient<D: Dimension>(
 ) {
     const STEP: f64 = 1e-6;
     assert_eq!(gradient.shape(), at.shape());
-    assert!(gradient.iter().any(|slope| slope.abs() > 1e-3), "a gradient of zeros shows nothing");
-    for (index, &slope) in gradient.iter().enumerate() {
+    assert!(gradient.iter().any(|derivative| derivative.abs() > 1e-3), "a gradient of zeros shows nothing");
+    for (index, &derivative) in gradient.iter().enumerate() {
         let [above, below] = [STEP, -STEP].map(|step| {
             let mut moved = at.clone();
             *moved.iter_mut().nth(index).unwrap() += step;
@@ -30,8 +30,8 @@ fn assert_gradient<D: Dimension>(
         });
         let measured = (above - below) / (2.0 * STEP);
         assert!(
-            (slope - measured).abs() < 1e-7 * (1.0 + slope.abs()),
-            "element {index}: {slope}, measured {measured}"
+            (derivative - measured).abs() < 1e-7 * (1.0 + derivative.abs()),
+            "element {index}: {derivative}, measured {measured}"
         );
     }
 }
@@ -86,9 +86,9 @@ fn each_router() {
         {
             let choose =
                 |logits: &Array2<f64>| reference::top_k(logits.view(), gate, Some(bias.view())).unwrap();
-            let of_logits =
+            let grad_logits =
                 reference::top_k_backward(gradient.view(), logits.view(), choose(&logits).0.view(), gate);
-            assert_gradient(&of_logits.unwrap(), &logits, |logits| (choose(logits).1 * &gradient).sum());
+            assert_gradient(&grad_logits.unwrap(), &logits, |logits| (choose(logits).1 * &gradient).sum());
         }
     }
 }

@@ -30,12 +30,16 @@ use std::sync::Arc;
 
 use moe_core::Result;
 
-#[doc(hidden)]
-pub use jit::nvrtc::installed_libraries;
 use runtime::context::{self, Context};
 pub use runtime::graph::CudaGraph;
 pub use runtime::memory::{CudaBuffer, CudaMemory};
 use runtime::stream::Stream;
+
+/// What moekit's own crates use. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::jit::nvrtc::installed_libraries;
+}
 
 /// One GPU and one stream on it. Clones share both, and may be used from any thread.
 ///

@@ -29,17 +29,14 @@ pub struct Summary {
     pub declared_format: Option<String>,
 }
 
-impl Summary {
-    /// For messages: such as `3 to 60`, or `1, 3, 5`.
-    #[doc(hidden)]
-    pub fn moe_layers_in_words(&self) -> String {
-        let words = |range: &[usize]| match range {
-            [first, .., last] => format!("{first} to {last}"),
-            _ => range[0].to_string(),
-        };
-        let ranges: Vec<_> = self.moe_layers.chunk_by(|layer, next| layer + 1 == *next).map(words).collect();
-        if ranges.is_empty() { "none".into() } else { ranges.join(", ") }
-    }
+/// For messages: such as `3 to 60`, or `1, 3, 5`.
+pub fn moe_layers_in_words(summary: &Summary) -> String {
+    let words = |range: &[usize]| match range {
+        [first, .., last] => format!("{first} to {last}"),
+        _ => range[0].to_string(),
+    };
+    let ranges: Vec<_> = summary.moe_layers.chunk_by(|layer, next| layer + 1 == *next).map(words).collect();
+    if ranges.is_empty() { "none".into() } else { ranges.join(", ") }
 }
 
 /// All that the loader knows of a block before it looks at the tensors.

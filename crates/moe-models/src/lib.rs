@@ -20,14 +20,16 @@ use moe_core::{Backend, Layer, Result};
 
 pub use description::Summary;
 pub use load::{Checkpoint, LoadOptions, Part};
-// For the program's input files, its built-in layer and its reports.
+
+/// What moekit's own program uses, for its input files, its built-in layer and its reports. It may change in any release.
 #[doc(hidden)]
-pub use {
-    container::safetensors::TensorFile,
-    error::printable,
-    estimate::Estimate,
-    load::{quantization_targets, quantize_weights},
-};
+pub mod internal {
+    pub use crate::container::safetensors::TensorFile;
+    pub use crate::description::moe_layers_in_words;
+    pub use crate::error::printable;
+    pub use crate::estimate::Estimate;
+    pub use crate::load::{estimate_memory, model_files, quantization_targets, quantize_weights};
+}
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.
 pub fn load<B: Backend>(device: &B, path: impl AsRef<Path>, layer: usize) -> Result<Layer<B>> {

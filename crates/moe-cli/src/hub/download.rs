@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use moekit::models::printable;
+use moekit::models::internal::printable;
 
 use super::client::{Client, header};
 use super::version::Version;

@@ -11,7 +11,7 @@ mod run;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use moekit::models::TensorFile;
+use moekit::models::internal::TensorFile;
 use moekit::{Cpu, DType};
 
 /// The fixtures of this checkout, or those beside a bundled test.

@@ -2,13 +2,13 @@
 //!
 //! A workload draws seeded random data and checks its result once before it is timed.
 
-mod data;
-mod layer;
+pub(crate) mod data;
+pub(crate) mod layer;
 mod matmul;
 mod permute;
 mod recorded;
 mod sparse;
-mod verify;
+pub(crate) mod verify;
 mod workloads;
 
 use std::collections::HashMap;
@@ -19,9 +19,7 @@ use moe_core::{Backend, DType, Error, ErrorKind, Result, Tensor, convert_into};
 
 pub use workloads::{Workload, workloads};
 
-// For moekit's own program and tests.
-#[doc(hidden)]
-pub use {data::random_tensor, layer::LayerShape, verify::verify_layer};
+use {data::random_tensor, layer::LayerShape, verify::verify_layer};
 
 const WARM_UP_RUNS: usize = 3;
 const RUNS: std::ops::RangeInclusive<usize> = 5..=25;

@@ -177,15 +177,14 @@ impl Suite {
         };
         self.push(C::OP, "random", Box::new(random));
     }
+}
 
-    /// Runs the tests whose names contain `filter`, as the result is read, and gives the name and message of each
-    /// that fails. It lets a test of the suite itself stop at the first.
-    #[doc(hidden)]
-    pub fn failures(self, filter: &str) -> impl Iterator<Item = (String, String)> {
-        let selected =
-            self.tests.into_iter().filter(move |test| test.ignored.is_none() && test.name.contains(filter));
-        selected.filter_map(|test| (test.run)(0).err().map(|error| (test.name, error.to_string())))
-    }
+/// Runs the tests whose names contain `filter`, as the result is read, and gives the name and message of each
+/// that fails. It lets a test of the suite itself stop at the first.
+pub fn failures(suite: Suite, filter: &str) -> impl Iterator<Item = (String, String)> {
+    let selected =
+        suite.tests.into_iter().filter(move |test| test.ignored.is_none() && test.name.contains(filter));
+    selected.filter_map(|test| (test.run)(0).err().map(|error| (test.name, error.to_string())))
 }
 
 fn is_large(name: &str) -> bool {

@@ -6,6 +6,7 @@ mod simple;
 
 use faulty::{Fault, Faulty};
 use moe_conformance::Suite;
+use moe_conformance::internal::failures;
 use moe_core::DType::{self, BF16, F8E4M3, F8E5M2, F16, F32, I16, I32, I64};
 use moe_core::internal::Format;
 
@@ -18,9 +19,9 @@ fn expect_caught<F: AsRef<str>>(trials: impl IntoIterator<Item = (Fault, F, &'st
     let is_missed = |(fault, filter, words): &(Fault, F, &str)| {
         // The random cases are small, so they come before the rest of a family.
         let filters = [format!("{}random", filter.as_ref()), filter.as_ref().into()];
-        let mut failures =
-            filters.iter().flat_map(|filter| Suite::new("faulty", Ok(Faulty(*fault))).failures(filter));
-        !failures.any(|(_, message)| message.contains(words))
+        let mut failed =
+            filters.iter().flat_map(|filter| failures(Suite::new("faulty", Ok(Faulty(*fault))), filter));
+        !failed.any(|(_, message)| message.contains(words))
     };
     let missed = trials.into_iter().filter(is_missed);
     let missed = Vec::from_iter(
@@ -32,7 +33,7 @@ fn expect_caught<F: AsRef<str>>(trials: impl IntoIterator<Item = (Fault, F, &'st
 #[test]
 fn no_fault_gives_no_failure() {
     for filter in ["::experts::random", "::layer::random"] {
-        assert_eq!(Suite::without_sparse("right", Ok(Faulty(Fault::None))).failures(filter).next(), None);
+        assert_eq!(failures(Suite::without_sparse("right", Ok(Faulty(Fault::None))), filter).next(), None);
     }
 }
 
@@ -116,7 +117,7 @@ fn a_tenth_less_is_caught_in_each_format() {
 fn a_tenth_less_is_caught_after_long_sums() {
     for name in ["q4_k", "q6_k", "mxfp4_with_biases", "long_reductions"] {
         let suite = Suite::without_sparse("shrunk", Ok(Faulty(Fault::ShrunkExperts)));
-        let (test, message) = suite.failures(&format!("::experts::{name}")).next().expect(name);
+        let (test, message) = failures(suite, &format!("::experts::{name}")).next().expect(name);
         assert!(test.ends_with(name) && message.contains("`out`"), "{test}: {message}");
     }
 }

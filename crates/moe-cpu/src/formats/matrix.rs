@@ -110,16 +110,16 @@ impl<'a> QuantizedMatrix<'a> {
     #[inline(always)]
     pub fn blocks(&self, row: usize) -> Blocks {
         let scales = self.scales.address(row >> self.rows_per_scale_log2, 0, 0);
+        let mut row_factor = 1.0;
+        if self.has_row_factor {
+            // SAFETY: in such a format, the core checks that each row of scales starts with the factor.
+            row_factor = unsafe { scales.cast::<f32>().read_unaligned() };
+        }
         Blocks {
             codes: self.codes.address(row, 0, 0).wrapping_add(self.starts[0]),
             scales: scales.wrapping_add(self.starts[1]),
             strides: self.strides,
-            row_factor: if self.has_row_factor {
-                // SAFETY: in such a format, the core checks that each row of scales starts with the factor.
-                unsafe { scales.cast::<f32>().read_unaligned() }
-            } else {
-                1.0
-            },
+            row_factor,
         }
     }
 

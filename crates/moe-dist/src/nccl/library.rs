@@ -79,7 +79,8 @@ impl Library {
                 }
             },
             None => {
-                let mut paths = [NAME.into()].into_iter().chain(moe_cuda::installed_libraries(NAME));
+                let mut paths =
+                    [NAME.into()].into_iter().chain(moe_cuda::internal::installed_libraries(NAME));
                 match paths.find_map(|path| Self::open(&path).ok()) {
                     Some(library) => return Ok(library),
                     None => "NCCL 2.13 or later was not found".into(),

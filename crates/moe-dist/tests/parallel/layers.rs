@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use moe_conformance::bench::random_tensor;
+use moe_conformance::internal::random_tensor;
 use moe_core::{Activation, Backend, DType, Gate, Layer, Tensor, View, convert};
 use moe_models::Checkpoint;
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use moe_core::{Backend, DType, Tensor, Weights};
 use moe_dist::{Collectives, ParallelLayer, Ranks};
-use moe_models::TensorFile;
+use moe_models::internal::TensorFile;
 
 use crate::compare::Pair;
 use crate::layers::{Case, checkpoint, fixture};

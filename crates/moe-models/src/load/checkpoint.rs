@@ -63,18 +63,6 @@ impl Checkpoint {
         &self.description.summary
     }
 
-    /// The paths that loading may read, or that would take the place of one if they were created.
-    #[doc(hidden)]
-    pub fn files(&self) -> Result<Vec<PathBuf>> {
-        self.container.files()
-    }
-
-    /// The experts' memory by the config alone, or why that cannot be known.
-    #[doc(hidden)]
-    pub fn estimate(&self) -> Result<Estimate, String> {
-        estimate(&self.description, self.container.roots())
-    }
-
     /// The tensors of the MoE block of layer number `layer`. It makes those checks of [`load`](Self::load) that
     /// need no weights.
     pub fn parts(&self, layer: usize) -> Result<Vec<Part>> {
@@ -121,9 +109,19 @@ impl Checkpoint {
             let cause = if layer < summary.layers { "which is dense" } else { "which is past the last" };
             return Err(invalid_argument(format!(
                 "`layer` is {layer}, {cause}; the MoE layers of {name} are {}",
-                summary.moe_layers_in_words()
+                crate::description::moe_layers_in_words(summary)
             )));
         }
         Block::find(&self.description, &*self.container, layer)
     }
+}
+
+/// The paths that loading may read, or that would take the place of one if they were created.
+pub fn model_files(checkpoint: &Checkpoint) -> Result<Vec<PathBuf>> {
+    checkpoint.container.files()
+}
+
+/// The experts' memory by the config alone, or why that cannot be known.
+pub fn estimate_memory(checkpoint: &Checkpoint) -> Result<Estimate, String> {
+    estimate(&checkpoint.description, checkpoint.container.roots())
 }

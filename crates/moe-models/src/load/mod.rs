@@ -8,6 +8,6 @@ mod projection;
 mod stack;
 
 pub use block::Part;
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, estimate_memory, model_files};
 pub use options::LoadOptions;
 pub use planes::{quantization_targets, quantize_weights};
