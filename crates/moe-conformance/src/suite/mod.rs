@@ -119,6 +119,7 @@ impl Suite {
         self.add_case(device, cases::Experts::check);
         self.add_case(device, cases::Composite::check);
         self.add_case(device, cases::Dequantize::check);
+        self.add_case(device, cases::Router::check);
         self.add_case(device, cases::Layer::check);
         for (name, case) in cases::Replicate::megablocks_grid() {
             self.add(device, "megablocks", &name, move |device| case.check(device));

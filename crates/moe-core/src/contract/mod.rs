@@ -36,8 +36,8 @@ pub use permute::{
     CombineBackwardRequest, ConvertRequest, PairDotRequest, PermuteOps, PermuteRequest, ScalesRequest,
 };
 pub use routing::{
-    Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RoutingOps,
-    Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
+    Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule,
+    RouterRequest, RoutingOps, Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
 };
 
 /// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.

@@ -1,6 +1,6 @@
 //! The routing contract: choosing experts, and sorting pairs by them.
 
-use super::Device;
+use super::{Device, MatmulOps, MatmulRequest};
 use crate::{GroupScore, Result, View, ViewMut};
 
 /// The router and the planner.
@@ -20,6 +20,19 @@ pub trait RoutingOps: Device {
     /// [`top_k`](Self::top_k), and the plan of its choices. Override it to do both at once for few tokens.
     fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {
         top_k.then_plan(self, out, rule)
+    }
+
+    /// The router's matmul, and then [`route`](Self::route). Override it to do all three steps at once for few tokens.
+    fn route_tokens(
+        &self,
+        router: RouterRequest<'_, Self>,
+        out: PlanOutputs<'_, Self>,
+        rule: PlanRule,
+    ) -> Result<()>
+    where
+        Self: MatmulOps,
+    {
+        router.in_steps(self, out, rule)
     }
 
     /// See [`Layer::with_sequence_capacity`](crate::Layer::with_sequence_capacity).
@@ -98,6 +111,60 @@ impl<B: Device> TopKRequest<'_, B> {
         let (ids, weights) = (experts.view_mut(), weights.view_mut());
         device.top_k(TopKRequest { experts: ids, weights, logits, bias, rule: gate })?;
         device.plan(PlanRequest { out, choices: Choices::Ids(experts.view()), top_k: gate.top_k, rule })
+    }
+}
+
+/// The arguments of [`RoutingOps::route_tokens`]. All inputs are f32, f16 or bf16, unless they say otherwise.
+#[non_exhaustive]
+pub struct RouterRequest<'a, B: Device> {
+    /// Output: f32 `[T, E]`.
+    pub logits: ViewMut<'a, B>,
+    /// Output: i32 `[T, K]`.
+    pub experts: ViewMut<'a, B>,
+    /// Output: f32 `[T, K]`.
+    pub weights: ViewMut<'a, B>,
+    /// `[T, H]`.
+    pub x: View<'a, B>,
+    /// `[E, H]`.
+    pub router: View<'a, B>,
+    /// `[E]`, added to the logits.
+    pub router_bias: Option<View<'a, B>>,
+    /// f32 `[E]`, added to the scores for the choice alone.
+    pub selection_bias: Option<View<'a, B>>,
+    /// How to choose and weigh.
+    pub rule: GateRule,
+}
+
+impl<B: Device> RouterRequest<'_, B> {
+    /// The first step, which writes the logits.
+    pub(crate) fn product(&mut self) -> Result<MatmulRequest<'_, B>> {
+        let bias = self.router_bias.map(|bias| bias.broadcast(&[1, bias.shape()[0]])).transpose()?;
+        Ok(MatmulRequest { bias, ..MatmulRequest::linear(self.logits.view_mut(), self.x, self.router)? })
+    }
+
+    /// The second step, which reads them.
+    pub fn top_k(&mut self) -> TopKRequest<'_, B> {
+        TopKRequest {
+            experts: self.experts.view_mut(),
+            weights: self.weights.view_mut(),
+            logits: self.logits.view(),
+            bias: self.selection_bias,
+            rule: self.rule,
+        }
+    }
+
+    /// The third step, for an override that has taken the first two.
+    pub fn plan<'p>(&'p self, out: PlanOutputs<'p, B>, rule: PlanRule) -> PlanRequest<'p, B> {
+        PlanRequest { out, choices: Choices::Ids(self.experts.view()), top_k: self.rule.top_k, rule }
+    }
+
+    /// [`RoutingOps::route_tokens`] as separate steps, for an override to fall back on.
+    pub fn in_steps(mut self, device: &B, out: PlanOutputs<'_, B>, rule: PlanRule) -> Result<()>
+    where
+        B: RoutingOps + MatmulOps,
+    {
+        device.grouped_matmul(self.product()?)?;
+        device.route(self.top_k(), out, rule)
     }
 }
 

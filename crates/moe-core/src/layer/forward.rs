@@ -1,7 +1,7 @@
 //! A layer's forward pass.
 
 use super::{Layer, Tape, Workspace};
-use crate::contract::{MatmulRequest, SequencesRequest, TopKRequest};
+use crate::contract::{RouterRequest, SequencesRequest};
 use crate::{Backend, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, ViewMut};
 
 impl<B: Backend> Layer<B> {
@@ -103,28 +103,26 @@ impl<B: Backend> Layer<B> {
         let (sequence, x) = (x.shape().iter().rev().nth(1).copied().unwrap_or(1), x.flatten_rows()?);
         let (device, tokens, experts) = (self.device(), x.shape()[0], self.router.shape()[0]);
         let Tape { logits, top, kept_ids, routing, .. } = tape;
-        let mut logits = logits.view_mut().narrow(0, 0, tokens)?;
-        if self.has_router {
-            let bias =
-                self.router_bias.as_ref().map(|bias| bias.view().broadcast(&[1, experts])).transpose()?;
-            let product = MatmulRequest::linear(logits.view_mut(), x, self.router())?;
-            device.grouped_matmul(MatmulRequest { bias, ..product })?;
-        }
-        let mut ids = top.experts.view_mut().narrow(0, 0, tokens)?;
-        let top_k = TopKRequest {
-            experts: ids.view_mut(),
+        let mut router = RouterRequest {
+            logits: logits.view_mut().narrow(0, 0, tokens)?,
+            experts: top.experts.view_mut().narrow(0, 0, tokens)?,
             weights: top.weights.view_mut().narrow(0, 0, tokens)?,
-            logits: logits.view(),
-            bias: self.selection_bias.as_ref().map(Tensor::view),
+            x,
+            router: self.router(),
+            router_bias: self.router_bias.as_ref().map(Tensor::view),
+            selection_bias: self.selection_bias.as_ref().map(Tensor::view),
             rule: self.gate.0,
         };
         let pairs = sequence.saturating_mul(self.gate.top_k());
         let Some(capacity) = self.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0) else {
-            return routing.route(top_k, spec);
+            return routing.route(router, self.has_router, spec);
         };
-        device.top_k(top_k)?;
+        if self.has_router {
+            device.grouped_matmul(router.product()?)?;
+        }
+        device.top_k(router.top_k())?;
         let (mut kept, shape) = (kept_ids.view_mut().narrow(0, 0, tokens)?, [tokens / sequence, pairs]);
-        let (out, ids) = (kept.view_mut().reshape(&shape)?, ids.view().reshape(&shape)?);
+        let (out, ids) = (kept.view_mut().reshape(&shape)?, router.experts.view().reshape(&shape)?);
         device.limit_sequences(SequencesRequest { out, ids, experts, capacity })?;
         routing.replan_as(kept.view(), spec)
     }

@@ -6,32 +6,19 @@
 //
 // The host sets WARPS, X_DTYPE, and ON_TENSOR_CORES if the operands suit those. Rows of x and of dense weights start on
 // 16 bytes, and have a multiple of 64 inputs.
-#include "formats/dense.cuh"
 #include "gemm/epilogue.cuh"
-#include "gemm/variant.cuh"
+#include "gemm/gemv_step.cuh"
 #include "ptx/sm80.cuh"
-
-static_assert(FORM == Form::Plain);
 
 constexpr int THREADS = 32 * WARPS, LINES = 32, RESIDENT_WARPS = 12;
 // With a gate, the first half of the lines are gate rows and the second half their up rows.
 constexpr int TILE_OUTPUTS = LINES / Gemm::OPERANDS;
 constexpr int TOKENS = ON_TENSOR_CORES ? 16 : 8;
-// A lane's segments of 16 inputs in a step, and how far apart they are.
-constexpr int TWIN = ON_TENSOR_CORES ? WeightFormat::TWIN_DISTANCE : 0, SEGMENTS = TWIN ? 2 : 1, STEP = 64 * SEGMENTS;
-static_assert(TWIN == 0 || TWIN == 16 || TWIN == 32 || TWIN == 64);
 // A row is asked for this many bytes before it is needed.
 constexpr int LOOKAHEAD = 128 * WARPS;
 
-using Weights = WeightFormat::Decoder<16 * SEGMENTS>;
-using Inputs = Dense<X_DTYPE>::Decoder<16>;
 // Most quantised weights leave the registers for a second step, which loads while the first is decoded.
 constexpr bool LOADS_AHEAD = WeightFormat::QUANTIZED && WeightFormat::FITS_TWICE && ON_TENSOR_CORES;
-
-// Where a lane's first segment is in a step.
-inline int own_column() {
-    return TWIN ? lane_index() % 4 * 16 / TWIN * 2 * TWIN + lane_index() % 4 * 16 % TWIN : lane_index() % 4 * 16;
-}
 
 // One warp's partial sums, padded against bank conflicts.
 using Partials = float[TOKENS][LINES + 4];
@@ -160,15 +147,10 @@ template <class Call> void main_loop(const Gemm& problem, const Tile& tile, Part
         const int row = row_of(problem, tile, 8 * slot + lane / 4);
         rows[slot] = problem.weights_row(tile.group, row), scales[slot] = problem.scales_row(tile.group, row);
     }
-    // With twins and small blocks, a row may end in half a step. The lanes past it repeat the segment before theirs,
-    // with inputs of zero.
-    auto is_past_end = [&](int base) {
-        return SEGMENTS == 2 && WeightFormat::BLOCK < STEP && base + own_column() >= problem.inputs;
-    };
-    auto column_of = [&](int base) { return base + own_column() - (is_past_end(base) ? 64 : 0); };
     auto load_weights = [&](Weights(&weights)[4], int base) {
 #pragma unroll
-        for (int slot = 0; slot < 4; ++slot) weights[slot].load(rows[slot], scales[slot], column_of(base));
+        for (int slot = 0; slot < 4; ++slot)
+            weights[slot].load(rows[slot], scales[slot], weights_column(problem, base));
     };
     Weights weights[4], ahead[4];
     if (LOADS_AHEAD && warp * STEP < problem.inputs) load_weights(ahead, warp * STEP);
@@ -194,11 +176,8 @@ template <class Call> void main_loop(const Gemm& problem, const Tile& tile, Part
             else if (!has_called) before_end(), has_called = true;
             asked += 128 * WARPS;
         }
-        accumulators.add(weights, tile.end - tile.row, [&](int source, int segment) {
-            Inputs inputs = {};
-            if (!is_past_end(base)) inputs.load<false>(sources[source], nullptr, base + own_column() + segment * TWIN);
-            return inputs;
-        });
+        accumulators.add(weights, tile.end - tile.row,
+                         [&](int source, int segment) { return load_inputs(problem, sources[source], base, segment); });
     }
     if (!has_called) before_end();
     accumulators.store(partials);

@@ -2,7 +2,7 @@
 #include "permute/rows.cuh"
 
 // Rows whose loads are in flight together.
-constexpr int BATCH = 4;
+constexpr int BATCH = 8 / DEPTH;
 
 // Adds the next COUNT pairs, or all that remain if those are fewer.
 template <int COUNT>

@@ -1,12 +1,7 @@
-// The instructions of sm_90a: clusters, register budgets, fences and stmatrix.
+// The instructions of sm_90a: register budgets, fences and stmatrix.
 #pragma once
+#include "ptx/cluster.cuh"
 #include "ptx/sm80.cuh"
-
-inline int rank_in_cluster() {
-    int rank;
-    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-    return rank;
-}
 
 // True in one lane, always the same. Unlike a test of the lane's index, it lets TMA's operands stay in uniform
 // registers.
@@ -15,10 +10,6 @@ inline bool is_elected() {
     asm volatile("{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\nselp.u32 %0, 1, 0, elected;\n}"
                  : "=r"(elected));
     return elected;
-}
-
-inline void synchronize_cluster() {
-    asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
 template <int COUNT> void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

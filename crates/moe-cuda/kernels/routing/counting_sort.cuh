@@ -61,6 +61,18 @@ inline int block_exclusive_sum(int value, int& carry, int (&warp_totals)[WARPS])
     return before + inclusive - value;
 }
 
+// The lanes whose slot is the same, if that is within the window. `match.any` takes a turn for each distinct value, so
+// a ballot for each bit is faster.
+inline uint32 lanes_with_slot(uint32 slot) {
+    uint32 peers = __ballot_sync(ALL_LANES, slot < WINDOW);
+#pragma unroll
+    for (int bit = 1; bit < WINDOW; bit *= 2) {
+        const uint32 set = __ballot_sync(ALL_LANES, slot & bit);
+        peers &= slot & bit ? set : ~set;
+    }
+    return peers;
+}
+
 template <class Problem> void place_entries(const Problem& problem) {
     const Sizes& sizes = problem.sizes;
     // For each warp and bucket: first its entries, then the rank within the bucket of its next entry.
@@ -136,7 +148,7 @@ template <class Problem> void place_entries(const Problem& problem) {
 
         for (int64 step = first; step < end; step += 32) {
             const int entry = step + lane, chosen = entry < end ? problem.bucket_of(entry) : -1;
-            const uint32 slot = chosen - base, peers = __match_any_sync(ALL_LANES, chosen);
+            const uint32 slot = chosen - base, peers = lanes_with_slot(slot);
             const int place = __popc(peers & ((1u << lane) - 1)), rank = slot < size ? ranks[warp][slot] + place : 0;
             __syncwarp();
             if (slot < size) {

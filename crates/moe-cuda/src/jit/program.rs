@@ -27,6 +27,7 @@ const COMMON_HEADERS: &[Source] = &[
     source!("common/matrix.cuh"),
     source!("common/pair_lists.cuh"),
     source!("common/prelude.cuh"),
+    source!("ptx/cluster.cuh"),
     source!("ptx/loads.cuh"),
     source!("ptx/mbarrier.cuh"),
     source!("ptx/shared_pointer.cuh"),

@@ -12,7 +12,7 @@ pub(crate) const THREADS: usize = 1024;
 /// Every block reads every tile's histogram, so more tiles would cost more than they gain.
 const MAX_TILES: usize = 128;
 /// Up to this many entries and rows, one block alone is faster than two launches.
-const ONE_TILE: usize = 4096;
+const ONE_TILE: usize = 2048;
 
 cuda_struct! {
     pub(crate) struct Sizes {

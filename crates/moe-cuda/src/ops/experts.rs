@@ -1,5 +1,5 @@
 //! The expert MLP in three launches: a GEMM with the gather and the activation fused, a second GEMM,
-//! and the combine. On Hopper, the activation's gradient is fused too.
+//! and the combine. For a few tokens the last two are one. On Hopper, the activation's gradient is fused too.
 
 use moe_core::contract::{
     ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, PreActivationGradientRequest, Runs,
@@ -71,6 +71,12 @@ impl ExpertsOps for Cuda {
             groups,
             all(),
         )?;
+        if second.suits_combine(self, routing) {
+            // SAFETY: that was just checked.
+            return unsafe {
+                second.launch_combined((self, arguments), &first, [out.view(), weights], routing, add)
+            };
+        }
         first.launch(self)?;
         second.launch(self)?;
         self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)

@@ -23,6 +23,7 @@ pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Pro
         measure::programs(target),
         permute::programs(),
         routing::programs(),
+        routing::router::programs(target),
     ]
     .concat()
 }

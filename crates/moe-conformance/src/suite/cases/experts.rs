@@ -88,6 +88,44 @@ impl Case for Experts {
             ("no_width", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 8, 0, bf16) }),
             ("no_hidden", Self { biased: true, ..case(Plan::packed(5, 2, 4, Ids::Uniform), 0, 8, bf16) }),
             ("one_token", case(Plan::packed(1, 8, 32, Ids::InTurn), 256, 128, bf16)),
+            (
+                "one_token_with_biases",
+                Self {
+                    biased: true,
+                    activation: CLAMPED,
+                    ..case(Plan::packed(1, 3, 5, Ids::Uniform), 200, 448, f16)
+                },
+            ),
+            (
+                "two_tokens_many_outputs",
+                Self {
+                    plan: Plan::packed(2, 2, 8, Ids::Uniform),
+                    hidden: 1088,
+                    width: 192,
+                    ..packed(Packing::Mxfp4, 2, bf16)
+                },
+            ),
+            ("one_token_one_choice", case(Plan::packed(1, 1, 3, Ids::Uniform), 24, 2112, bf16)),
+            ("one_token_sixteen_choices", case(Plan::packed(1, 16, 4, Ids::SomeInvalid), 37, 64, bf16)),
+            (
+                "few_tokens_over_capacity",
+                Self {
+                    dtypes: [bf16, bf16, f16, f32],
+                    placements: [
+                        Placement::Packed,
+                        Placement::Packed,
+                        Placement::Pitched,
+                        Placement::Odd,
+                        Placement::Packed,
+                    ],
+                    ..case(
+                        Plan::packed(4, 5, 150, Ids::Same).laid_out(|spec| spec.capacity(2)),
+                        72,
+                        192,
+                        bf16,
+                    )
+                },
+            ),
             ("one_expert_has_all", case(Plan::packed(1301, 2, 3, Ids::Same), 72, 136, f16)),
             ("long_groups", case(Plan::packed(1500, 4, 9, Ids::SomeInvalid), 136, 328, bf16)),
             ("many_wide_tiles_slow", case(Plan::packed(2300, 3, 7, Ids::Skewed), 72, 584, bf16)),
@@ -113,6 +151,14 @@ impl Case for Experts {
                 ..Self::dense(Plan::packed(tokens, 2, 2, Ids::SomeInvalid), size, size, dtype)
             };
             [
+                (
+                    format!("{packing}_one_token"),
+                    Self {
+                        plan: Plan::packed(1, 6, 2, Ids::SomeInvalid),
+                        width: whole_blocks(packing, 320),
+                        ..case(1, DType::BF16)
+                    },
+                ),
                 (format!("{packing}_few_tokens"), case(3, DType::BF16)),
                 (format!("{packing}_many_tokens"), case(100, DType::F16)),
             ]

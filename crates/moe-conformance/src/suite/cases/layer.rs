@@ -67,6 +67,7 @@ impl Case for Layer {
             ("fine_grained", case([700, 128, 64, 32], 8, bf16)),
             ("one_token", case([1, 256, 128, 32], 8, bf16)),
             ("sixteen_tokens", Self { biased: true, ..case([16, 128, 64, 600], 8, bf16) }),
+            ("three_tokens", Self { biased: true, ..case([3, 96, 64, 40], 4, DType::F16) }),
             ("coarse", case([600, 64, 200, 3], 2, f32)),
             (
                 "gpt_oss",

@@ -16,6 +16,7 @@ mod permute;
 mod plan;
 mod quantize;
 mod replicate;
+mod router;
 mod top_k;
 mod top_k_backward;
 
@@ -35,5 +36,6 @@ pub(super) use permute::{Combine, Gather};
 pub(super) use plan::{Ids, Plan};
 pub(super) use quantize::Quantize;
 pub(super) use replicate::Replicate;
+pub(super) use router::Router;
 pub(super) use top_k::TopK;
 pub(super) use top_k_backward::TopKBackward;

@@ -7,7 +7,7 @@ mod spec;
 pub use indices::Indices;
 pub use spec::RoutingSpec;
 
-use crate::contract::{Choices, Device, PlanOutputs, PlanRequest, TopKRequest};
+use crate::contract::{Choices, Device, PlanOutputs, PlanRequest, RouterRequest};
 use crate::internal::check::{Axis, Check, INDICES, any, is};
 use crate::{Backend, DType, Groups, Layout, Result, Tensor, View};
 
@@ -81,10 +81,21 @@ impl<B: Backend> Routing<B> {
         self.plan_as(Choices::Ids(ids), check_ids(ids)?, spec)
     }
 
-    /// Runs `top_k`, and [`replan_as`](Self::replan_as) on its choices.
-    pub(crate) fn route(&mut self, top_k: TopKRequest<'_, B>, spec: RoutingSpec) -> Result<()> {
-        let pairs = check_ids(top_k.experts.view())?;
-        self.fill(pairs, spec, |device, out| device.route(top_k, out, spec.0))
+    /// Runs `router`, and [`replan_as`](Self::replan_as) on its choices. Without `multiplies`, the logits are given.
+    pub(crate) fn route(
+        &mut self,
+        mut router: RouterRequest<'_, B>,
+        multiplies: bool,
+        spec: RoutingSpec,
+    ) -> Result<()> {
+        let pairs = check_ids(router.experts.view())?;
+        self.fill(pairs, spec, |device, out| {
+            if multiplies {
+                device.route_tokens(router, out, spec.0)
+            } else {
+                device.route(router.top_k(), out, spec.0)
+            }
+        })
     }
 
     /// Plans from `mask`, u8 `[T, E]`: a token has any number of experts, those whose entries are not zero.

@@ -5,12 +5,13 @@ use moe_core::{DType, Result};
 use super::formats::has_ragged_rows;
 use super::{Form, Gemm, Product, Variant, tiled};
 use crate::Cuda;
-use crate::jit::{Kernel, Program, source};
+use crate::jit::{Kernel, Program, Source, source};
 
+pub(super) const STEP_HEADER: Source = source!("gemm/gemv_step.cuh");
 /// The weight rows in a tile.
 const LINES: usize = 32;
 /// The inputs that a warp takes at once, at least.
-const STEP: usize = 64;
+pub(super) const STEP: usize = 64;
 const WARPS_PER_MULTIPROCESSOR: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,6 +30,7 @@ impl Kernel for Gemv {
         let Self { variant, dtypes: [x, weights], on_tensor_cores, warps } = self;
         variant
             .program(source!("gemm/gemv.cu"), c"gemv", Some(weights))
+            .headers(&[STEP_HEADER])
             .set("X_DTYPE", x)
             .set("ON_TENSOR_CORES", on_tensor_cores)
             .set("WARPS", warps)
@@ -54,12 +56,17 @@ impl Product {
         let passes = if self.variant.format.is_some() { 4 } else { 2 };
         let has_few_rows = problem.groups.rows as usize
             <= passes * tile_rows(on_tensor_cores) * problem.groups.count as usize;
+        let wins = 4 * tiles <= multiprocessors || (has_few_rows && (!on_hopper || tiles <= multiprocessors));
+        self.is_laid_out_for_gemv() && wins
+    }
+
+    pub(super) fn is_laid_out_for_gemv(&self) -> bool {
+        let problem = self.problem;
         let has_aligned_blocks = self.variant.format.is_some_and(|format| !has_ragged_rows(format));
         let is_aligned = problem.x.aligned != 0
             && (problem.weights.aligned != 0 || has_aligned_blocks)
             && (problem.inputs as usize).is_multiple_of(STEP);
-        let wins = 4 * tiles <= multiprocessors || (has_few_rows && (!on_hopper || tiles <= multiprocessors));
-        self.variant.form == Form::Plain && is_aligned && wins
+        self.variant.form == Form::Plain && is_aligned
     }
 
     pub(super) fn launch_gemv(&self, cuda: &Cuda, on_tensor_cores: bool) -> Result<()> {

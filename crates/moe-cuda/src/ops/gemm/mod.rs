@@ -4,6 +4,7 @@ mod bias_gradient;
 mod dequantize;
 mod formats;
 mod gemv;
+mod gemv_combine;
 mod reorder_columns;
 #[cfg(test)]
 mod samples;

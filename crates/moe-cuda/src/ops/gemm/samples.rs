@@ -7,6 +7,7 @@ use super::bias_gradient::BiasGradient;
 use super::dequantize::Dequantize;
 use super::formats::{DECODER_HEADER, with_format};
 use super::gemv::Gemv;
+use super::gemv_combine::GemvCombine;
 use super::reorder_columns::ReorderColumns;
 use super::sm90::{Epilogue, EpilogueKind, Sm90Gemm, Tiling};
 use super::tiled::TiledGemm;
@@ -99,6 +100,14 @@ fn formats(target: Target) -> Vec<Program> {
             Program::of(Gemv { variant, dtypes: [element; 2], on_tensor_cores, warps })
         };
         let has_tensor_cores = target.features >= 80 && element != DType::F32;
+        if has_tensor_cores && (format.is_none() || turn % 4 == 1) {
+            let variant = Variant { gathered: false, activation: ActivationKind::default(), ..variant };
+            programs.push(Program::of(GemvCombine {
+                variant,
+                dtype: element,
+                resident_blocks: 1 + turn / 4 % 2,
+            }));
+        }
         if format.is_none() {
             programs.push(gemv(false));
             programs.extend(has_tensor_cores.then(|| gemv(true)));

@@ -35,24 +35,32 @@ impl RowMover for Gather {
 pub(super) struct Combine {
     pub packets: Packets,
     pub add: bool,
+    /// The packets of each row that a lane takes. It keeps several rows in flight, so these are few.
+    depth: usize,
 }
 
 impl Combine {
-    /// It keeps several rows in flight, so it takes less of each.
     const DEPTH: usize = 2;
+    const RESIDENT_WARPS: usize = 24;
+
+    /// Work that cannot fill the card is cut smaller, so that more of it is in flight at once.
+    pub fn new(packets: Packets, add: bool, [tokens, columns]: [usize; 2], multiprocessors: usize) -> Self {
+        let fills = tokens * packets.chunks(Self::DEPTH, columns) >= Self::RESIDENT_WARPS * multiprocessors;
+        Self { packets, add, depth: if fills { Self::DEPTH } else { 1 } }
+    }
 }
 
 impl Kernel for Combine {
     type Parameters = MoveParameters;
 
     fn program(self) -> Program {
-        self.packets.program(source!("permute/combine.cu"), c"combine", Self::DEPTH).set("ADD", self.add)
+        self.packets.program(source!("permute/combine.cu"), c"combine", self.depth).set("ADD", self.add)
     }
 }
 
 impl RowMover for Combine {
     fn chunks(self, columns: usize) -> usize {
-        self.packets.chunks(Self::DEPTH, columns)
+        self.packets.chunks(self.depth, columns)
     }
 }
 
@@ -81,8 +89,8 @@ impl Kernel for Scales {
 #[cfg(test)]
 pub(in crate::ops) fn programs() -> Vec<Program> {
     let mut programs = Vec::from_iter(Packets::all().into_iter().map(Gather).map(Program::of));
-    for packets in Packets::all().into_iter().filter(|packets| !packets.copy) {
-        let combine = Combine { packets, add: packets.width % 8 == 0 };
+    for (turn, packets) in Packets::all().into_iter().filter(|packets| !packets.copy).enumerate() {
+        let combine = Combine { packets, add: packets.width % 8 == 0, depth: 1 + turn % Combine::DEPTH };
         programs.extend([Program::of(combine), Program::of(PairDot(packets))]);
     }
     programs.extend(Packets::all_alike().map(Scales).map(Program::of));

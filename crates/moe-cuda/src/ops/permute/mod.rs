@@ -103,7 +103,9 @@ impl Cuda {
             return self.move_rows(ends, Matrix::default(), inverse);
         }
         let packets = Packets::choose(&ends[1..], ends[0]);
-        self.launch_rows(Combine { packets, add }, ends, arguments.optional("weights", weights)?, plan)
+        let kernel =
+            Combine::new(packets, add, [routing.tokens(), ends[1].columns], self.context.multiprocessors);
+        self.launch_rows(kernel, ends, arguments.optional("weights", weights)?, plan)
     }
 
     /// With `gathered`, an output and its weights, the same pass gathers the tokens.

@@ -10,6 +10,8 @@ use crate::ops::counting_sort::{self, Sizes};
 use crate::ops::index;
 
 pub(crate) const SCORES_HEADER: Source = source!("routing/scores.cuh");
+pub(super) const CHOICE_HEADERS: &[Source] =
+    &[SCORES_HEADER, source!("routing/choice.cuh"), source!("routing/plan_outputs.cuh")];
 
 /// What [`Route`] takes: a token for each of its warps, and the size of its table.
 pub(super) const MAX_ROUTED_TOKENS: usize = 16;
@@ -46,7 +48,8 @@ cuda_struct! {
 }
 
 cuda_struct! {
-    pub(crate) struct RouteOutputs {
+    #[derive(Default)]
+    pub(crate) struct PlanOutputs {
         pub row_of_pair: u64,
         pub pair_of_row: u64,
         pub starts: u64,
@@ -75,7 +78,7 @@ pub(super) struct TopK {
 impl TopK {
     fn program_of(self, entry: &'static CStr) -> Program {
         Program::new(source!("routing/top_k.cu"), entry)
-            .headers(&[SCORES_HEADER])
+            .headers(CHOICE_HEADERS)
             .set("LOGITS", self.logits)
             .set("GROUPED", self.grouped)
             .set("TEAM", self.team)
@@ -97,7 +100,7 @@ pub(super) struct Route {
 }
 
 impl Kernel for Route {
-    type Parameters = (Matrix, Matrix, Matrix, Matrix, Gate, i32, RouteOutputs);
+    type Parameters = (Matrix, Matrix, Matrix, Matrix, Gate, i32, PlanOutputs);
 
     fn program(self) -> Program {
         TopK { logits: DType::F32, grouped: self.grouped, team: 32 }

@@ -1,10 +1,11 @@
 //! The router and the planner.
 
 mod kernels;
+pub(super) mod router;
 
 use moe_core::contract::{
-    Bounds, Choices, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RoutingOps, Score,
-    SequencesRequest, TopKBackwardRequest, TopKRequest,
+    Bounds, Choices, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RouterRequest, RoutingOps,
+    Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
 };
 use moe_core::{DType, GroupScore, Result, RoutingSpec, ViewMut};
 
@@ -17,7 +18,7 @@ pub(super) use kernels::SCORES_HEADER;
 pub(super) use kernels::programs;
 use kernels::{
     ChoiceKind, FindFirstPositions, Gate, LimitSequences, ListPairs, MAX_ROUTED_PAIRS, MAX_ROUTED_TOKENS,
-    MakeGroups, PlanKernel, PlanProblem, Route, RouteOutputs, TopK, TopKBackward,
+    MakeGroups, PlanKernel, PlanProblem, Route, TopK, TopKBackward,
 };
 
 impl Gate {
@@ -48,7 +49,23 @@ pub(crate) fn is_sigmoid(arguments: Arguments<'_>, score: Score) -> Result<i32> 
     }
 }
 
+/// Whether each pair has a row, and there are no other rows.
+fn is_unpadded(rule: PlanRule) -> bool {
+    RoutingSpec::from(rule) == RoutingSpec::new(rule.experts)
+}
+
 impl Cuda {
+    fn plan_outputs(&self, out: &PlanOutputs<'_, Self>) -> Result<kernels::PlanOutputs> {
+        let address = |view: &ViewMut<'_, Self>| self.arguments("routing").address("routing", view.view());
+        Ok(kernels::PlanOutputs {
+            row_of_pair: address(&out.row_of_pair)?,
+            pair_of_row: address(&out.pair_of_row)?,
+            starts: address(&out.starts)?,
+            lengths: address(&out.lengths)?,
+            counts: address(&out.counts)?,
+        })
+    }
+
     /// The lanes that share a token. Small teams waste fewer, but take longer unless the tokens fill the card.
     fn team_for(&self, tokens: usize, top_k: usize) -> usize {
         if tokens < 16 * self.context.multiprocessors { 32 } else { top_k.next_power_of_two().clamp(8, 32) }
@@ -88,23 +105,24 @@ impl RoutingOps for Cuda {
 
     fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {
         let (tokens, pairs) = (top_k.logits.shape()[0], out.row_of_pair.shape()[0]);
-        let is_unpadded = RoutingSpec::from(rule) == RoutingSpec::new(rule.experts);
         let is_few = tokens <= MAX_ROUTED_TOKENS && pairs <= MAX_ROUTED_PAIRS && !has_lists(top_k.rule.top_k);
-        if !is_unpadded || !is_few || top_k.logits.dtype() != DType::F32 {
+        if !is_unpadded(rule) || !is_few || top_k.logits.dtype() != DType::F32 {
             return top_k.then_plan(self, out, rule);
         }
         let ([ids, weights, logits, bias], gate) = self.top_k_arguments(&top_k)?;
-        let address = |view: &ViewMut<'_, Self>| self.arguments("routing").address("routing", view.view());
-        let outputs = RouteOutputs {
-            row_of_pair: address(&out.row_of_pair)?,
-            pair_of_row: address(&out.pair_of_row)?,
-            starts: address(&out.starts)?,
-            lengths: address(&out.lengths)?,
-            counts: address(&out.counts)?,
-        };
+        let outputs = self.plan_outputs(&out)?;
         let kernel = Route { grouped: top_k.rule.groups.is_some() };
         // SAFETY: as in `top_k`. A plan without padding has a row for each pair, and the pairs fit the kernel's table.
         unsafe { self.launch(kernel, 1, (ids, weights, logits, bias, gate, tokens as i32, outputs)) }
+    }
+
+    fn route_tokens(
+        &self,
+        router: RouterRequest<'_, Self>,
+        out: PlanOutputs<'_, Self>,
+        rule: PlanRule,
+    ) -> Result<()> {
+        router::launch(self, router, out, rule)
     }
 
     fn limit_sequences(&self, request: SequencesRequest<'_, Self>) -> Result<()> {
