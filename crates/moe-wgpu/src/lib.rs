@@ -89,6 +89,12 @@ impl Wgpu {
     pub fn is_software(&self) -> bool {
         self.context.device.adapter_info().device_type == wgpu::DeviceType::Cpu
     }
+
+    /// How many pipelines have been compiled, for moekit's own tests.
+    #[doc(hidden)]
+    pub fn kernel_count(&self) -> usize {
+        self.context.pipeline_count()
+    }
 }
 
 fn downcast<'a, T: Any>(op: &'static str, name: &str, value: &'a dyn Any) -> Result<&'a T> {

@@ -28,6 +28,16 @@ pub trait HostBytes: DerefMut<Target = [u8]> + Send + Sync + 'static {}
 
 impl<T: DerefMut<Target = [u8]> + Send + Sync + 'static> HostBytes for T {}
 
+/// The argument of [`Device::precompile`]: calls of ops, on tensors of their own whose values nobody reads.
+pub struct Rehearsal<'a>(pub(crate) &'a dyn Fn() -> Result<()>);
+
+impl Rehearsal<'_> {
+    /// Makes the calls, on this thread.
+    pub fn run(self) -> Result<()> {
+        (self.0)()
+    }
+}
+
 /// A handle to a device and its queue of work. Clones share both.
 pub trait Device: Clone + std::fmt::Debug + Send + Sync + 'static {
     /// What views borrow.
@@ -75,6 +85,13 @@ pub trait Device: Clone + std::fmt::Debug + Send + Sync + 'static {
     /// still held back are dropped. Only a back end that pays for each submission holds any back.
     fn batch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         work()
+    }
+
+    /// Compiles every kernel that `rehearsal` would launch, and launches none. A back end that compiles nothing at run
+    /// time ignores it. See [`Layer::precompile`](crate::Layer::precompile).
+    fn precompile(&self, rehearsal: Rehearsal<'_>) -> Result<()> {
+        let _ = rehearsal;
+        Ok(())
     }
 
     /// Copies `bytes` to `offset` in `memory`, after the work queued so far. Fails if they do not fit.

@@ -4,6 +4,7 @@
 //! still compile after a variant was added. [`Format`], [`ElementType`] and [`Nonlinearity`] are exhaustive instead.
 
 pub mod check;
+mod threads;
 
 pub use crate::layer::steps::{Destinations, LayerSteps};
 pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
@@ -13,3 +14,4 @@ pub use crate::quant::weights::{format_name, stored_views};
 pub use crate::routing::losses::change_totals;
 pub use crate::tensor::dtype::{ElementType, WideFloat};
 pub use crate::tensor::scratch::scratch_buffers;
+pub use threads::on_every_core;

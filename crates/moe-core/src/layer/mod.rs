@@ -3,6 +3,7 @@
 mod backward;
 mod forward;
 mod parameters;
+mod precompile;
 pub(crate) mod steps;
 mod tape;
 

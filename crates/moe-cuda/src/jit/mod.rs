@@ -12,7 +12,7 @@ pub(crate) use interface::{CudaType, DTypeCode, Interface, Parameters, Setting, 
 pub(crate) use program::{BlockShape, DEFAULT_THREADS, Program, Source, source};
 
 /// An entry point with its compile-time settings. Each distinct value is compiled once.
-pub(crate) trait Kernel: Copy + Debug + Eq + Hash + 'static {
+pub(crate) trait Kernel: Copy + Debug + Eq + Hash + Send + 'static {
     /// The entry point's parameters, as a tuple. A launch takes these types, and the kernel compiles only if it has them.
     type Parameters: Parameters;
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{PoisonError, RwLock};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -32,6 +32,7 @@ pub(crate) struct Context {
     pub pool: sys::CUmemoryPool,
     /// For each type of kernel, a map from its values to what is loaded for them.
     pub kernels: RwLock<HashMap<TypeId, Box<dyn Any>>>,
+    pub kernel_count: AtomicUsize,
     /// Whether kernels may be running on a stream that is not ours.
     pub has_lent_kernels: AtomicBool,
     pub ordinal: usize,
@@ -77,6 +78,7 @@ impl Context {
             ordinal,
             pool: null_mut(),
             kernels: RwLock::default(),
+            kernel_count: AtomicUsize::new(0),
             device,
             handle: null_mut(),
         };

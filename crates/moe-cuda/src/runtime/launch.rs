@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
 
 use cudarc::driver::sys::{self, CUlaunchAttributeID as AttributeId};
 use moe_core::Result;
@@ -12,6 +13,7 @@ use moe_core::Result;
 use crate::Cuda;
 use crate::error::check;
 use crate::jit::{BlockShape, DEFAULT_THREADS, Kernel, Parameters, Program};
+use crate::runtime::rehearsal;
 
 /// Kernels loop over their work, so a grid never needs more blocks than this.
 const MAX_BLOCKS: usize = 1 << 20;
@@ -64,7 +66,13 @@ impl Cuda {
     /// Compiles and loads `kernel` if this is its first use. An op of several launches does this first, so that a
     /// failure leaves its outputs untouched.
     pub(crate) fn load(&self, kernel: impl Kernel) -> Result<()> {
-        self.entry_of(kernel).map(drop)
+        if rehearsal::note(kernel) { Ok(()) } else { self.entry_of(kernel).map(drop) }
+    }
+
+    /// How many kernels have been compiled or read from the cache, for moekit's own tests.
+    #[doc(hidden)]
+    pub fn kernel_count(&self) -> usize {
+        self.context.kernel_count.load(Ordering::Relaxed)
     }
 
     fn entry_of<K: Kernel>(&self, kernel: K) -> Result<Entry> {
@@ -79,6 +87,7 @@ impl Cuda {
         let image = program.image(&self.context.nvrtc, self.context.target)?;
         let _current = self.context.enter()?;
         let loaded = Loaded::new(&program, &image)?;
+        self.context.kernel_count.fetch_add(1, Ordering::Relaxed);
         let mut kernels = kernels.write().unwrap_or_else(PoisonError::into_inner);
         let family = kernels.entry(id).or_insert_with(|| Box::new(HashMap::<K, Loaded>::new()));
         let family: &mut HashMap<K, Loaded> =
@@ -96,7 +105,7 @@ impl Cuda {
         blocks: usize,
         parameters: K::Parameters,
     ) -> Result<()> {
-        if blocks == 0 {
+        if blocks == 0 || rehearsal::note(kernel) {
             return Ok(());
         }
         let entry = self.entry_of(kernel)?;

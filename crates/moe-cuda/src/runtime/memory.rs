@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
-use moe_core::contract::{Device, Memory};
+use moe_core::contract::{Device, Memory, Rehearsal};
 use moe_core::{Error, ErrorKind, Result};
 
 use crate::Cuda;
@@ -187,6 +187,10 @@ impl Device for Cuda {
 
     fn check_memory(&self, op: &'static str, name: &str, memory: &CudaMemory) -> Result<()> {
         self.address_of(op, name, memory).map(drop)
+    }
+
+    fn precompile(&self, rehearsal: Rehearsal<'_>) -> Result<()> {
+        self.compile_for(rehearsal)
     }
 
     fn write(&self, memory: &mut CudaMemory, offset: usize, bytes: &[u8]) -> Result<()> {

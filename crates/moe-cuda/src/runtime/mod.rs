@@ -4,4 +4,5 @@ pub(crate) mod context;
 pub(crate) mod graph;
 pub(crate) mod launch;
 pub(crate) mod memory;
+mod rehearsal;
 pub(crate) mod stream;

@@ -8,7 +8,9 @@ use moe_core::{Error, ErrorKind, Result, View};
 
 use self::operand::{Access, MAX_COUNT, Operand, Pages, has_quads};
 use crate::runtime::queue::{ARGUMENT_BYTES, Dispatch};
-use crate::shader::{Constant, Declaration, Shader, ShaderEnum, Source, Variants, argument_words, sources};
+use crate::shader::{
+    Constant, Declaration, Shader, ShaderEnum, Source, Variants, argument_words, pipelines, sources,
+};
 use crate::{Wgpu, unsupported};
 
 pub(crate) const MAX_OPERANDS: usize = 12;
@@ -192,7 +194,8 @@ impl<'a> Launch<'a> {
         }
         launch.check_aliases()?;
         let passes = launch.passes(pages)?;
-        let dispatches = passes.iter().map(|pages| launch.dispatch(pages, [width as u32, height as u32]));
+        let grid = [width as u32, height as u32];
+        let dispatches = passes.iter().filter_map(|pages| launch.dispatch(pages, grid).transpose());
         wgpu.context.enqueue(op, dispatches.collect::<Result<_>>()?)
     }
 
@@ -254,7 +257,8 @@ impl<'a> Launch<'a> {
         Err(Error::new(ErrorKind::Unsupported, self.op, message))
     }
 
-    fn dispatch(&mut self, pages: &[Pages], grid: [u32; 2]) -> Result<Dispatch> {
+    /// None while this thread rehearses.
+    fn dispatch(&mut self, pages: &[Pages], grid: [u32; 2]) -> Result<Option<Dispatch>> {
         let (context, operands) = (&self.wgpu.context, || self.operands.iter().zip(pages));
         let declare = |(operand, pages): (&Operand<'_>, &Pages)| Declaration {
             name: operand.name,
@@ -270,6 +274,9 @@ impl<'a> Launch<'a> {
                 self.op,
                 "`weights` with a codebook, on a device whose limits allow no texture for it",
             ));
+        }
+        if pipelines::note(self.op, &self.shader) {
+            return Ok(None);
         }
         let pipeline = context.pipeline(self.op, &self.shader)?;
 
@@ -295,6 +302,6 @@ impl<'a> Launch<'a> {
         let outputs = self.operands.iter().filter(|operand| operand.access != Access::Read);
         let protected_outputs =
             outputs.filter_map(|operand| operand.view?.memory().protected.clone()).collect();
-        Ok(Dispatch { pipeline: pipeline.raw, bindings, arguments, grid, protected_outputs })
+        Ok(Some(Dispatch { pipeline: pipeline.raw, bindings, arguments, grid, protected_outputs }))
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, mpsc};
 
-use moe_core::contract::{Device, Memory};
+use moe_core::contract::{Device, Memory, Rehearsal};
 use moe_core::{Error, ErrorKind, Result};
 use wgpu::BufferUsages;
 
@@ -185,6 +185,10 @@ impl Device for Wgpu {
     fn batch<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (result, dispatches) = self.context.record(work)?;
         self.context.enqueue("submit", dispatches).map(|()| result)
+    }
+
+    fn precompile(&self, rehearsal: Rehearsal<'_>) -> Result<()> {
+        self.context.compile_for(rehearsal)
     }
 
     fn write(&self, memory: &mut WgpuMemory, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -1,11 +1,14 @@
 //! Compiling shaders, each once.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::sync::Mutex;
 use std::{env, fs, iter};
 
+use moe_core::contract::Rehearsal;
+use moe_core::internal::on_every_core;
 use moe_core::{Error, ErrorKind, Result};
 use wgpu::BufferBindingType;
 
@@ -21,7 +24,44 @@ pub(crate) struct Pipeline {
 #[derive(Default)]
 pub(crate) struct Pipelines(Mutex<HashMap<Shader, Pipeline>>);
 
+thread_local! {
+    /// While this thread rehearses, the shaders that it would run, each with an op that needs it.
+    static NOTES: RefCell<Option<HashMap<Shader, &'static str>>> = const { RefCell::new(None) };
+}
+
+/// Ends this thread's rehearsal, even if the work panics.
+struct Rehearsing;
+
+impl Drop for Rehearsing {
+    fn drop(&mut self) {
+        NOTES.take();
+    }
+}
+
+/// Notes `shader` if this thread is rehearsing, and returns whether it is.
+pub(crate) fn note(op: &'static str, shader: &Shader) -> bool {
+    let add = |notes: &mut HashMap<_, _>| {
+        if !notes.contains_key(shader) {
+            notes.insert(shader.clone(), op);
+        }
+    };
+    // A tensor in another thread-local value may be used as the thread ends.
+    NOTES.try_with(|notes| notes.borrow_mut().as_mut().map(add).is_some()).unwrap_or(false)
+}
+
 impl Context {
+    pub fn compile_for(&self, rehearsal: Rehearsal<'_>) -> Result<()> {
+        NOTES.set(Some(HashMap::new()));
+        let _rehearsing = Rehearsing;
+        rehearsal.run()?;
+        let shaders = NOTES.take().unwrap_or_default().into_iter().collect();
+        on_every_core(shaders, |(shader, op)| self.pipeline(op, &shader).map(drop))
+    }
+
+    pub fn pipeline_count(&self) -> usize {
+        lock(&self.pipelines.0).len()
+    }
+
     pub fn pipeline(&self, op: &'static str, shader: &Shader) -> Result<Pipeline> {
         if let Some(pipeline) = lock(&self.pipelines.0).get(shader) {
             return Ok(pipeline.clone());
