@@ -1,9 +1,11 @@
-"""Draws the README's chart from the tables of docs/performance.md: python benches/chart.py"""
+"""Draws docs/speed.svg and docs/tokens.svg from the tables of docs/performance.md: python benches/chart.py"""
 
 import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+
+import tokens_chart
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 FAMILIES = {
@@ -69,6 +71,12 @@ def draw(speed_ups: SpeedUps) -> Iterator[str]:
     yield "</svg>"
 
 
+def save(name: str, lines: Iterator[str]) -> None:
+    (DOCS / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+
+
 if __name__ == "__main__":
-    lines = draw(read((DOCS / "performance.md").read_text(encoding="utf-8")))
-    (DOCS / "speed.svg").write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    page = (DOCS / "performance.md").read_text(encoding="utf-8")
+    save("speed.svg", draw(read(page)))
+    if shapes := tokens_chart.read(page):
+        save("tokens.svg", tokens_chart.draw(shapes))

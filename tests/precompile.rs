@@ -1,6 +1,6 @@
 //! After `Layer::precompile`, no number of tokens up to the limit compiles anything.
 
-use moe_conformance::bench::random_tensor;
+use moe_conformance::internal::random_tensor;
 use moekit::DType::{BF16, F16, U8};
 use moekit::{Activation, Backend, Cpu, ErrorKind, Gate, Layer, OwnedWeights, Packing, Tensor};
 

@@ -10,8 +10,11 @@ import torch
 HOLD_CYCLES = 8_000_000
 
 
-def median_us(work: Callable[[], object], runs: int = 25) -> float:
-    """L2 is flushed, and the GPU waits while the host queues the work, so Python's overhead is not counted."""
+def median_us(work: Callable[[], object], runs: int = 25, before: Callable[[], object] | None = None) -> float:
+    """L2 is flushed, and the GPU waits while the host queues the work, so Python's overhead is not counted.
+
+    `before` precedes each timed run, and is not counted either.
+    """
     flush = torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
     for _ in range(3):
         work()
@@ -22,6 +25,8 @@ def median_us(work: Callable[[], object], runs: int = 25) -> float:
     late = 0
     for begin, end in events:
         torch.cuda._sleep(HOLD_CYCLES)
+        if before:
+            before()
         flush.zero_()
         begin.record()
         work()
