@@ -31,7 +31,7 @@ fn unusual_layer<B: Backend>(device: &B) -> Layer<B> {
 fn nothing_is_compiled_later<B: Backend>(device: &B, counts: &[usize], kernel_count: impl Fn() -> usize) {
     let limit = *counts.last().unwrap();
     let all = random_tensor(device, BF16, &[limit, HIDDEN], 1.0, 0).unwrap();
-    let plain = moe_conformance::bench::LayerShape::new([limit, HIDDEN, 128, 16, 2])
+    let plain = moe_conformance::internal::LayerShape::new([limit, HIDDEN, 128, 16, 2])
         .random_layer(device, BF16, 0)
         .unwrap();
     for (layer, trains) in [(&plain, false), (&unusual_layer(device), false), (&plain, true)] {
