@@ -7,7 +7,8 @@ use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F32};
 use moekit::contract::{Device, Memory};
 use moekit::{
-    Activation, Cuda, DType, ErrorKind, Gate, Groups, MatmulOptions, RouterLosses, Tensor, convert_into,
+    Activation, Cpu, Cuda, DType, ErrorKind, Gate, Groups, MatmulOptions, OwnedWeights, Packed, Packing,
+    RouterLosses, Tensor, Weights, bf16, convert_into,
 };
 
 #[test]
@@ -224,4 +225,51 @@ fn a_choice_of_no_expert_passes_no_gradient() {
     let (gradient, logits) = (matrix([1.0, f32::NAN, 1.0, 1.0]), matrix([0.0, 0.0, f32::NAN, 0.0]));
     let grad_logits = moekit::top_k_backward(&device, &gradient, &logits, &ids, Gate::softmax(2)).unwrap();
     assert_eq!(grad_logits.to_vec::<f32>().unwrap(), [0.25, -0.25, 0.0, 0.0]);
+}
+
+/// Row `r` has the byte `r` in all its scales, which covers their whole range, with infinities and NaN.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn repacking_keeps_weights_with_extreme_scales() {
+    use Packing::*;
+    const SIZE: usize = 256;
+    let (device, cpu) = (Cuda::new(0).unwrap(), Cpu::new());
+    let identity =
+        Vec::from_iter((0..SIZE * SIZE).map(|index| bf16::from(u8::from(index % (SIZE + 1) == 0))));
+    let x = Tensor::from_slice(&device, &identity, &[SIZE, SIZE]).unwrap();
+    let groups = Groups::from_sizes(&device, &[SIZE / 16; 16], SIZE).unwrap();
+    for packing in [Mxfp4, Fp8, Int4, Int8G32, Q4_0, Q4K, Q6K] {
+        let fills: [fn(usize, usize) -> usize; 2] = [|row, byte| (row + byte * byte / 3) % 127, |row, _| row];
+        let planes = Vec::from_iter(packing.parts().into_iter().zip(fills).map(|((dtype, count), fill)| {
+            let length = SIZE / packing.block() * count;
+            let row = |row| (0..length * dtype.size()).map(move |byte| (fill(row % SIZE, byte) * 129) as u8);
+            (dtype, Vec::from_iter((0..16 * SIZE).flat_map(row)), [16, SIZE, length])
+        }));
+        fn upload<B: Device>(device: &B, planes: &[(DType, Vec<u8>, [usize; 3])]) -> [Tensor<B>; 2] {
+            [0, 1].map(|index| {
+                Tensor::from_bytes(device, planes[index].0, &planes[index].1, &planes[index].2).unwrap()
+            })
+        }
+        let ([codes, scales], host) = (upload(&device, &planes), upload(&cpu, &planes));
+        let expected =
+            moekit::cpu::reference::unpack::<f64>(Packed::new(packing, &host[0], &host[1]).unwrap()).unwrap();
+        let weights = OwnedWeights::packed(packing, codes, scales).unwrap().repacked().unwrap();
+        assert!(matches!(Weights::from(&weights), Weights::Repacked(_)), "{packing}");
+
+        let mut y = Tensor::empty(&device, F32, &[SIZE, SIZE]).unwrap();
+        moekit::grouped_matmul_into(&device, &mut y, &x, &weights, &groups, MatmulOptions::new()).unwrap();
+        for (index, result) in y.to_vec::<f32>().unwrap().into_iter().enumerate() {
+            let (input, row) = (index / SIZE, index % SIZE);
+            let (result, weight) = (f64::from(result), expected[[0, row, input]]);
+            let all = |is: fn(f64) -> bool| (0..SIZE).all(|input| is(expected[[0, row, input]]));
+            let is_close = (result - weight).abs() <= weight.abs() * (1.0 / 256.0 + 1e-6) + 2f64.powi(-121);
+            // A weight that overflows bf16 may spoil its whole row, and one that is not finite must.
+            let is_right = match (all(f64::is_finite), all(|weight| weight.abs() < 3e38)) {
+                (true, true) => is_close,
+                (true, false) => is_close || !result.is_finite(),
+                (false, _) => !result.is_finite(),
+            };
+            assert!(is_right, "{packing} has {result:e} for {weight:e} in row {row}");
+        }
+    }
 }

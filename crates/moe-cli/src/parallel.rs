@@ -204,11 +204,10 @@ fn columns(first: &str, others: [String; 6]) -> String {
 
 fn weight_bytes<B: Backend>(layer: &Layer<B>) -> usize {
     let all = [layer.experts()].into_iter().chain(layer.shared_expert());
-    let packed =
-        all.flat_map(|experts| [experts.gate_up(), experts.down()]).flat_map(|weights| match weights {
-            Weights::Packed(packed) => vec![packed.codes(), packed.scales()],
-            _ => Vec::new(),
-        });
+    let frozen = all
+        .flat_map(|experts| [experts.gate_up(), experts.down()])
+        .filter(|weights| !matches!(weights, Weights::Dense(_)));
+    let packed = frozen.flat_map(moekit::internal::stored_views);
     let views = layer.parameters().map(|(_, view)| view).chain(packed);
     views.map(|view| view.layout().element_count() * view.dtype().size()).sum()
 }

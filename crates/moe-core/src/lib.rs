@@ -55,6 +55,7 @@ pub use quant::dequantize::dequantize;
 pub use quant::owned::OwnedWeights;
 pub use quant::packed::Packed;
 pub use quant::quantize::{Granularity, Quantized, quantize, quantize_into};
+pub use quant::repacked::Repacked;
 pub use quant::scaled::{Scaled, ScaledMut};
 pub use quant::table::Packing;
 pub use quant::weights::Weights;

@@ -24,6 +24,9 @@ fn every_kernel_compiles() {
 fn every_kernel_optimises() {
     compile_for(&[90], 1, &[]);
     compile_for(&OTHER_CARDS, 1, &[]);
+    let nvrtc = Nvrtc::find(None).unwrap();
+    let hopper = nvrtc.target(90, 90).unwrap();
+    ops::quantized_tiles().par_iter().for_each(|program| check(&nvrtc, program, hopper, &[]));
 }
 
 #[test]
@@ -81,15 +84,20 @@ fn compile_for(cards: &[u32], step: usize, extra: &[&str]) {
                 programs.push(program);
             }
         }
-        programs.par_iter().step_by(step).for_each(|program| {
-            let image = compile(&nvrtc, program, target, extra).unwrap_or_else(|error| panic!("{error}"));
-            let entry = program.entry.to_bytes_with_nul();
-            assert!(image.windows(entry.len()).any(|bytes| bytes == entry), "{:?} is missing", program.entry);
-        });
+        programs.par_iter().step_by(step).for_each(|program| check(&nvrtc, program, target, extra));
     }
 }
 
-fn compile(nvrtc: &Nvrtc, program: &Program, target: Target, extra: &[&str]) -> Result<Vec<u8>> {
+fn check(nvrtc: &Nvrtc, program: &Program, target: Target, extra: &[&str]) {
+    let (image, log) = compile(nvrtc, program, target, extra).unwrap_or_else(|error| panic!("{error}"));
+    let entry = program.entry.to_bytes_with_nul();
+    assert!(image.windows(entry.len()).any(|bytes| bytes == entry), "{:?} is missing", program.entry);
+    // With these numbers ptxas says that it serialised wgmmas or ignored a register budget, which costs 10 to 20%.
+    let is_slow = extra.is_empty() && log.contains("C75");
+    assert!(!is_slow, "{log}\n{}", program.with_texts(|_, headers| headers[headers.len() - 1].1.to_string()));
+}
+
+fn compile(nvrtc: &Nvrtc, program: &Program, target: Target, extra: &[&str]) -> Result<(Vec<u8>, String)> {
     let options = Vec::from_iter(target.options().into_iter().chain(extra.iter().map(ToString::to_string)));
     program.with_texts(|main, headers| nvrtc.compile(main, headers, &options, target))
 }

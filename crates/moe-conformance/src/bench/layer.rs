@@ -178,7 +178,7 @@ impl LayerWork {
                 Some([gate_up, down]) => [gate_up.upload(device)?, down.upload(device)?],
                 None => shape.random_experts(device, dtype, seed)?,
             };
-            shape.layer_of(router, experts)
+            shape.layer_of(router, experts)?.repacked()
         })
     }
 

@@ -1,7 +1,9 @@
 //! Checking a large result against the reference, on a sample of its rows.
 
+use moe_core::internal::repacked_matrix;
 use moe_core::{
     Backend, DType, Layer, Packed, Parameter, Result, RoutingSpec, Tape, Tensor, View, Weights, Workspace,
+    dequantize,
 };
 use moe_cpu::{Cpu, reference};
 use ndarray::{Array2, Array3, Axis};
@@ -174,6 +176,12 @@ fn download_expert<B: Backend>(device: &B, weights: Weights<'_, B>, expert: usiz
     let packed = match weights {
         Weights::Dense(all) => return Ok(download(device, all.select(expert)?)?.insert_axis(Axis(0))),
         Weights::Packed(packed) => packed,
+        // Only the device can read these. The suite holds its decoding to the reference's.
+        Weights::Repacked(all) => {
+            let one = Weights::Repacked(repacked_matrix(all, expert)?);
+            return Ok(download(device, dequantize(device, one, DType::F32)?.view().select(0)?)?
+                .insert_axis(Axis(0)));
+        }
         _ => return Err(wrong_result("these weights cannot be checked".into())),
     };
     let [codes, scales] = [packed.codes(), packed.scales()].map(|all| {

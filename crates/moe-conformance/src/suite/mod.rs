@@ -118,6 +118,7 @@ impl Suite {
         self.add_case(device, cases::Activate::check);
         self.add_case(device, cases::Experts::check);
         self.add_case(device, cases::Composite::check);
+        self.add_case(device, cases::Repacked::check);
         self.add_case(device, cases::Dequantize::check);
         self.add_case(device, cases::Router::check);
         self.add_case(device, cases::Layer::check);

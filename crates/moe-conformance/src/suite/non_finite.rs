@@ -32,13 +32,16 @@ pub(super) fn add_all<B: Backend>(suite: &mut Suite, device: &B) {
         });
     }
     // Few tokens take the GEMV kernels, and many the GEMM kernels.
-    for (name, tokens) in [("decoding", 3), ("long_groups", 300)] {
-        let case = move |dtype, packing| SpoiledExperts { tokens, dtype, packing };
+    for (name, tokens) in [("one_token", 1), ("decoding", 3), ("long_groups", 300)] {
+        let case = move |dtype, packing| SpoiledExperts { tokens, dtype, packing, is_repacked: false };
         let dense = [DType::F32, DType::BF16].map(|dtype| (dtype.to_string(), case(dtype, None)));
         // One format with an offset and one without: what a format adds is only its decoder.
         let packed = [Format::Mxfp4, Format::Q4K]
             .map(|format| (format.name().to_string(), case(DType::BF16, Some(format.packing()))));
-        for (weights, case) in dense.into_iter().chain(packed) {
+        let repacked = packed
+            .clone()
+            .map(|(name, case)| (name + "_repacked", SpoiledExperts { is_repacked: true, ..case }));
+        for (weights, case) in dense.into_iter().chain(packed).chain(repacked) {
             suite.add(device, "non_finite", &format!("experts_{weights}_{name}"), move |device| {
                 case.check(device)
             });
@@ -112,6 +115,7 @@ struct SpoiledExperts {
     tokens: usize,
     dtype: DType,
     packing: Option<Packing>,
+    is_repacked: bool,
 }
 
 impl SpoiledExperts {
@@ -124,7 +128,7 @@ impl SpoiledExperts {
             (Spoiled::GateUp, f64::NAN, Activation::GeGluTanh),
             (Spoiled::Down, f64::NEG_INFINITY, Activation::SwiGlu),
         ];
-        let count = if self.packing.is_some() { 2 } else { trials.len() };
+        let count = if self.packing.is_some() { 2 + 2 * usize::from(self.is_repacked) } else { trials.len() };
         trials.into_iter().take(count).try_for_each(|(spoiled, value, activation)| {
             self.check_one(device, spoiled, value, activation)
                 .map_err(|error| format!("{value} in {spoiled:?}: {error}").into())
@@ -138,24 +142,27 @@ impl SpoiledExperts {
         value: f64,
         activation: Activation,
     ) -> Outcome {
-        let Self { tokens, dtype, packing } = self;
+        let Self { tokens, dtype, packing, is_repacked } = self;
         let size = packing.map_or(0, Packing::block).max(64);
         let (routing, plan) = Plan::packed(tokens, 2, 4, Ids::InTurn).build(device)?;
         let mut random = Random::new(7);
         let mut operands =
             Operands::draw(&mut random, [tokens, size, size, 4], [dtype; 2], activation, false);
         let packed = packing
-            .map(|packing| Quantization::plain(packing).apply(device, &mut operands, 7))
+            .map(|packing| {
+                Quantization { is_repacked, ..Quantization::plain(packing) }.apply(device, &mut operands, 7)
+            })
             .transpose()?;
         let (mut weights, mut gradient) =
             (random.array(DType::F32, (tokens, 2), 1.0), random.array(dtype, (tokens, size), 1.0));
-        // Token 1 goes to the experts 2 and 3.
+        // Token 1 goes to the experts 2 and 3, and token 0 to the other two.
+        let token = usize::from(tokens > 1);
         *match spoiled {
-            Spoiled::Token => &mut operands.x[[1, 5]],
-            Spoiled::Gradient => &mut gradient[[1, 5]],
-            Spoiled::RoutingWeight => &mut weights[[1, 0]],
-            Spoiled::GateUp => &mut operands.gate_up[[2, 3, 5]],
-            Spoiled::Down => &mut operands.down[[2, 3, 5]],
+            Spoiled::Token => &mut operands.x[[token, 5]],
+            Spoiled::Gradient => &mut gradient[[token, 5]],
+            Spoiled::RoutingWeight => &mut weights[[token, 0]],
+            Spoiled::GateUp => &mut operands.gate_up[[2 * token, 3, 5]],
+            Spoiled::Down => &mut operands.down[[2 * token, 3, 5]],
         } = value;
 
         let matrix = |dtype, values: &Array2<f64>| upload(device, dtype, values, values.shape());

@@ -18,11 +18,20 @@ pub struct Quantization {
     pub is_ordered: bool,
     /// Whether GGUF's formats stay in their blocks on a back end that reads those, as a loader would leave them.
     pub in_place: bool,
+    /// Whether the back end may move them into its own layout.
+    pub is_repacked: bool,
 }
 
 impl Quantization {
     pub fn plain(packing: Packing) -> Self {
-        Self { first: packing, up: None, down: packing, is_ordered: false, in_place: false }
+        Self {
+            first: packing,
+            up: None,
+            down: packing,
+            is_ordered: false,
+            in_place: false,
+            is_repacked: false,
+        }
     }
 
     /// The first hidden size and width from these on that the formats can have.
@@ -70,6 +79,7 @@ impl Quantization {
         let host = HostWeights::random(packing, shape, 128, (inputs.max(1) as f32).sqrt().recip(), seed)?;
         let blocks = if self.in_place && device.reads_blocks() { host.upload_blocks(device)? } else { None };
         let (weights, stored) = (blocks.map_or_else(|| host.upload(device), Ok)?, host.unpack()?);
+        let weights = if self.is_repacked { weights.repacked()? } else { weights };
         if !is_ordered {
             return Ok((weights, stored));
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Device;
-use crate::{Error, ErrorKind, Groups, OutputMode, Result, Routing, View, ViewMut, Weights};
+use crate::{Error, ErrorKind, Groups, OutputMode, Packed, Result, Routing, View, ViewMut, Weights};
 
 /// Products and sums over groups of rows. All their tensors are f32, f16 or bf16, each as it likes.
 pub trait MatmulOps: Device {
@@ -25,6 +25,17 @@ pub trait MatmulOps: Device {
     fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
         let _ = request;
         Err(Error::new(ErrorKind::Unsupported, "dequantize", "this back end does not have it"))
+    }
+
+    /// The bytes that each matrix of `weights` takes in this back end's own layout, or `None` if it runs them as they are.
+    fn repacked_bytes(&self, _weights: Packed<'_, Self>) -> Option<usize> {
+        None
+    }
+
+    /// Writes that layout. Only a back end that has this is ever given [`Weights::Repacked`].
+    fn repack(&self, request: RepackRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "repack", "this back end does not have it"))
     }
 
     /// `out[r, j] = x[r, order[g, j]]` for each row `r` of each group `g`. Other rows are left alone.
@@ -167,8 +178,17 @@ impl<'a, B: Device> BiasGradientRequest<'a, B> {
 pub struct DequantizeRequest<'a, B: Device> {
     /// Output: `[matrices, outputs, inputs]`, not empty. Each matrix is contiguous.
     pub out: ViewMut<'a, B>,
-    /// Packed weights or blocks, which are not transposed.
+    /// Quantised weights, which are neither composite nor transposed.
     pub weights: Weights<'a, B>,
+}
+
+/// The arguments of [`MatmulOps::repack`].
+#[non_exhaustive]
+pub struct RepackRequest<'a, B: Device> {
+    /// Output: new, contiguous u8 `[matrices, bytes]`. A matrix must be usable without the others.
+    pub out: ViewMut<'a, B>,
+    /// They are not transposed.
+    pub weights: Packed<'a, B>,
 }
 
 /// The arguments of [`MatmulOps::reorder_columns`].

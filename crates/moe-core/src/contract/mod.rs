@@ -27,7 +27,7 @@ pub use experts::{
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
 pub use matmul::{
-    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, Runs,
+    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, RepackRequest, Runs,
     WeightGradientRequest,
 };
 pub use measure::Measure;

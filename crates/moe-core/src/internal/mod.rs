@@ -9,6 +9,7 @@ mod threads;
 pub use crate::layer::steps::{Destinations, LayerSteps};
 pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
 pub use crate::quant::format::{FactorType, FormatRow, GgufBlock, GgufOrder};
+pub use crate::quant::repacked::repacked_matrix;
 pub use crate::quant::table::{Format, for_each_format};
 pub use crate::quant::weights::{format_name, stored_views};
 pub use crate::routing::losses::change_totals;

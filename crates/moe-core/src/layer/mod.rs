@@ -189,6 +189,13 @@ impl<B: Backend> Layer<B> {
         Ok(Self { capacity_factor: Some(factor), ..self })
     }
 
+    /// Moves quantised experts, the shared one too, into the layout that the device multiplies fastest: see
+    /// [`OwnedWeights::repacked`]. Layers from a checkpoint already have it.
+    pub fn repacked(self) -> Result<Self> {
+        let shared = self.shared.map(|shared| shared.repacked().map(Box::new)).transpose()?;
+        Ok(Self { gate_up: self.gate_up.repacked()?, down: self.down.repacked()?, shared, ..self })
+    }
+
     /// The device that holds the weights.
     pub fn device(&self) -> &B {
         self.router.device()

@@ -7,6 +7,7 @@ pub(crate) mod format;
 pub(crate) mod owned;
 pub(crate) mod packed;
 pub(crate) mod quantize;
+pub(crate) mod repacked;
 pub(crate) mod scaled;
 pub(crate) mod table;
 pub(crate) mod weights;

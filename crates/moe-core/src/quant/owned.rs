@@ -1,9 +1,9 @@
 //! Weights that own their memory.
 
 use super::composite::{Composite, Part, Source, check_halves};
-use crate::contract::Device;
+use crate::contract::{Device, MatmulOps, RepackRequest};
 use crate::internal::check::{Check, any};
-use crate::{Blocks, Packed, Packing, Result, Tensor, Weights};
+use crate::{Blocks, DType, Packed, Packing, Repacked, Result, Tensor, Weights};
 
 /// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
 #[derive(Debug)]
@@ -25,6 +25,8 @@ enum Storage<B: Device> {
     /// The codes and the scales.
     Packed(Packing, [Tensor<B>; 2]),
     Blocks(Packing, Tensor<B>),
+    /// The stored shape, and the bytes.
+    Repacked(Packing, [usize; 3], Tensor<B>),
 }
 
 impl<B: Device> OwnedWeights<B> {
@@ -98,6 +100,27 @@ impl<B: Device> OwnedWeights<B> {
     }
 }
 
+impl<B: MatmulOps> OwnedWeights<B> {
+    /// The same weights in the layout that their device multiplies fastest. No value changes.
+    ///
+    /// Only [`packed`](Self::packed) weights can have another layout, and only CUDA on Hopper has one. All others come
+    /// back as they are. The old memory is freed, but both layouts must fit during the call.
+    pub fn repacked(self) -> Result<Self> {
+        let repack = |Stack { storage, order }: Stack<B>| Ok(Stack { storage: storage.repacked()?, order });
+        Ok(Self { stacks: self.stacks.into_iter().map(repack).collect::<Result<_>>()? })
+    }
+}
+
+impl<B: MatmulOps> Storage<B> {
+    fn repacked(self) -> Result<Self> {
+        let (device, Weights::Packed(weights)) = (self.device(), self.weights()) else { return Ok(self) };
+        let Some(count) = device.repacked_bytes(weights) else { return Ok(self) };
+        let mut bytes = Tensor::empty(device, DType::U8, &[weights.stored_shape()[0], count])?;
+        device.repack(RepackRequest { out: bytes.view_mut(), weights })?;
+        Ok(Self::Repacked(weights.packing(), weights.stored_shape(), bytes))
+    }
+}
+
 impl<B: Device> Storage<B> {
     fn weights(&self) -> Weights<'_, B> {
         let weights = match self {
@@ -106,12 +129,18 @@ impl<B: Device> Storage<B> {
                 Packed::new(*packing, codes, scales).map(Weights::Packed)
             }
             Self::Blocks(packing, bytes) => Blocks::new(*packing, bytes).map(Weights::Blocks),
+            Self::Repacked(packing, shape, bytes) => {
+                Ok(Weights::Repacked(Repacked::new(*packing, *shape, bytes.view())))
+            }
         };
         weights.expect("they were checked as they came")
     }
 
     fn device(&self) -> &B {
-        let (Self::Dense(first) | Self::Packed(_, [first, _]) | Self::Blocks(_, first)) = self;
+        let (Self::Dense(first)
+        | Self::Packed(_, [first, _])
+        | Self::Blocks(_, first)
+        | Self::Repacked(_, _, first)) = self;
         first.device()
     }
 }

@@ -3,7 +3,7 @@
 use super::composite::{Part, Source, check_halves};
 use crate::contract::{Device, MatmulOps};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS};
-use crate::{Blocks, Composite, Error, ErrorKind, Packed, Result, Tensor, View};
+use crate::{Blocks, Composite, Error, ErrorKind, Packed, Repacked, Result, Tensor, View};
 
 /// One matrix for each expert, logically `[E, outputs, inputs]` as in checkpoints.
 #[derive(Debug)]
@@ -17,6 +17,8 @@ pub enum Weights<'a, B: Device> {
     Blocks(Blocks<'a, B>),
     /// A first projection of several parts.
     Composite(Composite<'a, B>),
+    /// Quantised, in the back end's own layout.
+    Repacked(Repacked<'a, B>),
 }
 
 impl<'a, B: Device> Weights<'a, B> {
@@ -37,6 +39,7 @@ impl<'a, B: Device> Weights<'a, B> {
             Self::Packed(packed) => Self::Packed(packed.transpose()),
             Self::Blocks(blocks) => Self::Blocks(blocks.transpose()),
             Self::Composite(composite) => Self::Composite(composite.transpose()),
+            Self::Repacked(repacked) => Self::Repacked(repacked.transpose()),
         })
     }
 
@@ -56,6 +59,7 @@ impl<'a, B: Device> Weights<'a, B> {
             Self::Packed(packed) => packed.stored_shape(),
             Self::Blocks(blocks) => blocks.stored_shape(),
             Self::Composite(composite) => composite.stored_shape(),
+            Self::Repacked(repacked) => repacked.stored_shape(),
         }
     }
 
@@ -65,6 +69,7 @@ impl<'a, B: Device> Weights<'a, B> {
             Self::Packed(packed) => packed.is_transposed(),
             Self::Blocks(blocks) => blocks.is_transposed(),
             Self::Composite(composite) => composite.is_transposed(),
+            Self::Repacked(repacked) => repacked.is_transposed(),
         }
     }
 
@@ -89,6 +94,7 @@ impl<'a, B: Device> Weights<'a, B> {
             Self::Dense(view) => visit(view),
             Self::Packed(packed) => visit(packed.codes()).and_then(|()| visit(packed.scales())),
             Self::Blocks(blocks) => visit(blocks.bytes()),
+            Self::Repacked(repacked) => visit(repacked.bytes()),
             Self::Composite(composite) => {
                 composite.parts().into_iter().try_for_each(|Part { weights, order }| {
                     weights.for_each_view(visit).and_then(|()| order.map_or(Ok(()), &mut *visit))
@@ -99,7 +105,7 @@ impl<'a, B: Device> Weights<'a, B> {
 
     fn has_blocks(self) -> bool {
         match self {
-            Self::Dense(_) | Self::Packed(_) => false,
+            Self::Dense(_) | Self::Packed(_) | Self::Repacked(_) => false,
             Self::Blocks(_) => true,
             Self::Composite(composite) => composite.parts().iter().any(|part| part.weights.has_blocks()),
         }
@@ -135,6 +141,7 @@ pub fn format_name<B: Device>(weights: Weights<'_, B>) -> String {
         Weights::Dense(view) => view.dtype().to_string(),
         Weights::Packed(packed) => packed.packing().to_string(),
         Weights::Blocks(blocks) => blocks.packing().to_string(),
+        Weights::Repacked(repacked) => repacked.packing().to_string(),
         Weights::Composite(composite) => {
             let mut names = Vec::from_iter(composite.parts().iter().map(|part| format_name(part.weights)));
             names.dedup();

@@ -23,6 +23,12 @@ inline float load_wide(const char* address, DType dtype) {
     return dtype == F32 ? *(const float*)address : load_16_bits(address, dtype);
 }
 
+// The same without a branch, so that several can be in flight at once.
+inline float load_wide_unconditionally(const char* address, DType dtype) {
+    const uint32 low = *(const uint16*)address, high = *(const uint16*)(address + (dtype == F32 ? 2 : 0));
+    return dtype == F16 ? decode<F16>(low) : decode<F32>(high << 16 | (dtype == F32 ? low : 0));
+}
+
 inline float load_float(const char* address, DType dtype) {
     if (dtype == F32) return *(const float*)address;
     if (size_of(dtype) == 2) return load_16_bits(address, dtype);

@@ -6,9 +6,29 @@
 #pragma once
 #include "formats/fields.cuh"
 
+// A persistent kernel can define CODEBOOK_IN_SHARED, since a copy in shared memory serves scattered reads faster still.
+#ifdef CODEBOOK_IN_SHARED
+__shared__ __align__(16) uint32 shared_codebook[sizeof(CODEBOOK) / 4];
+
+template <int WORDS> uint2 look_up(uint32 entry) {
+    if constexpr (WORDS == 1) return {shared_codebook[entry], 0};
+    else return ((const uint2*)shared_codebook)[entry];
+}
+#else
+template <int WORDS> uint2 look_up(uint32 entry) { return load_entry<WORDS>(CODEBOOK, entry); }
+#endif
+
 // Blocks of 256, of which the GEMV takes 32 adjacent weights at once.
 template <int CODES, int SCALES = 2> struct CodebookFormat : BlockFormat<256, CODES, SCALES> {
     static constexpr int TWIN_DISTANCE = 16;
+
+#ifdef CODEBOOK_IN_SHARED
+    static void prepare_block() {
+        for (int index = threadIdx.x; index < sizeof(CODEBOOK) / 16; index += blockDim.x) {
+            ((uint4*)shared_codebook)[index] = ((const uint4*)CODEBOOK)[index];
+        }
+    }
+#endif
 };
 
 // `Self` has `entry(index)`, which is the codebook's entry of WIDTH values that has weight `index`.
@@ -26,10 +46,10 @@ template <class Self, int COUNT, int WIDTH> struct CodebookDecoder {
     // The codebook's values for weights 4 * quad to 4 * quad + 3, a signed byte each.
     uint32 values(int quad) const {
         const uint32 entry = self().entry(4 * quad);
-        if constexpr (WIDTH == 4) return load_entry<1>(CODEBOOK, entry).x;
-        else if constexpr (COUNT == 4) return load_entry<1>(CODEBOOK, 2 * entry + skipped() / 4).x;
+        if constexpr (WIDTH == 4) return look_up<1>(entry).x;
+        else if constexpr (COUNT == 4) return look_up<1>(2 * entry + skipped() / 4).x;
         else {
-            const uint2 eight = load_entry<2>(CODEBOOK, entry);
+            const uint2 eight = look_up<2>(entry);
             return quad % 2 ? eight.y : eight.x;
         }
     }

@@ -38,6 +38,12 @@ template <int WEIGHTS, int CODES, int SCALES> struct BlockFormat {
     // Whether the GEMV has the registers to load one step's decoders while it decodes those of the step before.
     static constexpr bool FITS_TWICE = true;
 
+    // The rows whose bytes are mixed, as in repacked/format.cuh.
+    static constexpr int INTERLEAVED_ROWS = 1;
+
+    // A kernel that defines CODEBOOK_IN_SHARED calls this with all its threads, and synchronises before it decodes.
+    static void prepare_block() {}
+
     // The bytes that the codes of `count` weights take.
     static constexpr int64 bytes_of(int64 count) {
         constexpr int DIVISOR = greatest_common_divisor(BLOCK, CODE_BYTES);

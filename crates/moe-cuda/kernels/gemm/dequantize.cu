@@ -12,8 +12,9 @@ struct Dequantization {
 };
 
 template <class Format> void decode_row(const Dequantization& problem, int64 matrix, int row) {
-    const char* codes = problem.codes.at(row, 0) + matrix * problem.codes_stride;
+    const char* codes = problem.codes.at(row & -Format::INTERLEAVED_ROWS, 0) + matrix * problem.codes_stride;
     const char* scales = problem.scales.at(row >> problem.rows_per_scale_log2, 0) + matrix * problem.scales_stride;
+    if (Format::INTERLEAVED_ROWS > 1) scales = codes + row % Format::INTERLEAVED_ROWS;
     const DType dtype = problem.out.dtype;
     for (uint32 column = lane_index() * COUNT; column < problem.columns; column += 32 * COUNT) {
         const bool is_whole = column + COUNT <= problem.columns;

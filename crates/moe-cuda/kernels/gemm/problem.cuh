@@ -34,8 +34,11 @@ template <Form FORM, bool GATHERS, bool HAS_EXTRAS, class Function, class Weight
     // The rows of output that a group of this length has.
     int rows_of(int length) const { return RAGGED_INPUTS ? height : length; }
     const char* weights_of(int group) const { return weights.data + (RAGGED_INPUTS ? 0 : group * group_stride); }
-    const char* weights_row(int group, int row) const { return weights_of(group) + row * weights.row_stride; }
+    const char* weights_row(int group, int row) const {
+        return weights_of(group) + (row & -Format::INTERLEAVED_ROWS) * weights.row_stride;
+    }
     const char* scales_row(int group, int row) const {
+        if (Format::INTERLEAVED_ROWS > 1) return weights_row(group, row) + (row & Format::INTERLEAVED_ROWS - 1);
         return scales.at(row >> rows_per_scale_log2, 0) + group * scales_group_stride;
     }
 

@@ -14,7 +14,7 @@ struct GroupCursor {
     int start = 0, length = 0, units_before = 0, units_through = 0;
 
     // `units_of(length)` counts a group's units. Returns false past the last.
-    template <class Units> bool seek(const GroupTable& groups, int unit, Units units_of, Place& place) {
+    template <class Groups, class Units> bool seek(const Groups& groups, int unit, Units units_of, Place& place) {
         while (unit >= units_through_chunk) {
             first_group += 32;
             if (first_group >= groups.count) return false;

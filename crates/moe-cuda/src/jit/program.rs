@@ -91,7 +91,11 @@ impl Program {
 
     /// Lets the file include these too.
     pub fn headers(mut self, headers: &[Source]) -> Self {
-        self.headers.extend(headers);
+        for &header in headers {
+            if !self.headers.iter().any(|known| known.0 == header.0) {
+                self.headers.push(header);
+            }
+        }
         self
     }
 
@@ -112,10 +116,7 @@ impl Program {
     /// Defines `name` in settings.cuh as the type `definition`, which comes from `header`.
     pub fn set_type(mut self, name: &str, header: Source, definition: &str) -> Self {
         self.settings += &format!("#include \"{}\"\nusing {name} = {definition};\n", header.0);
-        if !self.headers.iter().any(|known| known.0 == header.0) {
-            self.headers.push(header);
-        }
-        self
+        self.headers(&[header])
     }
 
     /// Declares a type that the file uses, though this entry point does not take it.
@@ -161,7 +162,7 @@ impl Program {
             let texts = headers.iter().map(|(_, text)| *text);
             let inputs = texts.chain(options.iter().chain([&version]).map(String::as_str));
             cache::get_or_compile(cache::folder().as_deref(), inputs, || {
-                nvrtc.compile(main, headers, &options, target)
+                nvrtc.compile(main, headers, &options, target).map(|(image, _)| image)
             })
         })
     }

@@ -4,7 +4,7 @@
 use moe_core::contract::{
     ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, PreActivationGradientRequest, Runs,
 };
-use moe_core::{DType, Layout, Result, ViewMut};
+use moe_core::{DType, Layout, Result, ViewMut, Weights};
 
 use crate::Cuda;
 use crate::jit::{DTypeCode, Program, fixed_kernel, source};
@@ -35,19 +35,22 @@ impl ExpertsOps for Cuda {
     }
 
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?])
+        let counters = Layout::contiguous(DType::I32, &[shape.rows + 1])?;
+        Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, counters])
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
         let ExpertsRequest { out, add, pre_activation, inputs, scratch, .. } = request;
         let (arguments, ExpertsInputs { x, experts, weights, routing, .. }) =
             (self.arguments("experts"), inputs);
-        let [activated, results] = scratch.as_slice() else {
+        let [activated, results, counters] = scratch.as_slice() else {
             return Err(arguments.unsupported("this scratch"));
         };
         let (activated, results, all) = (activated.view(), results.view(), || 0..experts.count());
         let groups = Runs::Groups(routing.groups());
-        let (rows, runs) = if self.copying_pays(routing.rows(), experts.width()) {
+        // Only dense weights have a kernel that reads its rows by TMA.
+        let is_dense = matches!(experts.gate_up(), Weights::Dense(_));
+        let (rows, runs) = if is_dense && self.copying_pays(routing.rows(), experts.width()) {
             // Nothing else is written to `results` until the second product.
             self.copy_rows(arguments, results, x, routing)?;
             (results, groups)
@@ -71,14 +74,24 @@ impl ExpertsOps for Cuda {
             groups,
             all(),
         )?;
-        if second.suits_combine(self, routing) {
+        if first.suits_few_tokens(self, &second, routing) {
+            // SAFETY: that was just checked.
+            return unsafe {
+                first.launch_few_tokens((self, arguments), second, [out.view(), weights], routing, add)
+            };
+        }
+        if first.fuses_with(self, &second) {
+            // SAFETY: that was just checked, and `experts_scratch` gave the counters their size.
+            unsafe { first.launch_fused(self, &second, arguments.address("scratch", counters.view())?)? };
+        } else if second.suits_combine(self, routing) {
             // SAFETY: that was just checked.
             return unsafe {
                 second.launch_combined((self, arguments), &first, [out.view(), weights], routing, add)
             };
+        } else {
+            first.launch(self)?;
+            second.launch(self)?;
         }
-        first.launch(self)?;
-        second.launch(self)?;
         self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)
     }
 

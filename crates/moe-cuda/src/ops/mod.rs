@@ -11,6 +11,9 @@ mod measure;
 mod permute;
 mod routing;
 
+#[cfg(test)]
+pub(crate) use gemm::quantized_tiles;
+
 /// A program for each entry point, file and setting that these ops can ask for on `target`.
 #[cfg(test)]
 pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Program> {

@@ -16,7 +16,7 @@ use crate::jit::{BlockShape, DEFAULT_THREADS, Kernel, Parameters, Program};
 use crate::runtime::rehearsal;
 
 /// Kernels loop over their work, so a grid never needs more blocks than this.
-const MAX_BLOCKS: usize = 1 << 20;
+pub(crate) const MAX_BLOCKS: usize = 1 << 20;
 
 /// The first driver whose graphs have programmatic dependent launch.
 const DEPENDENT_LAUNCH_IN_GRAPHS: i32 = 12_030;

@@ -206,7 +206,7 @@ impl<'a> Block<'a> {
             layer = layer.with_shared_expert(gate_up, down, dense(Role::SharedGate, dtype, None)?)?;
         }
         layer = if weighs_inputs { layer.weighing_inputs() } else { layer };
-        Ok(sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity))
+        sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity).repacked()
     }
 }
 

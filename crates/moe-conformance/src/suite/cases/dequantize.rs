@@ -18,17 +18,22 @@ pub struct Dequantize {
     /// Whether there are two halves, each with a column order.
     is_composite: bool,
     in_place: bool,
+    is_repacked: bool,
     seed: u64,
 }
 
 impl Dequantize {
     fn new(packing: Packing, [experts, outputs, inputs]: [usize; 3], dtype: DType) -> Self {
         let shape = [experts, outputs, whole_blocks(packing, inputs)];
-        Self { packing, shape, dtype, is_composite: false, in_place: false, seed: 1 }
+        Self { packing, shape, dtype, is_composite: false, in_place: false, is_repacked: false, seed: 1 }
     }
 
     pub fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let storage = Quantization { in_place: self.in_place, ..Quantization::plain(self.packing) };
+        let storage = Quantization {
+            in_place: self.in_place,
+            is_repacked: self.is_repacked,
+            ..Quantization::plain(self.packing)
+        };
         let draw = |seed| storage.draw(device, self.packing, self.shape, self.is_composite, seed);
         let (mut owned, mut values) = draw(self.seed >> 40)?;
         if self.is_composite {
@@ -64,9 +69,14 @@ impl Case for Dequantize {
 
     fn grid() -> Vec<(String, Self)> {
         // Enough weights to reach nearly every entry of a codebook.
-        packings()
-            .map(|packing| (packing.to_string(), Self::new(packing, [2, 37, 760], DType::F32)))
-            .collect()
+        let cases = |packing: Packing| {
+            let repacked = Self { is_repacked: true, ..Self::new(packing, [2, 128, 704], DType::F32) };
+            [
+                (packing.to_string(), Self::new(packing, [2, 37, 760], DType::F32)),
+                (format!("{packing}_repacked"), repacked),
+            ]
+        };
+        packings().flat_map(cases).collect()
     }
 
     fn strategy() -> impl Strategy<Value = Self> {

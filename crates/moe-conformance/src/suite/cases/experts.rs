@@ -1,3 +1,5 @@
+pub(super) mod repacked;
+
 use moe_core::internal::scratch_buffers;
 use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Scratch, experts_into};
 use proptest::prelude::*;
@@ -323,7 +325,10 @@ impl Case for Composite {
         (formats, Experts::strategy(), Plan::up_to(48, 3, 3)).prop_map(
             |((first, up, down, flags), case, plan)| {
                 let ([is_ordered, in_place], up) = (flags, up.filter(|_| case.activation.operands() == 2));
-                Self::new(Quantization { first, up, down, is_ordered, in_place }, Experts { plan, ..case })
+                Self::new(
+                    Quantization { first, up, down, is_ordered, in_place, is_repacked: false },
+                    Experts { plan, ..case },
+                )
             },
         )
     }

@@ -23,6 +23,7 @@ mod top_k_backward;
 pub(super) use activate::Activate;
 pub(super) use convert::Convert;
 pub(super) use dequantize::Dequantize;
+pub(super) use experts::repacked::Repacked;
 pub(super) use experts::{Composite, Experts};
 pub(super) use integers::Integers;
 pub(super) use layer::Layer;

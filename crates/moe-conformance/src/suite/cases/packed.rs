@@ -64,6 +64,11 @@ impl Case for PackedMatmul {
             ("fp8_partial_blocks", Self::new(Packing::Fp8, [70, 3, 192, 192], DType::BF16)),
             ("fp8_odd_width", Self::new(Packing::Fp8, [20, 2, 131, 137], DType::F32)),
             ("nvfp4_odd_blocks", Self::new(Packing::Nvfp4, [20, 2, 37, 80], DType::BF16)),
+            (
+                "fp8_panels_with_row_scales",
+                Self { rows_per_scale: 1, ..Self::new(Packing::Fp8, [400, 12, 320, 192], DType::BF16) },
+            ),
+            ("panels_in_long_groups", Self::new(Packing::Q4K, [1500, 9, 192, 256], DType::BF16)),
             ("no_inputs", Self::new(Packing::Q4K, [5, 2, 8, 0], DType::BF16)),
             ("no_outputs", Self::new(Packing::Q8_0, [5, 2, 0, 64], DType::BF16)),
         ]
@@ -76,6 +81,16 @@ impl Case for PackedMatmul {
                     "each_weight",
                     Self { is_one_hot: true, ..Self::new(packing, [512, 128, 12, 512], DType::F32) },
                 ),
+                // Sizes in whole panels of 64, which a back end may repack. In f32, a second rounding of a weight shows.
+                (
+                    "panels_each_weight",
+                    Self {
+                        is_one_hot: true,
+                        dtypes: [DType::BF16, DType::F32],
+                        ..Self::new(packing, [512, 12, 320, 256], DType::BF16)
+                    },
+                ),
+                ("panels_f16", Self::new(packing, [40, 3, 192, 768], DType::F16)),
                 ("decoding", Self::new(packing, [40, 9, 200, 1280], DType::BF16)),
                 (
                     "long_groups",
@@ -112,7 +127,9 @@ impl PackedMatmul {
         let host = HostWeights::random(self.packing, shape, self.rows_per_scale, 0.1, self.plan.seed >> 40)?;
         let (mut values, mut random) = (host.unpack()?, Random::new(self.plan.seed));
         let blocks = if device.reads_blocks() { host.upload_blocks(device)? } else { None };
-        let owned = Vec::from_iter([host.upload(device)?].into_iter().chain(blocks));
+        let repacked =
+            Some(host.upload(device)?.repacked()?).filter(|own| matches!(own.into(), Weights::Repacked(_)));
+        let owned = Vec::from_iter([host.upload(device)?].into_iter().chain(blocks).chain(repacked));
         let mut storages = Vec::from_iter(owned.iter().map(Weights::from));
         for name in ["out", "the input's gradient"] {
             let (_, outputs, inputs) = values.dim();
@@ -139,7 +156,11 @@ impl PackedMatmul {
                         )
                     },
                 )?;
-                let storage = if matches!(weights, Weights::Blocks(_)) { "in blocks" } else { "packed" };
+                let storage = match weights {
+                    Weights::Blocks(_) => "in blocks",
+                    Weights::Repacked(_) => "repacked",
+                    _ => "packed",
+                };
                 expected.expect(name, out_dtype, &out).map_err(|error| format!("{storage}: {error}"))?;
                 *weights = weights.transpose()?;
             }

@@ -127,14 +127,14 @@ impl Nvrtc {
         Ok(Target { architecture, features: allowed.min(architecture), machine_code: architecture == card })
     }
 
-    /// Compiles `file`, a name and a text, to a cubin or to PTX, as `target` says.
+    /// Compiles `file`, a name and a text, to a cubin or to PTX, as `target` says. The compiler's log comes too.
     pub fn compile(
         &self,
         file: (&str, &str),
         headers: &[(&str, &str)],
         options: &[String],
         target: Target,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<(Vec<u8>, String)> {
         let (names, texts) = (
             CStrings::new(headers.iter().map(|header| header.0)),
             CStrings::new(headers.iter().map(|header| header.1)),
@@ -175,19 +175,15 @@ impl Nvrtc {
                 self.function::<BytesGetter>(&format!("nvrtcGet{what}"))?(program, bytes.as_mut_ptr());
                 Ok(bytes)
             };
-            let result = if status == 0 {
-                fetch(if target.machine_code { "CUBIN" } else { "PTX" })
-            } else {
-                fetch("ProgramLog").and_then(|log| {
-                    let log = String::from_utf8_lossy(&log);
-                    let message = format!(
-                        "NVRTC failed on {} {options:?} with status {status}: {}",
-                        file.0,
-                        log.trim_end_matches('\0')
-                    );
-                    Err(Error::new(ErrorKind::Device, "cuda", message))
-                })
-            };
+            let result = fetch("ProgramLog").and_then(|log| {
+                let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_string();
+                if status != 0 {
+                    let message =
+                        format!("NVRTC failed on {} {options:?} with status {status}: {log}", file.0);
+                    return Err(Error::new(ErrorKind::Device, "cuda", message));
+                }
+                Ok((fetch(if target.machine_code { "CUBIN" } else { "PTX" })?, log))
+            });
             destroy(&mut program);
             result
         }

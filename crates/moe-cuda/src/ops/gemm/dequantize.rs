@@ -1,10 +1,10 @@
 //! Quantised weights as a dense tensor.
 
+use moe_core::Result;
 use moe_core::contract::DequantizeRequest;
 use moe_core::internal::Format;
-use moe_core::{Result, Weights};
 
-use super::formats::{DECODER_HEADER, planes, with_format};
+use super::formats::{DECODER_HEADER, StoredWeights, with_layout};
 use crate::Cuda;
 use crate::jit::{Kernel, Program, cuda_struct, source};
 use crate::ops::arguments::{Matrix, byte_stride};
@@ -26,36 +26,41 @@ cuda_struct! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Dequantize(pub Format);
+pub(super) struct Dequantize {
+    pub format: Format,
+    pub is_repacked: bool,
+}
 
 impl Kernel for Dequantize {
     type Parameters = (Dequantization,);
 
     fn program(self) -> Program {
-        with_format(
+        with_layout(
             Program::new(source!("gemm/dequantize.cu"), c"dequantize").headers(&[DECODER_HEADER]),
-            self.0,
+            self.format,
+            self.is_repacked,
         )
     }
 }
 
 pub(super) fn launch(cuda: &Cuda, request: DequantizeRequest<'_, Cuda>) -> Result<()> {
     let (arguments, out) = (cuda.arguments("dequantize"), request.out.view());
-    let Weights::Packed(packed) = request.weights else { return Err(arguments.unsupported("these weights")) };
-    let ([codes, scales], [matrices, rows, columns]) = (planes(arguments, packed)?, packed.stored_shape());
+    let StoredWeights { format, is_repacked, planes: [codes, scales], matrix_strides, rows_per_scale_log2 } =
+        StoredWeights::new(arguments, request.weights)?;
+    let [matrices, rows, columns] = [0, 1, 2].map(|axis| out.shape()[axis]);
     let problem = Dequantization {
         out: arguments.matrix("out", out)?,
         codes,
         scales,
         out_stride: byte_stride(out, 0),
-        codes_stride: byte_stride(packed.codes(), 0),
-        scales_stride: byte_stride(packed.scales(), 0),
+        codes_stride: matrix_strides[0],
+        scales_stride: matrix_strides[1],
         matrices: matrices as i32,
         rows: rows as i32,
         columns: columns as i32,
-        rows_per_scale_log2: packed.rows_per_scale().ilog2() as i32,
+        rows_per_scale_log2,
     };
-    let kernel = Dequantize(Format::of(packed.packing()));
-    // SAFETY: the core checked the shapes, and `planes` the alignment.
+    let kernel = Dequantize { format, is_repacked };
+    // SAFETY: the core checked the shapes, and `StoredWeights` the alignment.
     unsafe { cuda.launch(kernel, blocks_for_warps(matrices * rows), (problem,)) }
 }

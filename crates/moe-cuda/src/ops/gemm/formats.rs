@@ -1,11 +1,12 @@
 //! What a kernel needs of a quantised format: its decoder, its codebook, and aligned memory.
 
 use moe_core::internal::{Format, for_each_format};
-use moe_core::{Packed, Result};
+use moe_core::{Packed, Result, Weights};
 
+use super::repack::with_repacked_format;
 use crate::Cuda;
 use crate::jit::{Program, Source, source};
-use crate::ops::arguments::{Arguments, Matrix};
+use crate::ops::arguments::{Arguments, Matrix, byte_stride};
 
 pub(super) const DECODER_HEADER: Source = source!("formats/decoder.cuh");
 
@@ -40,9 +41,55 @@ pub(super) fn with_format(mut program: Program, format: Format) -> Program {
         .expect("WeightFormat::RAGGED_ROWS", has_ragged_rows(format).into())
 }
 
+/// [`with_format`] for weights that may be repacked.
+pub(super) fn with_layout(program: Program, format: Format, is_repacked: bool) -> Program {
+    if is_repacked {
+        with_repacked_format(program, "WeightFormat", format)
+    } else {
+        with_format(program, format)
+    }
+}
+
 /// Whether rows of this format may start at any address. In the others, each block is as aligned as its decoder needs.
 pub(super) fn has_ragged_rows(format: Format) -> bool {
     format.alignment()[0] == 1
+}
+
+/// Quantised weights as the kernels find their rows.
+pub(super) struct StoredWeights {
+    pub format: Format,
+    pub is_repacked: bool,
+    /// The codes and the scales. Repacked weights have both in the first.
+    pub planes: [Matrix; 2],
+    /// For each plane, the bytes from one matrix to the next.
+    pub matrix_strides: [i64; 2],
+    pub rows_per_scale_log2: i32,
+}
+
+impl StoredWeights {
+    pub fn new(arguments: Arguments<'_>, weights: Weights<'_, Cuda>) -> Result<Self> {
+        match weights {
+            Weights::Packed(packed) => Ok(Self {
+                format: Format::of(packed.packing()),
+                is_repacked: false,
+                planes: planes(arguments, packed)?,
+                matrix_strides: [packed.codes(), packed.scales()].map(|plane| byte_stride(plane, 0)),
+                rows_per_scale_log2: packed.rows_per_scale().ilog2() as i32,
+            }),
+            Weights::Repacked(repacked) => {
+                let (bytes, [_, rows, _]) = (repacked.bytes(), repacked.stored_shape());
+                let row_stride = (bytes.shape()[1] / rows) as i64;
+                Ok(Self {
+                    format: Format::of(repacked.packing()),
+                    is_repacked: true,
+                    planes: [Matrix { row_stride, ..arguments.matrix("weights", bytes)? }, Matrix::default()],
+                    matrix_strides: [rows as i64 * row_stride, 0],
+                    rows_per_scale_log2: 0,
+                })
+            }
+            _ => Err(arguments.unsupported("these weights")),
+        }
+    }
 }
 
 /// The codes and the scales, if they are as aligned as the decoders need.

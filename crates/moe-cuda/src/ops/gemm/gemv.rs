@@ -52,8 +52,12 @@ impl Product {
     pub(super) fn suits_gemv(&self, cuda: &Cuda, on_tensor_cores: bool, on_hopper: bool) -> bool {
         let (problem, multiprocessors) = (self.problem, cuda.context.multiprocessors);
         let tiles = self.max_tiles(tiled::TILE, self.variant.outputs_of(tiled::TILE));
-        // The large tiles are slow to decode weights, so quantised ones are worth reading more often.
-        let passes = if self.variant.format.is_some() { 4 } else { 2 };
+        // Only Hopper's large tiles decode weights quickly. Elsewhere, quantised ones are worth reading more often.
+        let passes = match self.variant.format {
+            Some(_) if self.suits_quantized_gemm(cuda) => 1,
+            Some(_) => 4,
+            None => 2,
+        };
         let has_few_rows = problem.groups.rows as usize
             <= passes * tile_rows(on_tensor_cores) * problem.groups.count as usize;
         let wins = 4 * tiles <= multiprocessors || (has_few_rows && (!on_hopper || tiles <= multiprocessors));
@@ -70,7 +74,7 @@ impl Product {
     }
 
     pub(super) fn launch_gemv(&self, cuda: &Cuda, on_tensor_cores: bool) -> Result<()> {
-        let Self { problem, variant, dtypes: [_, x, weights] } = *self;
+        let Self { problem, variant, dtypes: [_, x, weights], .. } = *self;
         let tiles = self.max_tiles(tile_rows(on_tensor_cores), variant.outputs_of(LINES));
         // A tile's start and end cost as much as a few steps, so it gets more warps only for a long row, or to fill the card.
         let steps = problem.inputs as usize / STEP;

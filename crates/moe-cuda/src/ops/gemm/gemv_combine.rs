@@ -72,7 +72,7 @@ impl Product {
         add: bool,
     ) -> Result<()> {
         (self.problem.out, self.problem.top_k) = (arguments.matrix("out", out)?, routing.top_k() as i32);
-        let Self { problem, variant, dtypes: [_, dtype, _] } = self.adding(add);
+        let Self { problem, variant, dtypes: [_, dtype, _], .. } = self.adding(add);
         let (weights, row_of_pair) =
             (arguments.matrix("weights", weights)?, arguments.address("routing", routing.row_of_pair())?);
         let blocks = routing.tokens() * (problem.outputs as usize).div_ceil(LINES);

@@ -2,10 +2,13 @@
 
 mod bias_gradient;
 mod dequantize;
+mod few_tokens;
 mod formats;
 mod gemv;
 mod gemv_combine;
+mod quantized;
 mod reorder_columns;
+mod repack;
 #[cfg(test)]
 mod samples;
 pub(super) mod sm90;
@@ -16,10 +19,9 @@ mod variant;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, ReorderRequest, Runs,
-    WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, ReorderRequest,
+    RepackRequest, Runs, WeightGradientRequest,
 };
-use moe_core::internal::Format;
 use moe_core::{Activation, DType, OutputMode, Packed, Result, View, Weights};
 
 use crate::Cuda;
@@ -27,8 +29,11 @@ use crate::jit::{Program, cuda_struct, fixed_kernel, source};
 use crate::ops::activation::{ActivationConstants, ActivationKind};
 use crate::ops::arguments::{Arguments, GroupTable, Matrix, byte_stride};
 use crate::runtime::launch::blocks_for_warps;
+use formats::StoredWeights;
 #[cfg(test)]
 pub(super) use samples::programs;
+#[cfg(test)]
+pub(crate) use samples::quantized_tiles;
 use variant::{Form, Variant};
 
 /// No kernel's tile has fewer rows, or fewer outputs.
@@ -66,6 +71,8 @@ pub(crate) struct Product {
     variant: Variant,
     /// Of the output, the input and the weights.
     pub dtypes: [DType; 3],
+    /// The height of the input, which may have a row for each token.
+    source_rows: usize,
 }
 
 impl Product {
@@ -104,9 +111,11 @@ impl Product {
             gathered: matches!(runs, Runs::Gathered(_)),
             extras: false,
             format: None,
+            is_repacked: false,
             activation: ActivationKind::default(),
         };
-        let product = Self { problem, variant, dtypes: [out, x, weights].map(|view| view.dtype()) };
+        let dtypes = [out, x, weights].map(|view| view.dtype());
+        let product = Self { problem, variant, dtypes, source_rows: x.shape()[0] };
         if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
         }
@@ -126,25 +135,26 @@ impl Product {
             Weights::Dense(weights) if is_transposed(weights) => (weights.transpose(1, 2)?, true),
             Weights::Dense(weights) => (weights, false),
             Weights::Packed(packed) => (packed.codes(), packed.is_transposed()),
+            Weights::Repacked(repacked) => (repacked.bytes(), repacked.is_transposed()),
             _ => return Err(arguments.unsupported("these weights")),
         };
         let form = if is_transposed { Form::TransposedWeights } else { Form::Plain };
         let mut product =
             Self::new(arguments, form, [("out", out), ("x", x), ("weights", stored)], runs, local)?;
-        if let Weights::Packed(packed) = weights {
-            product.take_scales(arguments, packed)?;
+        if !matches!(weights, Weights::Dense(_)) {
+            product.take_quantized(StoredWeights::new(arguments, weights)?);
         }
         product.problem.bias = arguments.optional("bias", bias)?;
         product.variant.extras = bias.is_some();
         Ok(product)
     }
 
-    fn take_scales(&mut self, arguments: Arguments<'_>, packed: Packed<'_, Cuda>) -> Result<()> {
-        [self.problem.weights, self.problem.scales] = formats::planes(arguments, packed)?;
-        self.problem.scales_group_stride = byte_stride(packed.scales(), 0);
-        self.problem.rows_per_scale_log2 = packed.rows_per_scale().ilog2() as i32;
-        self.variant.format = Some(Format::of(packed.packing()));
-        Ok(())
+    fn take_quantized(&mut self, stored: StoredWeights) {
+        let problem = &mut self.problem;
+        ([problem.weights, problem.scales], [problem.group_stride, problem.scales_group_stride]) =
+            (stored.planes, stored.matrix_strides);
+        problem.rows_per_scale_log2 = stored.rows_per_scale_log2;
+        (self.variant.format, self.variant.is_repacked) = (Some(stored.format), stored.is_repacked);
     }
 
     /// Sends the results through `activation`, and saves them as they were before it in `pre_activation`.
@@ -192,8 +202,12 @@ impl Product {
 
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
         let (on_tensor_cores, on_hopper) = (self.suits_tensor_cores(cuda), self.can_run_on_hopper(cuda));
-        if self.suits_gemv(cuda, on_tensor_cores, on_hopper) {
+        if !self.prefers_quantized_gemm(cuda) && self.suits_gemv(cuda, on_tensor_cores, on_hopper) {
             return self.launch_gemv(cuda, on_tensor_cores);
+        }
+        if self.suits_quantized_gemm(cuda) {
+            // SAFETY: that was just checked.
+            return unsafe { self.launch_quantized(cuda, None) };
         }
         if on_hopper {
             return self.launch_on_hopper(cuda);
@@ -242,6 +256,14 @@ impl MatmulOps for Cuda {
 
     fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {
         dequantize::launch(self, request)
+    }
+
+    fn repacked_bytes(&self, weights: Packed<'_, Self>) -> Option<usize> {
+        repack::byte_count(self, weights)
+    }
+
+    fn repack(&self, request: RepackRequest<'_, Self>) -> Result<()> {
+        repack::launch(self, request)
     }
 
     fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {

@@ -5,10 +5,13 @@ use moe_core::internal::Format;
 
 use super::bias_gradient::BiasGradient;
 use super::dequantize::Dequantize;
+use super::few_tokens::FewTokens;
 use super::formats::{DECODER_HEADER, with_format};
 use super::gemv::Gemv;
 use super::gemv_combine::GemvCombine;
+use super::quantized::{self, ClearCounters, QuantizedGemm};
 use super::reorder_columns::ReorderColumns;
+use super::repack::{Recipe, Repack};
 use super::sm90::{Epilogue, EpilogueKind, Sm90Gemm, Tiling};
 use super::tiled::TiledGemm;
 use super::{Form, Variant, ZeroGaps};
@@ -19,10 +22,14 @@ use crate::ops::permute::Packets;
 
 pub(in crate::ops) fn programs(target: Target) -> Vec<Program> {
     let bias_gradients = Packets::all_alike().map(BiasGradient).map(Program::of).collect();
-    let dequantizers = [Format::Fp8, Format::Iq2S].map(Dequantize).map(Program::of).to_vec();
+    let dequantizers = [Format::Fp8, Format::Iq2S]
+        .map(|format| Dequantize { format, is_repacked: false })
+        .map(Program::of)
+        .to_vec();
     let decoders = Format::ALL.iter().copied().map(Decoders).map(Program::of).collect();
     let fixed = vec![Program::of(ZeroGaps), Program::of(ReorderColumns)];
-    [fixed, bias_gradients, dequantizers, decoders, dense(target), formats(target)].concat()
+    [fixed, bias_gradients, dequantizers, decoders, dense(target), formats(target), hopper_formats(target)]
+        .concat()
 }
 
 /// Uses all that a format's decoders must have, in far less time than the kernels that use them take to compile.
@@ -58,7 +65,8 @@ fn dense(target: Target) -> Vec<Program> {
         ActivationKind::all().enumerate().map(|(turn, activation)| (forms[turn % 2], true, activation));
     let mut programs = Vec::new();
     for (turn, (form, gathered, activation)) in plain.chain(activated).enumerate() {
-        let variant = Variant { form, gathered, extras: turn % 3 == 1, format: None, activation };
+        let variant =
+            Variant { form, gathered, extras: turn % 3 == 1, format: None, is_repacked: false, activation };
         let element = [DType::BF16, DType::F16][turn / 2 % 2];
         programs.push(Program::of(TiledGemm::Simt(variant)));
         programs.extend((target.features >= 80).then(|| Program::of(TiledGemm::Sm80(variant, element))));
@@ -93,8 +101,14 @@ fn formats(target: Target) -> Vec<Program> {
     for (turn, (element, format)) in dense.into_iter().chain(quantized).enumerate() {
         let activation =
             [ActivationKind::split(moe_core::Activation::SwiGlu).0, ActivationKind::default()][turn / 4 % 2];
-        let variant =
-            Variant { form: Form::Plain, gathered: turn % 5 < 2, extras: turn % 3 == 0, format, activation };
+        let variant = Variant {
+            form: Form::Plain,
+            gathered: turn % 5 < 2,
+            extras: turn % 3 == 0,
+            format,
+            is_repacked: false,
+            activation,
+        };
         let gemv = |on_tensor_cores| {
             let warps = (1 + usize::from(on_tensor_cores)) << (turn % 5 % 4);
             Program::of(Gemv { variant, dtypes: [element; 2], on_tensor_cores, warps })
@@ -121,4 +135,79 @@ fn formats(target: Target) -> Vec<Program> {
         });
     }
     programs
+}
+
+/// Each format in the Hopper GEMM, repacked if it can be. Repacked ones take turns at the other kernels that read them.
+fn hopper_formats(target: Target) -> Vec<Program> {
+    if !target.has_wgmma() {
+        return Vec::new();
+    }
+    let mut programs = vec![Program::of(ClearCounters)];
+    let activations = Vec::from_iter(ActivationKind::all().chain([ActivationKind::default()]));
+    for (turn, &format) in Format::ALL.iter().enumerate() {
+        let (recipe, activation) = (Recipe::of(format), activations[turn % activations.len()]);
+        let (element, is_repacked) = (if turn % 5 == 4 { DType::F16 } else { DType::BF16 }, recipe.is_some());
+        let variant = Variant {
+            form: Form::Plain,
+            gathered: turn % 3 > 0,
+            extras: false,
+            format: Some(format),
+            is_repacked,
+            activation,
+        };
+        // The short tiles compile soonest, so they have most turns.
+        let tilings = Vec::from_iter(quantized::Tiling::all(variant));
+        let (_, tiling) = tilings.get(turn % 11).unwrap_or(&tilings[0]);
+        let (fused, depth) = (is_repacked && turn % 2 == 1, tiling.depth(recipe, [1 + turn % 3; 2]));
+        let dtypes = [if turn % 4 == 2 { DType::F32 } else { element }, element];
+        programs.push(Program::of(QuantizedGemm {
+            variant,
+            dtypes,
+            tiling: *tiling,
+            depth,
+            saves: turn % 7 == 3,
+            fused,
+        }));
+        if !is_repacked {
+            continue;
+        }
+        let plain = Variant { activation: ActivationKind::default(), ..variant };
+        programs.push(Program::of(Repack(format)));
+        programs.push(match turn % 9 {
+            0 => Program::of(TiledGemm::Sm80(Variant { form: Form::TransposedWeights, ..plain }, element)),
+            1 => Program::of(Gemv { variant: plain, dtypes: [element; 2], on_tensor_cores: true, warps: 2 }),
+            2 => Program::of(FewTokens { variant, element, combines: false, warps: 8 }),
+            3 => Program::of(FewTokens { variant: plain, element, combines: true, warps: 24 }),
+            _ => Program::of(Dequantize { format, is_repacked }),
+        });
+    }
+    programs
+}
+
+/// The Hopper GEMM at every format, tile and depth, since ptxas may run out of registers in any one of them.
+pub(crate) fn quantized_tiles() -> Vec<Program> {
+    let mut kernels = Vec::new();
+    for &format in Format::ALL {
+        let (recipe, activation) =
+            (Recipe::of(format), ActivationKind::split(moe_core::Activation::SwiGlu).0);
+        let is_repacked = recipe.is_some();
+        let variant = Variant {
+            form: Form::Plain,
+            gathered: true,
+            extras: false,
+            format: Some(format),
+            is_repacked,
+            activation,
+        };
+        for (_, tiling) in quantized::Tiling::all(variant) {
+            // Rows of whole blocks of 256 never have an odd number of steps.
+            for steps in [1, 2, 3].map(|blocks| blocks * format.block().div_ceil(64)) {
+                let (dtypes, depth) = ([DType::BF16; 2], tiling.depth(recipe, [steps; 2]));
+                let kernel =
+                    QuantizedGemm { variant, dtypes, tiling, depth, saves: false, fused: is_repacked };
+                kernels.extend((!kernels.contains(&kernel)).then_some(kernel));
+            }
+        }
+    }
+    kernels.into_iter().map(Program::of).collect()
 }

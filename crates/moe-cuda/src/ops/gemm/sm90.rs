@@ -253,7 +253,7 @@ impl Product {
         epilogue: Epilogue,
         arguments: EpilogueArguments,
     ) -> Result<()> {
-        let (Self { problem, variant, dtypes: [_, element, _] }, [x, weights]) = (*self, self.operands());
+        let (Self { problem, variant, dtypes: [_, element, _], .. }, [x, weights]) = (*self, self.operands());
         let (_current, multiprocessors) = (cuda.context.enter()?, cuda.context.multiprocessors);
         let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
         let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };

@@ -35,7 +35,7 @@ impl Kernel for TiledGemm {
 
 impl Product {
     pub(super) fn launch_tiled(&self, cuda: &Cuda, on_tensor_cores: bool) -> Result<()> {
-        let Self { problem, variant, dtypes: [_, element, _] } = *self;
+        let Self { problem, variant, dtypes: [_, element, _], .. } = *self;
         let kernel =
             if on_tensor_cores { TiledGemm::Sm80(variant, element) } else { TiledGemm::Simt(variant) };
         // Each block searches the groups from the start, so a few waves of blocks beat one block a tile.

@@ -5,7 +5,8 @@ use std::ffi::CStr;
 use moe_core::DType;
 use moe_core::internal::Format;
 
-use super::formats::{DECODER_HEADER, with_format};
+use super::formats::{DECODER_HEADER, with_layout};
+use super::repack::Recipe;
 use crate::jit::{Interface, Program, Setting, Source, cuda_enum, source};
 use crate::ops::activation::{ACTIVATION_HEADER, ActivationKind};
 
@@ -38,6 +39,7 @@ pub(crate) struct Variant {
     pub extras: bool,
     /// `None` for dense weights.
     pub format: Option<Format>,
+    pub is_repacked: bool,
     pub activation: ActivationKind,
 }
 
@@ -45,6 +47,11 @@ impl Variant {
     /// The outputs that a tile of this many weight rows gives.
     pub fn outputs_of(self, weight_rows: usize) -> usize {
         weight_rows / self.activation.operands()
+    }
+
+    /// Set if the weights are repacked.
+    pub(super) fn recipe(self) -> Option<Recipe> {
+        self.format.filter(|_| self.is_repacked).and_then(Recipe::of)
     }
 
     /// The function `entry` of `file`. Dense weights have `dense_dtype`, unless the kernel learns that at run time.
@@ -60,6 +67,6 @@ impl Variant {
             let dense = format!("Dense<{}>", dense_dtype.literal(&mut Interface::default()));
             return program.set_type("WeightFormat", DENSE_HEADER, &dense);
         };
-        with_format(program, format)
+        with_layout(program, format, self.is_repacked)
     }
 }

@@ -1,0 +1,225 @@
+//! The Hopper GEMM for quantised weights: when a product takes it, its tiles, and its launch.
+
+use moe_core::internal::Format;
+use moe_core::{DType, Result};
+
+use super::formats::has_ragged_rows;
+use super::repack::{FRAGMENT_HEADERS, LAYOUT_HEADERS, PANEL, Recipe};
+use super::{Form, Gemm, Product, Variant, tiled};
+use crate::Cuda;
+use crate::jit::{Kernel, Program, Source, cuda_struct, fixed_kernel, source};
+use crate::ops::arguments::Matrix;
+use crate::runtime::launch::blocks_for_threads;
+
+const HEADERS: &[Source] = &[
+    source!("gemm/quantized/config.cuh"),
+    source!("gemm/quantized/consumer.cuh"),
+    source!("gemm/quantized/main_loop.cuh"),
+    source!("gemm/quantized/producer.cuh"),
+    source!("gemm/quantized/scheduler.cuh"),
+    source!("ptx/copies.cuh"),
+    source!("ptx/wgmma_registers.cuh"),
+];
+
+/// Of a multiprocessor. The driver takes one KiB of it for each block.
+const SHARED_BYTES: usize = 228 << 10;
+/// For the cached groups and the barriers, of all a multiprocessor's blocks.
+const BOOKKEEPING_BYTES: usize = 8 << 10;
+/// With `Packed` weights the ring holds only tokens, and the weights need the rest.
+const PACKED_TOKEN_BYTES: usize = 64 << 10;
+/// From this many inputs on, a tile takes longer than a launch of the GEMV, which shares a row among its warps.
+const LONG_ROW: i32 = 2048;
+
+fixed_kernel!(
+    pub(super) ClearCounters(u64, i32) = Program::new(source!("gemm/quantized/clear_counters.cu"), c"clear_counters")
+);
+
+cuda_struct! {
+    pub(super) struct Projections {
+        both: [Gemm; 2],
+        counters: u64,
+    }
+}
+
+/// gemm/quantized/kernel.cu explains the fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Tiling {
+    tokens: usize,
+    granule: usize,
+    consumers: usize,
+    blocks: usize,
+}
+
+impl Tiling {
+    /// Each with the most rows that a group may have on average. Short tiles leave registers for more warpgroups, which
+    /// decoding needs to keep up with memory.
+    pub fn all(variant: Variant) -> impl Iterator<Item = (usize, Self)> {
+        const fn tiling([tokens, granule, consumers, blocks]: [usize; 4]) -> Tiling {
+            Tiling { tokens, granule, consumers, blocks }
+        }
+        const REPACKED: &[(usize, Tiling)] = &[
+            (16, tiling([32, 8, 1, 4])),
+            (32, tiling([48, 8, 4, 1])),
+            (64, tiling([80, 8, 3, 1])),
+            (usize::MAX, tiling([144, 16, 2, 1])),
+        ];
+        const PACKED: &[(usize, Tiling)] =
+            &[(48, tiling([64, 16, 3, 1])), (usize::MAX, tiling([160, 32, 2, 1]))];
+        let all = if variant.is_repacked { REPACKED } else { PACKED };
+        all.iter().copied().filter(move |(_, tiling)| {
+            tiling.span_bytes(variant) + PACKED_TOKEN_BYTES + BOOKKEEPING_BYTES < SHARED_BYTES
+        })
+    }
+
+    fn stage_bytes(self, recipe: Option<Recipe>, depth: usize) -> usize {
+        let weights = recipe.map_or(0, |recipe| 2 * PANEL * recipe.bytes_of(depth));
+        depth * self.tokens * 2 * PANEL + self.consumers * weights
+    }
+
+    fn stages(self, recipe: Option<Recipe>, depth: usize) -> usize {
+        let room = (SHARED_BYTES - BOOKKEEPING_BYTES) / self.blocks - 1024;
+        if recipe.is_some() {
+            room / self.stage_bytes(recipe, depth)
+        } else {
+            (PACKED_TOKEN_BYTES / self.stage_bytes(None, 1)).min(4)
+        }
+    }
+
+    /// Of the consumers' own copies of `Packed` weights: two spans of 256 inputs for each row.
+    fn span_bytes(self, variant: Variant) -> usize {
+        let Some(format) = variant.format.filter(|_| !variant.is_repacked) else { return 0 };
+        let bytes = 256 / format.block() * format.code_bytes();
+        self.consumers * 4 * PANEL * (bytes + if bytes.is_multiple_of(32) { 16 } else { 0 })
+    }
+
+    /// The steps in a stage, for projections of these many `steps`. Deeper stages take fewer barriers.
+    pub fn depth(self, recipe: Option<Recipe>, steps: [usize; 2]) -> usize {
+        let suits = |&depth: &usize| {
+            let fits_headers =
+                recipe.is_some_and(|recipe| recipe.header_steps == 1 || recipe.header_steps % depth == 0);
+            // Two stages are enough only if each takes long to multiply.
+            let enough = if self.consumers == 2 { 2 } else { 3 };
+            fits_headers
+                && steps.iter().all(|steps| steps % depth == 0)
+                && self.stages(recipe, depth) >= enough
+        };
+        [2, 3].into_iter().find(suits).unwrap_or(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct QuantizedGemm {
+    pub variant: Variant,
+    /// Of the output and the tokens.
+    pub dtypes: [DType; 2],
+    pub tiling: Tiling,
+    pub depth: usize,
+    pub saves: bool,
+    pub fused: bool,
+}
+
+impl Kernel for QuantizedGemm {
+    type Parameters = (Projections,);
+
+    fn program(self) -> Program {
+        let Self { variant, dtypes: [out, element], tiling, depth, saves, fused } = self;
+        let Tiling { tokens, granule, consumers, blocks } = tiling;
+        let stages = tiling.stages(variant.recipe(), depth);
+        let ring_bytes = stages * tiling.stage_bytes(variant.recipe(), depth);
+        variant
+            .program(source!("gemm/quantized/kernel.cu"), c"gemm_quantized", None)
+            .headers(&[HEADERS, LAYOUT_HEADERS, FRAGMENT_HEADERS].concat())
+            .set("ELEMENT", element)
+            .set("OUT", out)
+            .set("SAVES", saves)
+            .set("FUSED", fused)
+            .set("TOKENS", tokens)
+            .set("GRANULE", granule)
+            .set("CONSUMERS", consumers)
+            .set("BLOCKS", blocks)
+            .set("STAGES", stages)
+            .set("DEPTH", depth)
+            .threads("THREADS", 128 * consumers + if blocks == 1 { 128 } else { 32 })
+            .shared_bytes(ring_bytes + tiling.span_bytes(variant) + BOOKKEEPING_BYTES / blocks)
+    }
+}
+
+impl Product {
+    /// Whether the weights are quantised, and all is in whole panels and aligned.
+    pub(super) fn is_laid_out_in_panels(&self, cuda: &Cuda) -> bool {
+        let (Gemm { x, weights, groups, inputs, outputs, .. }, variant) = (self.problem, self.variant);
+        let is_aligned =
+            |format: Format| x.aligned != 0 && (weights.aligned != 0 || !has_ragged_rows(format));
+        cuda.context.target.has_wgmma()
+            && self.suits_tensor_cores(cuda)
+            && variant.form == Form::Plain
+            && variant.format.is_some_and(is_aligned)
+            && groups.starts != 0
+            && [inputs, outputs].iter().all(|&size| size > 0 && (size as usize).is_multiple_of(PANEL))
+    }
+
+    pub(super) fn suits_quantized_gemm(&self, cuda: &Cuda) -> bool {
+        let (Gemm { out, x, pre_activation, add, .. }, [out_dtype, element, _]) = (self.problem, self.dtypes);
+        // The kernel holds row strides, and the starts of the tokens in chunks of 16 bytes, in 32 bits.
+        let is_plain = |matrix: Matrix| matrix.aligned != 0 && u32::try_from(matrix.row_stride).is_ok();
+        self.is_laid_out_in_panels(cuda)
+            && (out_dtype == element || out_dtype == DType::F32)
+            && add == 0
+            && is_plain(out)
+            && (pre_activation.data == 0 || is_plain(pre_activation))
+            && u32::try_from(x.row_stride as usize / 16 * self.source_rows).is_ok()
+    }
+
+    /// On repacked weights it beats the GEMV, unless a few tiles with long rows would leave most of the card idle. That is
+    /// so for a shared expert on a few tokens.
+    pub(super) fn prefers_quantized_gemm(&self, cuda: &Cuda) -> bool {
+        let tiles = self.max_tiles(tiled::TILE, self.variant.outputs_of(tiled::TILE));
+        let is_narrow = self.problem.inputs >= LONG_ROW && 4 * tiles <= cuda.context.multiprocessors;
+        self.variant.is_repacked && !is_narrow && self.suits_quantized_gemm(cuda)
+    }
+
+    /// Whether one launch should do this first projection and the `second`.
+    pub fn fuses_with(&self, cuda: &Cuda, second: &Self) -> bool {
+        let has_one_format = self.variant.format == second.variant.format;
+        has_one_format && self.prefers_quantized_gemm(cuda) && second.prefers_quantized_gemm(cuda)
+    }
+
+    /// Queues this first projection and the `second`.
+    ///
+    /// # Safety
+    /// [`fuses_with`](Self::fuses_with) must hold, and `counters` must have one i32 more than the groups have rows.
+    pub unsafe fn launch_fused(&self, cuda: &Cuda, second: &Self, counters: u64) -> Result<()> {
+        let count = self.problem.groups.rows + 1;
+        // SAFETY: the caller's promise.
+        unsafe {
+            cuda.launch(ClearCounters, blocks_for_threads(count as usize), (counters, count))?;
+            self.launch_quantized(cuda, Some((second, counters)))
+        }
+    }
+
+    /// # Safety
+    /// [`suits_quantized_gemm`](Self::suits_quantized_gemm) must hold. A `fused` projection comes with zeroed counters.
+    pub(super) unsafe fn launch_quantized(&self, cuda: &Cuda, fused: Option<(&Self, u64)>) -> Result<()> {
+        let (Self { problem, variant, dtypes: [out, element, _], .. }, (second, counters)) =
+            (*self, fused.unwrap_or((self, 0)));
+        let mean = (problem.groups.rows as usize).div_ceil(problem.groups.count.max(1) as usize);
+        let (_, tiling) = Tiling::all(variant).find(|&(most, _)| mean <= most).expect("the last takes any");
+        let both = [problem, second.problem];
+        let kernel = QuantizedGemm {
+            // The kernel looks for a bias at run time.
+            variant: Variant { extras: false, ..variant },
+            dtypes: [out, element],
+            tiling,
+            depth: tiling.depth(variant.recipe(), both.map(|problem| problem.inputs as usize / PANEL)),
+            saves: problem.pre_activation.data != 0,
+            fused: fused.is_some(),
+        };
+        let tiles = |product: &Self| {
+            product.max_tiles(tiling.tokens, product.variant.outputs_of(2 * PANEL * tiling.consumers))
+        };
+        let tiles = tiles(self) + fused.map_or(0, |_| tiles(second));
+        let blocks = tiles.min(tiling.blocks * cuda.context.multiprocessors);
+        // SAFETY: the core checked the shapes, groups lie within their rows, and the caller checked the rest.
+        unsafe { cuda.launch(kernel, blocks, (Projections { both, counters },)) }
+    }
+}
