@@ -5,7 +5,11 @@ use crate::*;
 #[test]
 fn a_bad_config_is_named_with_its_cause() {
     let cases = [
-        ("model_type", json!("llama"), "`model_type` is \"llama\"; supported are"),
+        (
+            "model_type",
+            json!("Mixtral2"),
+            "`model_type` is \"Mixtral2\", which moekit does not know; the nearest names are mixtral, ",
+        ),
         ("hidden_act", json!("tanh"), "`hidden_act` is \"tanh\""),
         ("hidden_size", Value::Null, "`hidden_size` is missing"),
         ("hidden_size", json!(-16), "`hidden_size` is -16"),

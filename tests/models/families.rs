@@ -3,9 +3,9 @@
 use crate::*;
 
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
-    let folders = ["checkpoints", "quantized"].map(|kind| fixtures(kind).read_dir().unwrap());
+    let folders = KINDS.map(|kind| fixtures(kind).read_dir().unwrap());
     let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
-    assert_eq!(folders.len(), 53);
+    assert!(folders.len() > 140);
     for folder in folders {
         let error = error_on(device, &folder, None);
         println!("{}: {error:.1e}", folder.display());
@@ -20,12 +20,24 @@ fn on_the_cpu() {
 }
 
 #[test]
+fn the_moe_layers_are_those_of_transformers() {
+    for folder in fixtures("families").read_dir().unwrap().map(|folder| folder.unwrap().path()) {
+        let io = TensorFile::open(folder.join("io.safetensors")).unwrap();
+        let expected = io.load(&Cpu::new(), "moe_layers", DType::F32).unwrap().to_vec::<f32>().unwrap();
+        let expected: Vec<_> = expected.into_iter().map(|layer| layer as usize).collect();
+        assert_eq!(Checkpoint::open(&folder).unwrap().summary().moe_layers, expected, "{folder:?}");
+    }
+}
+
+#[test]
 fn every_quantised_format_has_a_fixture() {
     let mut formats = Vec::new();
-    for folder in fixtures("quantized").read_dir().unwrap() {
-        let checkpoint = Checkpoint::open(model_in(&folder.unwrap().path())).unwrap();
-        let parts = checkpoint.parts(checkpoint.summary().moe_layers[0]).unwrap();
-        formats.extend(parts.into_iter().map(|part| part.format));
+    let models = fixtures("quantized").read_dir().unwrap().map(|folder| model_in(&folder.unwrap().path()));
+    for model in models.chain([fixtures("gguf/types.gguf")]) {
+        let checkpoint = Checkpoint::open(model).unwrap();
+        let parts =
+            checkpoint.summary().moe_layers.iter().flat_map(|&layer| checkpoint.parts(layer).unwrap());
+        formats.extend(parts.flat_map(|part| Vec::from_iter(part.format.split(" + ").map(String::from))));
     }
     for format in moekit::internal::Format::ALL {
         assert!(formats.iter().any(|name| name == format.name()), "add {format:?} to make_quantized.py");

@@ -18,7 +18,12 @@ fn a_bad_header_is_named_with_its_cause() {
         ("GGUF", 0, &[0, 0, 0, 3], "big-endian"),
         ("GGUF", 4, &[0xff; 8], "header is damaged"),
         ("GGUF", 20, &[0xff; 8], "ends within its header"),
-        ("qwen", 0, b"9", "`general.architecture` is \"qwen9moe\"; supported are"),
+        (
+            "qwen",
+            0,
+            b"9",
+            "`general.architecture` is \"qwen9moe\", which moekit does not know; the nearest names are qwen2moe, qwen3moe, ",
+        ),
         ("qwen3moe.expert_coun", 0, b"x", "`qwen3moe.expert_count` is missing"),
         ("ffn_up_exps.weight", 4 + 24, &[34], "`blk.1.ffn_up_exps.weight` is TQ1_0, expected"),
         ("ffn_up_exps.weight", 4 + 8, &[0xff; 8], "a tensor `blk.1.ffn_up_exps.weight` of shape"),

@@ -21,6 +21,8 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+/// The folders of fixtures that hold checkpoints.
+const KINDS: [&str; 3] = ["checkpoints", "families", "quantized"];
 const EXPERT: &str = "model.layers.0.block_sparse_moe.experts.5.w3.weight";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -33,8 +35,8 @@ fn fixtures(name: &str) -> PathBuf {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    let plain = fixtures("checkpoints").join(name);
-    if plain.exists() { plain } else { fixtures("quantized").join(name) }
+    let folders = KINDS.map(|kind| fixtures(kind).join(name));
+    folders.into_iter().find(|folder| folder.exists()).expect(name)
 }
 
 fn copy_of(name: &str) -> TempDir {

@@ -81,7 +81,7 @@ fn settings_for_single_layers_are_refused() {
     expect_failure(folder.path(), "`per_layer_config` is set");
     nest(folder.path());
     expect_failure(folder.path(), "`per_layer_config` is set");
-    for text in ["null", "{}", r#"{"0": {}}"#] {
+    for text in ["null", "{}", r#"{"0": {}}"#, r#"{"0": {"num_attention_heads": 2}}"#] {
         assert!(error_of(with("mixtral", "per_layer_config", text).path(), None) < 1e-5);
     }
 }

@@ -2,6 +2,7 @@
 
 use moe_core::{Activation, Gate};
 
+use crate::families::Renames;
 use crate::families::naming::Naming;
 use crate::quant::Quantization;
 
@@ -27,6 +28,9 @@ pub struct Summary {
     pub gate: Gate,
     /// The config's `quant_method`, or else its `dtype`, if it has either.
     pub declared_format: Option<String>,
+    /// What the model's MoE step has beyond the loaded block, the norm before it and a plain residual sum. It is a
+    /// clause to show to a reader, such as "the model multiplies the output by `residual_multiplier`".
+    pub outside_block: Option<&'static str>,
 }
 
 /// For messages: such as `3 to 60`, or `1, 3, 5`.
@@ -44,12 +48,15 @@ pub(crate) struct Description {
     pub summary: Summary,
     /// The ways in which the tensors may be named.
     pub namings: &'static [Naming],
+    pub renames: Renames,
     pub activation: Activation,
     pub has_router_bias: bool,
     pub has_selection_bias: bool,
     pub has_expert_biases: bool,
     /// Whether a sigmoid of the token scales the shared expert's output.
     pub has_shared_gate: bool,
+    /// Whether half of the shared expert's output is added.
+    pub halves_shared_expert: bool,
     /// The key that counts the shared experts, if one does. Errors name it.
     pub shared_count_key: Option<String>,
     /// Whether routing weights scale the experts' inputs rather than their outputs.

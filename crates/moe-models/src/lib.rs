@@ -19,6 +19,7 @@ use std::path::Path;
 use moe_core::{Backend, Layer, Result};
 
 pub use description::Summary;
+pub use families::CustomFamily;
 pub use load::{Checkpoint, LoadOptions, Part};
 
 /// What moekit's own program uses, for its input files, its built-in layer and its reports. It may change in any release.

@@ -8,7 +8,6 @@ use moe_core::{Error, Gate, Result};
 use serde_json::{Map, Value, json};
 
 use crate::error::{file_error, unsupported};
-use crate::families::Setting;
 
 /// JSON has no number that is not finite, so transformers writes `{"__float__": "Infinity"}`. We hold them so too.
 pub(super) const FLOAT_TAG: &str = "__float__";
@@ -36,10 +35,18 @@ struct Size(usize);
 pub(super) struct Limit(pub f32);
 
 impl Metadata {
+    /// Unless there is a key of that whole name, dots in `key` lead into objects.
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).or_else(|| {
+            let (outermost, inner) = key.split_once('.')?;
+            inner.split('.').try_fold(self.values.get(outermost)?, |object, key| object.get(key))
+        })
+    }
+
     /// None if the key is absent.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>> {
         let convert = |value| T::from_value(value).ok_or_else(|| self.wrong(key, T::EXPECTED));
-        self.values.get(key).map(convert).transpose()
+        self.value(key).map(convert).transpose()
     }
 
     /// For a key that transformers lets be `None`: none if it is absent or `null`.
@@ -54,14 +61,7 @@ impl Metadata {
     }
 
     pub fn is_null(&self, key: &str) -> bool {
-        self.values.get(key).is_some_and(Value::is_null)
-    }
-
-    pub fn setting<'a, T: FromValue<'a>>(&'a self, setting: Setting<T>) -> Result<T> {
-        match setting {
-            Setting::Fixed(value) => Ok(value),
-            Setting::Key(key, default) => Ok(self.get(key)?.unwrap_or(default)),
-        }
+        self.value(key).is_some_and(Value::is_null)
     }
 
     /// A whole number that must be there, and above zero.
@@ -73,7 +73,7 @@ impl Metadata {
 
     /// The first of a key's `spellings` that has a value, or else the one to report as missing.
     pub fn spelling<'a>(&self, spellings: &[&'a str]) -> &'a str {
-        let present = spellings.iter().filter(|key| self.values.contains_key(**key));
+        let present = spellings.iter().filter(|key| self.value(key).is_some());
         present.min_by_key(|key| self.is_null(key)).unwrap_or(&spellings[0])
     }
 
@@ -104,9 +104,20 @@ impl Metadata {
     }
 
     pub fn wrong(&self, key: &str, expected: &str) -> Error {
-        let value = self.values.get(key).unwrap_or(&Value::Null);
-        let shown = value[FLOAT_TAG].as_str().map_or_else(|| value.to_string(), String::from);
-        file_error(&self.path, format!("`{key}` is {shown}, expected {expected}"))
+        file_error(&self.path, format!("`{key}` is {}, expected {expected}", self.shown(key)))
+    }
+
+    /// For a value that has a meaning, but is not one of those that we can apply.
+    pub fn unsupported_value(&self, key: &str, supported: &[&str]) -> Error {
+        unsupported(
+            &self.path,
+            format!("`{key}` is {}; supported are {}", self.shown(key), supported.join(", ")),
+        )
+    }
+
+    fn shown(&self, key: &str) -> String {
+        let value = self.value(key).unwrap_or(&Value::Null);
+        value[FLOAT_TAG].as_str().map_or_else(|| value.to_string(), String::from)
     }
 
     /// For a setting that changes the result, and that we do not apply.
@@ -128,9 +139,15 @@ pub(super) fn float_value(number: f64) -> Value {
 impl FromValue<'_> for bool {
     const EXPECTED: &'static str = "true or false";
 
-    /// A model tests a flag with Python's `if`, so `null` is false whatever the default.
+    /// A model tests a flag with Python's `if`, so `null` is false whatever the default, and 0 and 1 are flags too.
     fn from_value(value: &Value) -> Option<Self> {
-        if value.is_null() { Some(false) } else { value.as_bool() }
+        match value {
+            Value::Null => Some(false),
+            Value::Number(_) => {
+                usize::from_value(value).filter(|&number| number <= 1).map(|number| number == 1)
+            }
+            _ => value.as_bool(),
+        }
     }
 }
 
@@ -146,7 +163,12 @@ impl FromValue<'_> for usize {
 impl FromValue<'_> for Size {
     const EXPECTED: &'static str = "a whole number from 1 to 10^9";
 
+    /// Some families list a size once for each layer. We take that where all agree.
     fn from_value(value: &Value) -> Option<Self> {
+        let value = match value.as_array().map(Vec::as_slice) {
+            Some([first, rest @ ..]) if rest.iter().all(|other| other == first) => first,
+            _ => value,
+        };
         usize::from_value(value).filter(|&size| size > 0).map(Self)
     }
 }

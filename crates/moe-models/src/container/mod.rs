@@ -52,6 +52,22 @@ impl BlockTensors {
         Self { listing: listing.into(), prefix: prefix.into(), tensors }
     }
 
+    /// The tensors under each of `modules`, whose names follow `prefix`. There is at least one.
+    pub fn of_modules(container: &dyn Container, prefix: &str, modules: &[String]) -> Result<Self> {
+        let mut joined = Self::new(container.name(), prefix, []);
+        for module in modules {
+            let Self { listing, tensors, .. } = container.block(&format!("{prefix}{module}"))?;
+            joined.listing = listing;
+            joined.tensors.extend(tensors);
+        }
+        Ok(joined)
+    }
+
+    /// For a tensor whose shape must be looked at or restated before it is taken.
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut StoredTensor> {
+        self.tensors.get_mut(&self.whole_name(name))
+    }
+
     /// `name` is without the block's prefix, here and in [`take`](Self::take).
     pub fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(&self.whole_name(name))

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use moe_core::{Backend, DType, Layer, Result};
+use moe_core::{Backend, DType, Layer, Result, Tensor, convert};
 
+use super::naming::{choose_naming, transposed_projections};
 use super::options::Conversion;
 use super::projection::{Loader, Orders, Projections};
 use super::stack::{Arrangement, Stack, common_dtype};
 use crate::container::{BlockTensors, Container, StoredTensor};
 use crate::description::{Description, Summary};
 use crate::families::naming::Naming;
-use crate::quant;
 
 /// One tensor of a layer, as a checkpoint stores it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,7 @@ enum Role {
     Down,
     GateUpBias,
     DownBias,
+    OutputBias,
     SharedGateUp,
     SharedDown,
     SharedGate,
@@ -51,6 +52,7 @@ impl Role {
             Self::Down => "down",
             Self::GateUpBias => "gate_up_bias",
             Self::DownBias => "down_bias",
+            Self::OutputBias => "output_bias",
             Self::SharedGateUp => "shared_gate_up",
             Self::SharedDown => "shared_down",
             Self::SharedGate => "shared_gate",
@@ -78,24 +80,30 @@ pub(super) struct Block<'a> {
 
 impl<'a> Block<'a> {
     pub fn find(description: &'a Description, container: &dyn Container, layer: usize) -> Result<Self> {
-        let (prefix, naming) = choose_naming(description.namings, container, layer)?;
-        let (mut tensors, mut slots) = (container.block(&prefix)?, Vec::new());
+        let (mut tensors, naming) = choose_naming(description, container, layer)?;
+        let [is_gate_up_transposed, is_down_transposed] =
+            transposed_projections(description, naming, &mut tensors);
+        let mut slots = Vec::new();
         let mut add = |role: Role, names: &[&str], shape: &[usize], arrangement| -> Result<()> {
             // A stack has three axes. The experts' biases are columns, so that gate and up join along the rows.
             let mut axes = [1; 3];
             let first_axis = if role.is_sharded() { 0 } else { 3 - shape.len() };
             axes[first_axis..][..shape.len()].copy_from_slice(shape);
+            let names: Vec<_> = names.iter().map(|name| description.renames.apply(name)).collect();
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
             slots.push(Slot {
                 role,
                 shape: shape.into(),
-                stack: Stack::take(&mut tensors, names, axes, arrangement)?,
+                stack: Stack::take(&mut tensors, &names, axes, arrangement)?,
             });
             Ok(())
         };
 
         let Summary { hidden, width, experts, shared_width, .. } = description.summary;
-        let (Naming { is_transposed, is_interleaved, .. }, operands) =
-            (*naming, description.activation.operands());
+        let (Naming { is_interleaved, .. }, operands) = (*naming, description.activation.operands());
+        // An ungated expert has only the second of a gate and an up projection.
+        let first_projection =
+            |names: &'static [&'static str]| &names[names.len().saturating_sub(operands)..];
         let dense = Arrangement::default();
         let matrix = Arrangement { quantization: Some(&description.quantization), ..dense };
         let gate_up = Arrangement { has_gate_and_up: operands == 2, ..matrix };
@@ -107,23 +115,36 @@ impl<'a> Block<'a> {
         if description.has_selection_bias {
             add(Role::SelectionBias, &[naming.selection_bias], &[experts], dense)?;
         }
-        let routed_gate_up = Arrangement { is_transposed, is_interleaved, ..gate_up };
-        add(Role::GateUp, naming.experts.gate_up, &[experts, operands * width, hidden], routed_gate_up)?;
+        let routed_gate_up = Arrangement { is_transposed: is_gate_up_transposed, is_interleaved, ..gate_up };
+        add(
+            Role::GateUp,
+            first_projection(naming.experts.gate_up),
+            &[experts, operands * width, hidden],
+            routed_gate_up,
+        )?;
         add(
             Role::Down,
             naming.experts.down,
             &[experts, hidden, width],
-            Arrangement { is_transposed, ..matrix },
+            Arrangement { is_transposed: is_down_transposed, ..matrix },
         )?;
         if description.has_expert_biases {
             let arrangement = Arrangement { is_interleaved, ..dense };
-            add(Role::GateUpBias, naming.biases.gate_up, &[experts, operands * width], arrangement)?;
+            add(
+                Role::GateUpBias,
+                first_projection(naming.biases.gate_up),
+                &[experts, operands * width],
+                arrangement,
+            )?;
             add(Role::DownBias, naming.biases.down, &[experts, hidden], dense)?;
+        }
+        if let Some(name) = naming.output_bias {
+            add(Role::OutputBias, &[name], &[hidden], dense)?;
         }
         if let Some(width) = shared_width {
             add(
                 Role::SharedGateUp,
-                naming.shared.gate_up,
+                first_projection(naming.shared.gate_up),
                 &[1, width.saturating_mul(operands), hidden],
                 gate_up,
             )?;
@@ -202,8 +223,21 @@ impl<'a> Block<'a> {
         if let Some((gate_up, down)) = gate_up_bias.zip(dense(Role::DownBias, dtype, None)?) {
             layer = layer.with_biases(gate_up, down)?;
         }
+        let Summary { hidden, width, .. } = self.description.summary;
+        if let Some(bias) = dense(Role::OutputBias, Some(DType::F32), None)? {
+            // A token's weights add up to one, so the bias may as well be that of each expert.
+            let (count, dtype) = (experts.len(), layer.dtype());
+            let down = Tensor::from_slice(device, &bias.to_vec::<f32>()?.repeat(count), &[count, hidden])?;
+            let gate_up = Tensor::zeros(device, dtype, &[count, activation.operands() * width])?;
+            layer = layer.with_biases(gate_up, convert(device, &down, dtype)?)?;
+        }
         if let Some(Projections { gate_up, down, .. }) = projections(Role::SharedGateUp, Role::SharedDown)? {
-            layer = layer.with_shared_expert(gate_up, down, dense(Role::SharedGate, dtype, None)?)?;
+            let gate = match self.description.halves_shared_expert {
+                // The sigmoid of zero is a half.
+                true => Some(Tensor::zeros(device, layer.dtype(), &[1, hidden])?),
+                false => dense(Role::SharedGate, dtype, None)?,
+            };
+            layer = layer.with_shared_expert(gate_up, down, gate)?;
         }
         layer = if weighs_inputs { layer.weighing_inputs() } else { layer };
         sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity).repacked()
@@ -223,27 +257,4 @@ fn refuse_unused(tensors: &BlockTensors, description: &Description) -> Result<()
     let key = description.shared_count_key.as_ref().filter(|_| shared_width.is_none());
     let hint = key.map(|key| format!(", whose `{key}` gives no shared expert")).unwrap_or_default();
     Err(unused.wrong(&format!("has no place in a block of {model_type} with this config{hint}")))
-}
-
-/// The block's prefix and naming. It is the first of those that the files have most tensors of, so that a missing
-/// tensor is reported under its proper name.
-fn choose_naming<'a>(
-    namings: &'a [Naming],
-    container: &dyn Container,
-    layer: usize,
-) -> Result<(String, &'a Naming)> {
-    let mut candidates = Vec::new();
-    for root in container.roots() {
-        for naming in namings {
-            let prefix = format!("{root}{}", naming.block.replace("{n}", &layer.to_string()));
-            let (router, mut found) = (format!("{}.weight", naming.router), 0);
-            for name in [naming.experts.gate_up, naming.experts.down, &[&router]].concat() {
-                let name = format!("{prefix}{}", name.replace("{e}", "0"));
-                found += usize::from(quant::has_weights(&name, |name| container.contains(name))?);
-            }
-            candidates.push((found, prefix, naming));
-        }
-    }
-    let best = candidates.into_iter().rev().max_by_key(|&(found, ..)| found);
-    Ok(best.map(|(_, prefix, naming)| (prefix, naming)).expect("every family has a naming"))
 }

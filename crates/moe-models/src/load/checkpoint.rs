@@ -12,6 +12,7 @@ use crate::container::{Container, gguf::Gguf};
 use crate::description::{Description, Summary};
 use crate::error::{file_error, invalid_argument};
 use crate::estimate::{Estimate, estimate};
+use crate::families::CustomFamily;
 
 /// A checkpoint whose config has been read.
 ///
@@ -35,15 +36,24 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// The folder of a Hugging Face checkpoint, or a GGUF file. For a split GGUF, any of its files will do.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref().to_owned();
+        Self::open_with(path.as_ref().to_owned(), None)
+    }
+
+    /// [`open`](Self::open) as `family`, whatever family the checkpoint names.
+    pub fn open_as(path: impl AsRef<Path>, family: &CustomFamily) -> Result<Self> {
+        Self::open_with(path.as_ref().to_owned(), Some(family))
+    }
+
+    fn open_with(path: PathBuf, custom: Option<&CustomFamily>) -> Result<Self> {
         if !path.metadata().map_err(|error| file_error(&path, error))?.is_dir() {
-            let (gguf, description) = Gguf::open(&path)?;
+            let (gguf, description) = Gguf::open(&path, custom)?;
             return Ok(Self { container: Box::new(gguf), description });
         }
         let name = path.clone();
-        Self::with_fetcher(name, move |files| {
-            Ok(files.iter().map(|file| path.join(file)).find(|path| path.exists()))
-        })
+        let fetch =
+            move |files: &[&str]| Ok(files.iter().map(|file| path.join(file)).find(|path| path.exists()));
+        let (folder, description) = Folder::open(Source { name, fetch: Box::new(fetch) }, custom)?;
+        Ok(Self { container: Box::new(folder), description })
     }
 
     /// A checkpoint whose files are fetched as they are needed, from a hub for example. Errors call it `name`.
@@ -54,7 +64,7 @@ impl Checkpoint {
         name: impl Into<PathBuf>,
         fetch: impl Fn(&[&str]) -> Result<Option<PathBuf>> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let (folder, description) = Folder::open(Source { name: name.into(), fetch: Box::new(fetch) })?;
+        let (folder, description) = Folder::open(Source { name: name.into(), fetch: Box::new(fetch) }, None)?;
         Ok(Self { container: Box::new(folder), description })
     }
 

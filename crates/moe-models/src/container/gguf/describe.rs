@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use crate::container::{Metadata, StoredTensor};
 use crate::description::{Description, Summary};
-use crate::error::{file_error, missing_tensor, unsupported};
+use crate::error::{file_error, invalid_argument, missing_tensor, unsupported};
 use crate::families::naming::{GGUF, Naming};
-use crate::families::{FAMILIES, Family, GgufFamily, Router, Score, Setting, SharedWidth};
+use crate::families::{CustomFamily, Family, Mixing, Router, Score, Setting, SharedWidth, unknown_name};
 use crate::quant::Quantization;
 
 /// Keys that start so mean that a rotation was folded into the weights, which the tokens would need too.
@@ -28,10 +28,15 @@ struct Reader<'a> {
     architecture: &'a str,
 }
 
-pub(super) fn describe(metadata: &Metadata, tensors: &BTreeMap<String, StoredTensor>) -> Result<Description> {
+/// As a family of the file's architecture, unless the caller gives a `custom` one.
+pub(super) fn describe(
+    metadata: &Metadata,
+    tensors: &BTreeMap<String, StoredTensor>,
+    custom: Option<&CustomFamily>,
+) -> Result<Description> {
     let file =
         Reader { metadata, tensors, architecture: metadata.get("general.architecture")?.unwrap_or_default() };
-    let candidates = file.families()?;
+    let candidates = custom.map_or_else(|| file.families(), custom_candidate)?;
     file.refuse_unapplied_keys()?;
 
     // Layers that only predict further tokens come last.
@@ -48,17 +53,22 @@ pub(super) fn describe(metadata: &Metadata, tensors: &BTreeMap<String, StoredTen
     let width = inputs_of(down?)?;
 
     let has_selection_bias = file.tensor(first, NAMING.selection_bias).is_some();
-    let (family, stored_as) = file.choose_family(&candidates, has_selection_bias)?;
-    let experts = metadata.size(&file.key("expert_count"))?;
     let stored_shared_width = file.tensor(first, NAMING.shared.down[0]).map(inputs_of).transpose()?;
-    let (shared_width, shared_count_key) = match family.shared_expert.as_ref().map(|shared| &shared.width) {
+    let (family, renormalize) = match custom.and_then(|custom| custom.gate) {
+        Some(_) => candidates[0],
+        None => file.choose_family(&candidates, has_selection_bias, stored_shared_width.is_some())?,
+    };
+    let custom = custom.cloned().unwrap_or(CustomFamily::from(family));
+    let experts = metadata.size(&file.key("expert_count"))?;
+    let (shared_width, shared_count_key) = match family.shared_expert.map(|shared| shared.width) {
         None => (None, None),
         Some(SharedWidth::Experts(Setting::Key(..))) => {
             let key = file.key("expert_shared_count");
             let counted = metadata.get::<usize>(&key)?.map(|count| count.saturating_mul(width));
             (counted.or(stored_shared_width).filter(|&width| width > 0), Some(key))
         }
-        Some(SharedWidth::Key(_) | SharedWidth::Experts(Setting::Fixed(_))) => {
+        Some(SharedWidth::Optional(_)) => (stored_shared_width, None),
+        Some(SharedWidth::Key(_) | SharedWidth::Experts(_) | SharedWidth::Times(..)) => {
             (stored_shared_width.or(Some(width)), None)
         }
     };
@@ -71,16 +81,19 @@ pub(super) fn describe(metadata: &Metadata, tensors: &BTreeMap<String, StoredTen
             width,
             experts,
             shared_width,
-            gate: file.gate(&family.router, stored_as, experts)?,
+            gate: custom.gate_or(experts, || file.gate(&family.router, renormalize, experts))?,
             declared_format: None,
+            outside_block: family.outside_block,
         },
         namings: &GGUF,
-        activation: family.activation.default(),
+        renames: custom.renames.clone(),
+        activation: custom.activation.unwrap_or(family.activation.default()),
         has_router_bias: family.router.has_bias.default(),
         // llama.cpp takes this tensor as optional.
-        has_selection_bias: family.router.has_selection_bias && has_selection_bias,
+        has_selection_bias: family.router.has_selection_bias.default() && has_selection_bias,
         has_expert_biases: family.has_expert_biases,
-        has_shared_gate: family.shared_expert.as_ref().is_some_and(|shared| shared.has_gate),
+        has_shared_gate: family.shared_expert.is_some_and(|shared| shared.mixing == Mixing::Gated),
+        halves_shared_expert: false,
         shared_count_key,
         weighs_inputs: family.weighs_inputs,
         sequence_capacity: family.sequence_capacity.map(Setting::default),
@@ -89,7 +102,20 @@ pub(super) fn describe(metadata: &Metadata, tensors: &BTreeMap<String, StoredTen
     })
 }
 
-type Candidate = (&'static Family, &'static GgufFamily);
+/// A family, and its record's rule for renormalising in GGUF.
+type Candidate = (&'static Family, Setting<bool>);
+
+fn custom_candidate(custom: &CustomFamily) -> Result<Vec<Candidate>> {
+    let CustomFamily { known, spellings, renames, .. } = custom;
+    if !(spellings.is_empty() && renames.is_empty()) {
+        return Err(invalid_argument(
+            "`family` renames keys or tensors, which GGUF names alike in every family".into(),
+        ));
+    }
+    let no_gguf =
+        || invalid_argument(format!("`family` is like {}, which has no GGUF form", known.model_type));
+    Ok(vec![(known, known.gguf.ok_or_else(no_gguf)?.renormalize)])
+}
 
 impl Reader<'_> {
     /// The whole name of one of the architecture's keys.
@@ -103,22 +129,29 @@ impl Reader<'_> {
 
     /// The families that have this architecture. There is at least one.
     fn families(&self) -> Result<Vec<Candidate>> {
-        let all = FAMILIES.iter().filter_map(|family| Some((family, family.gguf.as_ref()?)));
-        let own: Vec<_> = all.clone().filter(|(_, gguf)| gguf.architecture == self.architecture).collect();
+        let all = Family::all().filter_map(|family| Some((family, family.gguf?)));
+        let own = all.clone().filter(|(_, gguf)| gguf.architecture == self.architecture);
+        let own: Vec<_> = own.map(|(family, gguf)| (family, gguf.renormalize)).collect();
         if own.is_empty() {
-            let mut known: Vec<_> = all.map(|(_, gguf)| gguf.architecture).collect();
-            known.sort_unstable();
-            known.dedup();
-            let cause = format!("is {:?}; supported are {}", self.architecture, known.join(", "));
-            return Err(unsupported(&self.metadata.path, format!("`general.architecture` {cause}")));
+            let unknown = unknown_name(self.architecture, all.map(|(_, gguf)| gguf.architecture));
+            return Err(unsupported(&self.metadata.path, format!("`general.architecture` is {unknown}")));
         }
         Ok(own)
     }
 
-    /// The candidate with the file's score. Files from before the key have a selection bias only with a sigmoid.
-    fn choose_family(&self, candidates: &[Candidate], has_selection_bias: bool) -> Result<Candidate> {
+    /// The first candidate with the file's score, and with a shared expert if the file has one. Files from before the
+    /// score's key have a selection bias only with a sigmoid.
+    fn choose_family(
+        &self,
+        candidates: &[Candidate],
+        has_selection_bias: bool,
+        has_shared_expert: bool,
+    ) -> Result<Candidate> {
         let key = self.key("expert_gating_func");
-        let with = |score| candidates.iter().copied().find(|(family, _)| family.router.score == score);
+        let with = |score| {
+            let scored = candidates.iter().copied().filter(|(family, _)| family.router.score == score);
+            scored.min_by_key(|(family, _)| has_shared_expert && family.shared_expert.is_none())
+        };
         let named = match self.metadata.get::<usize>(&key)? {
             None | Some(0) => {
                 let likely = if has_selection_bias { Score::Sigmoid } else { Score::Softmax };
@@ -131,10 +164,10 @@ impl Reader<'_> {
         with(named).ok_or_else(|| self.metadata.unapplied(&key))
     }
 
-    fn gate(&self, router: &Router, stored_as: &GgufFamily, experts: usize) -> Result<Gate> {
+    fn gate(&self, router: &Router, renormalize: Setting<bool>, experts: usize) -> Result<Gate> {
         let metadata = self.metadata;
-        let norm_key = self.key(stored_as.renormalize.key().unwrap_or("expert_weights_norm"));
-        let renormalize = self.allowed(&norm_key, metadata.get(&norm_key)?, stored_as.renormalize)?;
+        let norm_key = self.key(renormalize.key().unwrap_or("expert_weights_norm"));
+        let renormalize = self.allowed(&norm_key, metadata.get(&norm_key)?, renormalize)?;
         // llama.cpp takes a scale of zero as no scale, and has no default for any family.
         let scale_key = self.key("expert_weights_scale");
         let has_scale = metadata.values.get(&scale_key).is_some_and(|scale| !is_zero(scale));

@@ -11,6 +11,7 @@ use moe_core::Result;
 use super::{BlockTensors, Container, StoredTensor, entries_under};
 use crate::description::Description;
 use crate::error::{file_error, repeated_tensor};
+use crate::families::CustomFamily;
 use header::Header;
 
 pub(crate) struct Gguf {
@@ -22,7 +23,7 @@ pub(crate) struct Gguf {
 
 impl Gguf {
     /// Reads the header of every file. Those of a split model have the keys in the first.
-    pub fn open(path: &Path) -> Result<(Self, Description)> {
+    pub fn open(path: &Path, custom: Option<&CustomFamily>) -> Result<(Self, Description)> {
         let own = Header::read(path)?;
         let headers = match own.metadata.get("split.count")? {
             Some(count @ 2..) => read_splits(path, count)?,
@@ -34,7 +35,7 @@ impl Gguf {
                 return Err(repeated_tensor(&tensor.file.path, &tensor.name));
             }
         }
-        let description = describe::describe(&headers[0].metadata, &tensors)?;
+        let description = describe::describe(&headers[0].metadata, &tensors, custom)?;
         let files = headers.into_iter().map(|header| header.metadata.path).collect();
         Ok((Self { path: path.into(), files, tensors }, description))
     }

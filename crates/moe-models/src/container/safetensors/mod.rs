@@ -16,6 +16,7 @@ use moe_core::Result;
 use super::{BlockTensors, Container};
 use crate::description::Description;
 use crate::error::file_error;
+use crate::families::CustomFamily;
 pub use file::TensorFile;
 use index::Index;
 pub(crate) use source::Source;
@@ -44,8 +45,8 @@ enum Listing {
 
 impl Folder {
     /// Reads the settings alone.
-    pub fn open(source: Source) -> Result<(Self, Description)> {
-        let description = config::describe(&source)?;
+    pub fn open(source: Source, custom: Option<&CustomFamily>) -> Result<(Self, Description)> {
+        let description = config::describe(&source, custom)?;
         Ok((Self { source, listing: OnceLock::new(), open_shards: Mutex::default() }, description))
     }
 
@@ -110,9 +111,18 @@ impl Container for Folder {
         Ok(files.iter().map(|file| self.name().join(file)).collect())
     }
 
-    /// A model without its head has no root, and one with images has a longer one.
+    /// A model without its head has no root, and one with images or sound has a longer one.
     fn roots(&self) -> &'static [&'static str] {
-        &["model.", "", "language_model.model.", "model.language_model."]
+        &[
+            "model.",
+            "",
+            "language_model.model.",
+            "model.language_model.",
+            "language_model.",
+            "thinker.model.",
+            "thinker.model.language_model.",
+            "transformer.",
+        ]
     }
 
     fn contains(&self, name: &str) -> Result<bool> {

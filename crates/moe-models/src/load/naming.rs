@@ -1,0 +1,65 @@
+//! Which of a family's namings a checkpoint has, and how its matrices lie.
+
+use moe_core::Result;
+
+use crate::container::{BlockTensors, Container};
+use crate::description::{Description, Summary};
+use crate::families::naming::{Layout, Naming};
+use crate::quant;
+
+/// The block's tensors and their naming. It is the first of those that the files have most tensors of, so that a
+/// missing tensor is reported under its proper name.
+pub(super) fn choose_naming(
+    description: &Description,
+    container: &dyn Container,
+    layer: usize,
+) -> Result<(BlockTensors, &'static Naming)> {
+    let (mut candidates, renames) = (Vec::new(), &description.renames);
+    for root in container.roots() {
+        for naming in description.namings {
+            let prefix = renames.apply(&format!("{root}{}", naming.block)).replace("{n}", &layer.to_string());
+            let (router, mut found) = (format!("{}.weight", naming.router), 0);
+            let others = [&router, naming.selection_bias];
+            for name in [naming.experts.gate_up, naming.experts.down, naming.shared.down, &others].concat() {
+                let name = format!("{prefix}{}", renames.apply(name).replace("{e}", "0"));
+                found += usize::from(quant::has_weights(&name, |name| container.contains(name))?);
+            }
+            candidates.push((found, prefix, naming));
+        }
+    }
+    let best = candidates.into_iter().rev().max_by_key(|&(found, ..)| found);
+    let (_, prefix, naming) = best.expect("every family has a naming");
+    let modules: Vec<_> = naming.modules.iter().map(|module| renames.apply(module)).collect();
+    Ok((BlockTensors::of_modules(container, &prefix, &modules)?, naming))
+}
+
+/// Whether the routed experts' first and second projection are `[inputs, outputs]`. Flat tensors get the experts' axis.
+pub(super) fn transposed_projections(
+    description: &Description,
+    naming: &Naming,
+    tensors: &mut BlockTensors,
+) -> [bool; 2] {
+    let (Summary { hidden, width, experts, .. }, renames) = (&description.summary, &description.renames);
+    match naming.layout {
+        Layout::Linear => [false; 2],
+        Layout::Transposed => [true; 2],
+        Layout::ByShape => {
+            let (name, transposed) = match hidden == width {
+                true => (naming.experts.gate_up[0], [*hidden, 2 * width]),
+                false => (naming.experts.down[0], [*width, *hidden]),
+            };
+            [tensors.get_mut(&renames.apply(name)).is_some_and(|tensor| tensor.shape.ends_with(&transposed));
+                2]
+        }
+        Layout::Flat => {
+            for name in [naming.experts.gate_up, naming.experts.down].concat() {
+                if let Some(tensor) = tensors.get_mut(&renames.apply(name))
+                    && tensor.shape == [experts.saturating_mul(*width), *hidden]
+                {
+                    tensor.shape = vec![*experts, *width, *hidden];
+                }
+            }
+            [false, true]
+        }
+    }
+}
