@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use moekit::models::Checkpoint;
+use moekit::models::{Checkpoint, LoadOptions};
 use moekit::{Cpu, DType, Tensor};
 use tempfile::TempDir;
 
@@ -18,11 +18,15 @@ pub fn write(name: &str, bytes: &[u8]) -> PathBuf {
 
 /// A checkpoint may be refused, with a message that is safe to print. A layer that loads must run.
 pub fn load_and_run(path: &Path) {
+    load_with_and_run(path, &LoadOptions::new());
+}
+
+pub fn load_with_and_run(path: &Path, options: &LoadOptions) {
     let cpu = Cpu::new();
     let loaded = Checkpoint::open(path).and_then(|checkpoint| {
         let _ = moekit::models::internal::estimate_memory(&checkpoint);
         let first = checkpoint.summary().moe_layers.first().copied().unwrap_or(0);
-        checkpoint.load(&cpu, first, None)
+        checkpoint.load_with(&cpu, first, options)
     });
     match loaded {
         Ok(layer) => {

@@ -2,7 +2,9 @@
 
 #![no_main]
 
-use moekit_fuzz::{FOLDER, load_and_run, write};
+use moekit::models::LoadOptions;
+use moekit::models::internal::quantization_targets;
+use moekit_fuzz::{FOLDER, load_with_and_run, write};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut parts = bytes.splitn(2, |&byte| byte == 0);
@@ -11,5 +13,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // It is read if the config has no `quantization_config`, and then gives its key `quantization`.
     write("hf_quant_config.json", config);
     write("model.safetensors", parts.next().unwrap_or_default());
-    load_and_run(FOLDER.path());
+    // The config's length picks the conversion, so that every fixture is a valid input as it is.
+    let conversions = quantization_targets().map(|packing| LoadOptions::new().quantize(packing));
+    let choices: Vec<_> = conversions.chain([LoadOptions::new().dequantize(), LoadOptions::new()]).collect();
+    load_with_and_run(FOLDER.path(), &choices[config.len() % choices.len()]);
 });

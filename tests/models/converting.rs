@@ -2,7 +2,8 @@
 
 use moekit::internal::format_name;
 use moekit::models::LoadOptions;
-use moekit::{Layer, Packing, Weights, dequantize};
+use moekit::models::internal::quantize_weights;
+use moekit::{Layer, Packing, Tensor, Weights, dequantize};
 
 use crate::*;
 
@@ -119,12 +120,37 @@ fn what_cannot_be_quantised_is_named() {
     let error = refusal(&fixture("awq"), Packing::Q4K);
     assert!(error.contains("only to fp8, q8_0, int4, int4_g32, mxfp4"), "{error}");
 
-    let folder = copy_of("mixtral");
-    rewrite(folder.path(), |mut entry| {
-        if entry.0 == EXPERT {
-            entry.3[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+    for name in [EXPERT.into(), EXPERT.replace("w3", "w1"), EXPERT.replace("5.w3", "7.w2")] {
+        let folder = copy_of("mixtral");
+        rewrite(folder.path(), |mut entry| {
+            if entry.0 == name {
+                entry.3[..4].copy_from_slice(&f32::NAN.to_le_bytes());
+            }
+            vec![entry]
+        });
+        let options = LoadOptions::new().experts(2..8).quantize(Packing::Fp8);
+        let error = load(folder.path(), options).unwrap_err().to_string();
+        assert!(error.contains(&format!("`{name}` to fp8: it has the weight NaN")), "{error}");
+    }
+}
+
+/// The bounds are those of wgpu's decoders, which are the tightest.
+#[test]
+fn no_scale_is_too_large_for_a_back_end() {
+    let device = Cpu::new();
+    for (packing, bound) in [(Packing::Int4, 104), (Packing::Mxfp4, 114), (Packing::Fp8, 120)] {
+        let mut made = 0;
+        for largest in (100..128).flat_map(|power| [1.0, 1.5, 1.999].map(|own| own * 2f32.powi(power))) {
+            let weights = Tensor::from_slice(&device, &[largest, -largest].repeat(64), &[1, 1, 128]).unwrap();
+            let Ok(rounded) = quantize_weights(&device, weights.view(), packing) else { continue };
+            let Weights::Packed(packed) = Weights::from(&rounded) else { panic!("{packing} is not packed") };
+            let exponent = match (packing, packed.scales().memory()) {
+                (Packing::Mxfp4, bytes) => bytes[0],
+                (_, bytes) => bytes[3] << 1 | bytes[2] >> 7,
+            };
+            assert!(exponent < 127 + bound, "{largest:e} in {packing}");
+            made += 1;
         }
-        vec![entry]
-    });
-    assert!(refusal(folder.path(), Packing::Fp8).contains("it has the weight NaN"));
+        assert!(made > 10, "{packing}");
+    }
 }

@@ -1,9 +1,11 @@
 //! GGUF's types against the `gguf` package, and how the loader holds each exporter's weights.
 
+use std::sync::Arc;
+
 use moekit::cpu::reference;
 use moekit::internal::{Format, format_name, stored_views};
 use moekit::models::LoadOptions;
-use moekit::{Weights, convert, dequantize};
+use moekit::{OwnedWeights, Packing, Weights, convert, dequantize, f16};
 
 use crate::*;
 
@@ -74,6 +76,18 @@ fn on_the_cpu_gguf_experts_lie_in_a_read_only_mapping_of_the_file() {
             assert!(line.contains(" r--") && line.ends_with(path.to_str().unwrap()), "{line}");
         }
     }
+}
+
+#[test]
+fn a_caller_can_lend_read_only_blocks_to_owned_weights() {
+    let device = Cpu::new();
+    let block: Arc<[u8]> = [&f16::from_f32(0.5).to_le_bytes()[..], &[3; 32]].concat().into();
+    let lend = |shape: &[usize]| OwnedWeights::blocks(&device, Packing::Q8_0, block.clone(), shape);
+    let owned = lend(&[1, 1, 34]).unwrap();
+    assert_eq!(stored_views(Weights::from(&owned))[0].memory().as_ptr(), block.as_ptr());
+    assert_eq!(dequantize(&device, &owned, DType::F32).unwrap().to_vec::<f32>().unwrap(), [1.5; 32]);
+    assert!(lend(&[2, 1, 34]).unwrap_err().to_string().contains("has 34 bytes"));
+    assert!(lend(&[1, 2, 17]).unwrap_err().to_string().contains("rows of 17 bytes"));
 }
 
 #[test]

@@ -73,7 +73,6 @@ impl HostWeights {
     /// The same weights in GGUF's blocks, if GGUF has the format.
     #[cfg(feature = "suite")]
     pub fn upload_blocks<B: Device>(&self, device: &B) -> Result<Option<OwnedWeights<B>>> {
-        use moe_core::DType;
         use moe_core::internal::{GgufBlock, GgufOrder};
 
         let format = Format::of(self.packing);
@@ -92,7 +91,7 @@ impl HostWeights {
         }
         let shape = self.codes.shape();
         let shape = [shape[0], shape[1], shape[2] / format.code_bytes() * format.block_bytes()];
-        OwnedWeights::blocks(self.packing, Tensor::from_bytes(device, DType::U8, &bytes, &shape)?).map(Some)
+        OwnedWeights::blocks(device, self.packing, bytes, &shape).map(Some)
     }
 
     #[cfg(feature = "suite")]

@@ -130,6 +130,10 @@ impl Device for Cpu {
         Ok(CpuBuffer::new(bytes, None, |all| all))
     }
 
+    fn borrow_host<'a>(&self, bytes: &'a [u8]) -> Option<&'a [u8]> {
+        Some(bytes)
+    }
+
     fn write(&self, memory: &mut [u8], offset: usize, bytes: &[u8]) -> Result<()> {
         let range = checked_range("write", memory, offset, bytes.len())?;
         memory[range].copy_from_slice(bytes);

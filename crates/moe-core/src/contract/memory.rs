@@ -1,6 +1,7 @@
 //! The memory contract.
 
-use std::ops::DerefMut;
+use std::ops::{Deref, DerefMut};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::Result;
 
@@ -27,6 +28,11 @@ impl Memory for [u8] {
 pub trait HostBytes: DerefMut<Target = [u8]> + Send + Sync + 'static {}
 
 impl<T: DerefMut<Target = [u8]> + Send + Sync + 'static> HostBytes for T {}
+
+/// Bytes owned on the host that are only read, such as an `Arc<[u8]>` or a read-only mapping of a file.
+pub trait ReadOnlyBytes: Deref<Target = [u8]> + Send + Sync + UnwindSafe + RefUnwindSafe + 'static {}
+
+impl<T: Deref<Target = [u8]> + Send + Sync + UnwindSafe + RefUnwindSafe + 'static> ReadOnlyBytes for T {}
 
 /// The argument of [`Device::precompile`]: calls of ops, on tensors of their own whose values nobody reads.
 pub struct Rehearsal<'a>(pub(crate) &'a dyn Fn() -> Result<()>);
@@ -62,6 +68,12 @@ pub trait Device: Clone + std::fmt::Debug + Send + Sync + 'static {
         let mut buffer = self.allocate(bytes.len())?;
         self.write(&mut buffer, 0, &bytes)?;
         Ok(buffer)
+    }
+
+    /// `bytes` as this device's memory, if it works in host memory. The answer must not depend on their values.
+    fn borrow_host<'a>(&self, bytes: &'a [u8]) -> Option<&'a Self::Memory> {
+        let _ = bytes;
+        None
     }
 
     /// Refuses `memory`, the argument `name` of `op`, if this device cannot use it. An op of several steps asks

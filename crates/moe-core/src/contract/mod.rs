@@ -31,7 +31,7 @@ pub use matmul::{
     WeightGradientRequest,
 };
 pub use measure::Measure;
-pub use memory::{Device, HostBytes, Memory, Rehearsal};
+pub use memory::{Device, HostBytes, Memory, ReadOnlyBytes, Rehearsal};
 pub use permute::{
     CombineBackwardRequest, ConvertRequest, PairDotRequest, PermuteOps, PermuteRequest, ScalesRequest,
 };

@@ -1,8 +1,9 @@
 //! Weights that own their memory.
 
 use super::composite::{Composite, Part, Source, check_halves};
-use crate::contract::{Device, MatmulOps, RepackRequest};
+use crate::contract::{Device, MatmulOps, ReadOnlyBytes, RepackRequest};
 use crate::internal::check::{Check, any};
+use crate::tensor::read_only::ReadOnlyTensor;
 use crate::{Blocks, DType, Packed, Packing, Repacked, Result, Tensor, Weights};
 
 /// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
@@ -24,7 +25,7 @@ enum Storage<B: Device> {
     Dense(Tensor<B>),
     /// The codes and the scales.
     Packed(Packing, [Tensor<B>; 2]),
-    Blocks(Packing, Tensor<B>),
+    Blocks(Packing, ReadOnlyTensor<B>),
     /// The stored shape, and the bytes.
     Repacked(Packing, [usize; 3], Tensor<B>),
 }
@@ -36,9 +37,11 @@ impl<B: Device> OwnedWeights<B> {
         Ok(Self::one(Storage::Packed(packing, [codes, scales])))
     }
 
-    /// See [`Blocks::new`]. [`Tensor::adopt`] makes `bytes` from a mapped file without a copy.
-    pub fn blocks(packing: Packing, bytes: Tensor<B>) -> Result<Self> {
-        Blocks::new(packing, &bytes)?;
+    /// See [`Blocks::new`], which has the `shape` of `bytes`. The CPU keeps them and never writes to them, so they may be
+    /// a read-only mapping of a file, or an `Arc<[u8]>` that several layers share.
+    pub fn blocks(device: &B, packing: Packing, bytes: impl ReadOnlyBytes, shape: &[usize]) -> Result<Self> {
+        let bytes = ReadOnlyTensor::new(device, bytes, shape)?;
+        Blocks::new(packing, bytes.view())?;
         Ok(Self::one(Storage::Blocks(packing, bytes)))
     }
 
@@ -128,7 +131,7 @@ impl<B: Device> Storage<B> {
             Self::Packed(packing, [codes, scales]) => {
                 Packed::new(*packing, codes, scales).map(Weights::Packed)
             }
-            Self::Blocks(packing, bytes) => Blocks::new(*packing, bytes).map(Weights::Blocks),
+            Self::Blocks(packing, bytes) => Blocks::new(*packing, bytes.view()).map(Weights::Blocks),
             Self::Repacked(packing, shape, bytes) => {
                 Ok(Weights::Repacked(Repacked::new(*packing, *shape, bytes.view())))
             }
@@ -137,11 +140,10 @@ impl<B: Device> Storage<B> {
     }
 
     fn device(&self) -> &B {
-        let (Self::Dense(first)
-        | Self::Packed(_, [first, _])
-        | Self::Blocks(_, first)
-        | Self::Repacked(_, _, first)) = self;
-        first.device()
+        match self {
+            Self::Dense(first) | Self::Packed(_, [first, _]) | Self::Repacked(_, _, first) => first.device(),
+            Self::Blocks(_, bytes) => bytes.device(),
+        }
     }
 }
 

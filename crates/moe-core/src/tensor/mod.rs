@@ -3,5 +3,6 @@
 pub(crate) mod dtype;
 pub(crate) mod layout;
 pub(crate) mod owned;
+pub(crate) mod read_only;
 pub(crate) mod scratch;
 pub(crate) mod view;

@@ -119,7 +119,7 @@ impl<B: Device> Tensor<B> {
     }
 }
 
-fn layout_of_bytes(dtype: DType, bytes: &[u8], shape: &[usize]) -> Result<Layout> {
+pub(super) fn layout_of_bytes(dtype: DType, bytes: &[u8], shape: &[usize]) -> Result<Layout> {
     let layout = Layout::contiguous(dtype, shape)?;
     if layout.byte_end() != bytes.len() {
         let (given, needed) = (bytes.len(), layout.byte_end());

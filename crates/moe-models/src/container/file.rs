@@ -1,11 +1,10 @@
 //! Opening and mapping a checkpoint's files.
 
 use std::fs::File;
-use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapMut, MmapOptions, MmapRaw};
+use memmap2::{Mmap, MmapMut, MmapOptions};
 use moe_core::Result;
 
 use crate::error::file_error;
@@ -33,33 +32,14 @@ impl OpenFile {
         unsafe { options.map_copy(&self.file) }.map_err(|error| file_error(&self.path, error))
     }
 
-    /// The same bytes, for weights that are never written. See [`ReadOnlyPages`].
-    pub fn map_read_only(&self, start: usize, length: usize) -> Result<ReadOnlyPages> {
-        let pages = MmapOptions::new().offset(start as u64).len(length).map_raw_read_only(&self.file);
-        pages.map(ReadOnlyPages).map_err(|error| file_error(&self.path, error))
-    }
-}
-
-/// A read-only mapping for a tensor to adopt. It must go only into `OwnedWeights::blocks`, which never lends it mutably.
-///
-/// A copy-on-write mapping counts against the commit limit on Windows and under Linux's strict accounting, and against
-/// `ulimit -d`. This one does not, so it may be larger than memory.
-pub(crate) struct ReadOnlyPages(MmapRaw);
-
-impl Deref for ReadOnlyPages {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the pages are mapped while `self` lives, and the crate's documentation asks that files do not change.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
-    }
-}
-
-impl DerefMut for ReadOnlyPages {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and no other value has this mapping. A buffer asks for this slice only for its address.
-        // Nothing writes through it, since quantised weights are frozen.
-        unsafe { std::slice::from_raw_parts_mut(self.0.as_mut_ptr(), self.0.len()) }
+    /// The same bytes, for weights that are never written.
+    ///
+    /// A copy-on-write mapping counts against the commit limit on Windows and under Linux's strict accounting, and
+    /// against `ulimit -d`. This one does not, so it may be larger than memory.
+    pub fn map_read_only(&self, start: usize, length: usize) -> Result<Mmap> {
+        // SAFETY: as in `new`.
+        unsafe { MmapOptions::new().offset(start as u64).len(length).map(&self.file) }
+            .map_err(|error| file_error(&self.path, error))
     }
 }
 

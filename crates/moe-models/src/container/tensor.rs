@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::MmapMut;
+use memmap2::{Mmap, MmapMut};
 use moe_core::internal::{Format, GgufOrder};
 use moe_core::{Backend, DType, Error, Result, Tensor, bf16, f16};
 
-use super::file::{OpenFile, ReadOnlyPages};
+use super::file::OpenFile;
 use crate::error::{file_error, unsupported};
 
 /// The element type of a stored tensor.
@@ -122,8 +122,8 @@ impl StoredTensor {
         self.file.map(self.bytes.start + parts.start * length, parts.len() * length)
     }
 
-    /// The range `parts` of `count` equal parts, which must never be written.
-    pub fn map_read_only(&self, parts: Range<usize>, count: usize) -> Result<ReadOnlyPages> {
+    /// The range `parts` of `count` equal parts, read-only.
+    pub fn map_read_only(&self, parts: Range<usize>, count: usize) -> Result<Mmap> {
         let length = self.bytes.len() / count;
         self.file.map_read_only(self.bytes.start + parts.start * length, parts.len() * length)
     }

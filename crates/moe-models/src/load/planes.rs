@@ -50,21 +50,23 @@ pub(super) fn write_rows<B: Backend>(
     device.write(stack.view_mut().into_memory(), offset, bytes)
 }
 
-/// Quantises a stack of this `shape`, whose f32 matrices `dense` gives one at a time. Errors call it `name`.
-pub(super) fn quantize_each<B: Backend>(
+/// Quantises a stack of this `shape`, whose f32 matrices `dense` gives one at a time.
+///
+/// For errors, `name` gives the tensor that a matrix and a row come from.
+pub(super) fn quantize_each<'a, B: Backend>(
     device: &B,
-    name: &str,
+    name: impl Fn(usize, usize) -> &'a str,
     shape: [usize; 3],
     packing: Packing,
     dense: impl Fn(usize) -> Result<Tensor<B>>,
 ) -> Result<OwnedWeights<B>> {
-    let refuse = |cause| invalid_argument(format!("cannot quantise `{name}` to {packing}: {cause}"));
-    let quantizer = Quantizer::new(packing, shape[2]).map_err(refuse)?;
+    let refuse = |name, cause| invalid_argument(format!("cannot quantise `{name}` to {packing}: {cause}"));
+    let quantizer = Quantizer::new(packing, shape[2]).map_err(|cause| refuse(name(0, 0), cause))?;
     let mut writer = PlaneWriter::new(device, quantizer.format, shape, quantizer.rows_per_scale)?;
     for matrix in 0..shape[0] {
         let values = dense(matrix)?.to_vec::<f32>()?;
-        if let Some(value) = values.iter().find(|value| value.is_nan() || value.abs() > quantizer.limit) {
-            return Err(refuse(format!("it has the weight {value:e}")));
+        if let Some(at) = values.iter().position(|value| value.is_nan() || value.abs() > quantizer.limit) {
+            return Err(refuse(name(matrix, at / shape[2]), format!("it has the weight {:e}", values[at])));
         }
         writer.write(matrix, 0, &quantizer.quantize(&values, shape[2]))?;
     }
@@ -84,7 +86,7 @@ pub fn quantize_weights<B: Backend>(
         )));
     };
     let dense = |matrix| convert(device, weights.select(matrix)?, DType::F32);
-    quantize_each(device, "weights", [matrices, rows, columns], packing, dense)
+    quantize_each(device, |_, _| "weights", [matrices, rows, columns], packing, dense)
 }
 
 /// The formats that weights can be quantised to.

@@ -83,7 +83,8 @@ impl<B: Backend> Loader<'_, B> {
         row_orders: Option<&Orders>,
     ) -> Result<OwnedWeights<B>> {
         let [_, rows, columns] = stack.shape();
-        quantize_each(self.device, stack.name(), [self.held.len(), rows, columns], packing, |matrix| {
+        let name = |matrix, row| stack.name_of_row(self.held.start + matrix, row);
+        quantize_each(self.device, name, [self.held.len(), rows, columns], packing, |matrix| {
             let first = self.held.start + matrix;
             let one = Loader { device: self.device, dtype: Some(DType::F32), held: first..first + 1 };
             one.dense(stack, row_orders.map(|orders| vec![orders[matrix].clone()]).as_ref())
@@ -116,10 +117,7 @@ impl<B: Backend> Loader<'_, B> {
         if let Some(blocks) = stack.whole_blocks().filter(|_| self.device.reads_blocks()) {
             let shape = [count, rows, columns / format.block() * format.block_bytes()];
             let bytes = blocks.map_read_only(self.held.clone(), all)?;
-            return OwnedWeights::blocks(
-                format.packing(),
-                Tensor::adopt(self.device, DType::U8, bytes, &shape)?,
-            );
+            return OwnedWeights::blocks(self.device, format.packing(), bytes, &shape);
         }
 
         let matrices: Vec<_> = stack.matrices(self.held.clone()).collect();

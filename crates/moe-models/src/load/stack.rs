@@ -112,9 +112,10 @@ impl Stack {
         self.is_interleaved
     }
 
-    /// The name of its first tensor.
-    pub fn name(&self) -> &str {
-        &self.pieces[0].values.name
+    /// The name of the tensor that has this row of this matrix.
+    pub fn name_of_row(&self, matrix: usize, row: usize) -> &str {
+        let has_row = |piece: &&Piece| piece.matrices.contains(&matrix) && piece.first_row <= row;
+        &self.pieces.iter().rfind(has_row).unwrap_or(&self.pieces[0]).values.name
     }
 
     /// The format of each tensor, or none for a dense one.

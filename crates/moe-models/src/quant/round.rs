@@ -23,7 +23,8 @@ pub(crate) struct Quantizer {
 const INT4_G32: Quantizer = Quantizer {
     format: Format::Int4G32,
     rows_per_scale: 1,
-    limit: f32::MAX / 4.0,
+    // Fifteen steps span twice this, and on wgpu a step must be below 2^104.
+    limit: 1.5e32,
     round: |row, _| int4(row, Format::Int4G32),
 };
 
