@@ -6,6 +6,7 @@ mod converting;
 mod families;
 mod formats;
 mod gguf;
+mod quantization_settings;
 mod repeated;
 mod settings;
 mod unusual;

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use moe_core::internal::Format;
-
 use crate::description::{Description, Summary};
 
 /// About how much memory the experts of all the MoE layers take.
@@ -15,37 +13,60 @@ pub struct Estimate {
     pub formats: BTreeSet<String>,
 }
 
-/// Blocks are named from one of `roots`. It fails with the cause if a scheme is unknown.
+/// One of a block's projections, under each name that a config's lists may have for it.
+struct Projection {
+    /// With `{n}` for the layer's number.
+    names: Vec<String>,
+    /// `[matrices, outputs, inputs]`.
+    shape: [usize; 3],
+    is_transposed: bool,
+}
+
+/// Blocks are named from one of `roots`. It fails with the cause if the settings cannot be understood.
 pub(crate) fn estimate(description: &Description, roots: &[&str]) -> Result<Estimate, String> {
-    let Summary { moe_layers, hidden, width, experts, shared_width, .. } = &description.summary;
-    let (naming, predict) = (&description.namings[0], description.quantization.predictor());
+    let (predictor, projections) = (description.quantization.predictor()?, projections(description, roots));
     let dtype = description.declared_dtype.as_deref().unwrap_or("float32");
     let dense_bytes = if matches!(dtype, "bfloat16" | "float16") { 2.0 } else { 4.0 };
-    let operands = description.activation.operands();
 
     let mut estimate = Estimate { bytes: 0.0, formats: BTreeSet::new() };
-    let sets =
-        [Some((naming.experts, *experts, *width)), shared_width.map(|width| (naming.shared, 1, width))];
-    for layer in moe_layers {
-        let block = naming.block.replace("{n}", &layer.to_string());
-        for &(names, count, width) in sets.iter().flatten() {
-            let first = names.gate_up.iter().map(|name| (name, operands / names.gate_up.len(), *hidden));
-            for (name, matrices, columns) in first.chain([(&names.down[0], 1, width)]) {
-                let name = name.replace("{e}", "0");
-                let names: Vec<_> = roots.iter().map(|root| format!("{root}{block}{name}")).collect();
-                let format = predict(&names).map(|scheme| scheme.format(columns)).transpose()?;
-                let weights =
-                    [count, matrices, width, *hidden].iter().map(|&size| size as f64).product::<f64>();
-                estimate.bytes += weights * format.map_or(dense_bytes, bytes_per_weight);
-                estimate.formats.insert(format.map_or(dtype, |format| format.name()).into());
-            }
+    for layer in description.summary.moe_layers.iter().map(usize::to_string) {
+        for Projection { names, shape, is_transposed } in &projections {
+            let names: Vec<_> = names.iter().map(|name| name.replace("{n}", &layer)).collect();
+            let (format, bytes) = match predictor.scheme(&names) {
+                Some(scheme) => scheme.memory(*shape, *is_transposed)?,
+                None => (dtype, shape.iter().map(|&extent| extent as f64).product::<f64>() * dense_bytes),
+            };
+            estimate.bytes += bytes;
+            estimate.formats.insert(format.into());
         }
     }
     Ok(estimate)
 }
 
-fn bytes_per_weight(format: Format) -> f64 {
-    // FP8's scales are mostly shared by 128 rows, and then too few to count.
-    let bytes = if format == Format::Fp8 { format.code_bytes() } else { format.block_bytes() };
-    bytes as f64 / format.block() as f64
+/// The gate, up and down projections of the routed and the shared experts. Expert 0 stands for all the routed ones.
+fn projections(description: &Description, roots: &[&str]) -> Vec<Projection> {
+    let Summary { hidden, width, experts, shared_width, .. } = description.summary;
+    let operands = description.activation.operands();
+    let sets = [Some((true, experts, width)), shared_width.map(|width| (false, 1, width))];
+    let mut projections = Vec::new();
+    for (is_routed, count, width) in sets.into_iter().flatten() {
+        for index in 0..=operands {
+            let is_down = index == operands;
+            let names = description.namings.iter().filter_map(|naming| {
+                let set = if is_routed { naming.experts } else { naming.shared };
+                // One tensor may hold both the gate and the up projection.
+                let name =
+                    if is_down { set.down.first() } else { set.gate_up.get(index).or(set.gate_up.first()) };
+                Some(format!("{}{}", naming.block, name?.replace("{e}", "0")))
+            });
+            let names: BTreeSet<_> =
+                names.flat_map(|name| roots.iter().map(move |root| format!("{root}{name}"))).collect();
+            projections.push(Projection {
+                names: names.into_iter().collect(),
+                shape: if is_down { [count, hidden, width] } else { [count, width, hidden] },
+                is_transposed: is_routed && description.namings[0].is_transposed,
+            });
+        }
+    }
+    projections
 }

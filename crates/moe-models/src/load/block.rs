@@ -22,7 +22,7 @@ pub struct Part {
     pub shape: Vec<usize>,
     /// A dtype or a packing. Gate and up projections that differ give two, such as `q4_k + q5_k`.
     pub format: String,
-    /// On disk. Loading in the same format takes about as much memory.
+    /// On disk. Loading in the same format takes about as much memory. MXFP8 counts as the bf16 that it becomes.
     pub bytes: usize,
 }
 

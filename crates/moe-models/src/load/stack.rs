@@ -56,7 +56,17 @@ pub(super) fn common_dtype(first: DType, second: DType) -> DType {
 
 impl Piece {
     fn format(&self) -> Option<Format> {
-        self.storage.as_ref().map(Storage::format)
+        self.storage.as_ref().and_then(Storage::format)
+    }
+
+    /// Its matrix number `index`, if it has no format.
+    fn load_matrix<B: Backend>(&self, device: &B, index: usize, shape: &[usize]) -> Result<Tensor<B>> {
+        match &self.storage {
+            Some(Storage::Decoded(scales)) => {
+                Tensor::from_slice(device, &scales.decode(&self.values, index)?, shape)
+            }
+            _ => self.values.load(device, index..index + 1, self.matrices.len(), shape),
+        }
     }
 }
 
@@ -134,14 +144,19 @@ impl Stack {
 
     /// A dtype that holds every dense piece, if there is any.
     pub fn dtype(&self) -> Option<DType> {
-        let dense = self.pieces.iter().filter(|piece| piece.storage.is_none());
-        dense.filter_map(|piece| piece.values.float_dtype()).reduce(common_dtype)
+        let dense = self.pieces.iter().filter(|piece| piece.format().is_none());
+        let dtype =
+            |piece: &Piece| piece.storage.as_ref().map_or(piece.values.float_dtype(), |_| Some(DType::BF16));
+        dense.filter_map(dtype).reduce(common_dtype)
     }
 
     /// Halves that differ give `q4_k + q5_k`.
     pub fn format_name(&self) -> String {
         let name = |piece: &Piece| {
-            piece.format().map_or_else(|| piece.values.format(), |format| format.name().into())
+            piece
+                .storage
+                .as_ref()
+                .map_or_else(|| piece.values.format(), |storage| storage.format_name().into())
         };
         let mut names: Vec<_> =
             self.pieces.iter().filter(|piece| piece.matrices.start == 0).map(name).collect();
@@ -169,8 +184,9 @@ impl Stack {
     }
 
     pub fn stored_bytes(&self) -> usize {
-        let bytes_of =
-            |piece: &Piece| piece.values.bytes.len() + piece.storage.as_ref().map_or(0, Storage::extra_bytes);
+        let bytes_of = |piece: &Piece| {
+            piece.storage.as_ref().map_or(piece.values.bytes.len(), |storage| storage.bytes(&piece.values))
+        };
         self.pieces.iter().map(bytes_of).sum()
     }
 
@@ -183,7 +199,9 @@ impl Stack {
     ) -> Result<Tensor<B>> {
         let (dtype, rows) = (dtype.or(self.dtype()).unwrap_or(DType::F32), self.rows_per_piece);
         let shape @ [.., columns] = [held.len(), self.shape[1], self.shape[2]];
-        if let ([piece], false) = (self.pieces.as_slice(), self.is_transposed || self.is_interleaved) {
+        if let ([piece @ Piece { storage: None, .. }], false) =
+            (self.pieces.as_slice(), self.is_transposed || self.is_interleaved)
+        {
             let whole = piece.values.load(device, held, piece.matrices.len(), &shape)?;
             return if whole.dtype() == dtype { Ok(whole) } else { convert(device, &whole, dtype) };
         }
@@ -192,7 +210,7 @@ impl Stack {
             (Tensor::empty(device, dtype, &shape)?, 1 + usize::from(self.is_interleaved));
         for Matrix { piece, source, target } in self.matrices(held) {
             let shape = if self.is_transposed { [columns, rows] } else { [rows, columns] };
-            let matrix = piece.values.load(device, source..source + 1, piece.matrices.len(), &shape)?;
+            let matrix = piece.load_matrix(device, source, &shape)?;
             let view = matrix.view().transpose(0, usize::from(self.is_transposed))?;
             for half in 0..halves {
                 let own = view.reshape(&[rows / halves, halves, columns])?.transpose(0, 1)?.select(half)?;

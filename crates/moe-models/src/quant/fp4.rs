@@ -6,7 +6,7 @@ use moe_core::internal::Format;
 use moe_core::{DType, Result};
 
 use super::shuffle::transpose;
-use super::{Expected, Planes};
+use super::{Expected, Planes, fp8};
 use crate::container::{BlockTensors, Encoding, StoredTensor};
 
 /// Whose names the tensors have.
@@ -14,6 +14,8 @@ use crate::container::{BlockTensors, Encoding, StoredTensor};
 pub(crate) enum Fp4Layout {
     GptOss,
     CompressedMxfp4,
+    /// DeepSeek-V4's MXFP4. Its tensors have the names of FP8's, and its codes are declared as i8.
+    DeepSeek,
     /// The weights are divided by the global scale.
     CompressedNvfp4,
     /// The weights are multiplied by the global scale.
@@ -23,7 +25,7 @@ pub(crate) enum Fp4Layout {
 impl Fp4Layout {
     pub(super) fn format(self) -> Format {
         match self {
-            Self::GptOss | Self::CompressedMxfp4 => Format::Mxfp4,
+            Self::GptOss | Self::CompressedMxfp4 | Self::DeepSeek => Format::Mxfp4,
             Self::CompressedNvfp4 | Self::ModeloptNvfp4 => Format::Nvfp4,
         }
     }
@@ -32,19 +34,21 @@ impl Fp4Layout {
         match self {
             Self::GptOss => format!("{name}_blocks"),
             Self::CompressedMxfp4 | Self::CompressedNvfp4 => format!("{name}_packed"),
-            Self::ModeloptNvfp4 => name.into(),
+            Self::DeepSeek | Self::ModeloptNvfp4 => name.into(),
         }
     }
 
-    /// What the names of the blocks' scales and of the global scale add to `name`.
-    fn suffixes(self, name: &str) -> (&'static str, Option<&'static str>) {
-        match self {
+    /// The names of the blocks' scales and of the global scale, for the weights called `name`.
+    fn names_of_scales(self, tensors: &BlockTensors, name: &str) -> (String, Option<String>) {
+        let (of_blocks, global) = match self {
+            Self::DeepSeek => return (fp8::name_of_scales(tensors, name, fp8::BLOCK_SUFFIX), None),
             Self::GptOss => ("_scales", None),
             Self::CompressedMxfp4 => ("_scale", None),
             Self::CompressedNvfp4 => ("_scale", Some("_global_scale")),
             Self::ModeloptNvfp4 if name.ends_with(".weight") => ("_scale", Some("_scale_2")),
             Self::ModeloptNvfp4 => ("_weight_scale", Some("_weight_scale_2")),
-        }
+        };
+        (format!("{name}{of_blocks}"), global.map(|suffix| format!("{name}{suffix}")))
     }
 }
 
@@ -67,12 +71,13 @@ impl Scales {
         layout: Fp4Layout,
     ) -> Result<Self> {
         let (format, [matrices, rows, columns]) = (layout.format(), expected.shape);
-        let (suffix, global_suffix) = layout.suffixes(name);
-        let of_blocks = tensors.take(&format!("{name}{suffix}"))?;
-        let global = global_suffix.map(|suffix| tensors.take(&format!("{name}{suffix}"))).transpose()?;
+        let (of_blocks, global) = layout.names_of_scales(tensors, name);
+        let of_blocks = tensors.take(&of_blocks)?;
+        let global = global.map(|name| tensors.take(&name)).transpose()?;
 
         let (bytes, blocks) = ([Encoding::Plain(DType::U8), Encoding::E8M0], columns / format.block());
-        codes.expect_encoding(&bytes)?;
+        let signed = [Encoding::I8, Encoding::Plain(DType::U8)];
+        codes.expect_encoding(if layout == Fp4Layout::DeepSeek { &signed } else { &bytes })?;
         expected.check_blocks(codes, format)?;
         if layout == Fp4Layout::GptOss {
             // Its quantised matrices are not transposed, although its dense ones are.

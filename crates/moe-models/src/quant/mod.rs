@@ -12,10 +12,13 @@ pub(crate) mod round;
 pub(crate) mod shuffle;
 
 use moe_core::internal::{Format, GgufOrder};
-use moe_core::{DType, Result};
+use moe_core::{DType, Result, bf16};
 
 use crate::container::{BlockTensors, Encoding, StoredTensor};
-pub(crate) use config::Quantization;
+pub(crate) use config::{ModeloptFile, Quantization};
+
+/// What reports call the weights of [`Storage::Decoded`].
+const DECODED: &str = "mxfp8 as bf16";
 
 /// The matrices that one name should hold.
 #[derive(Clone, Copy)]
@@ -64,14 +67,21 @@ pub(crate) enum Scheme {
 }
 
 impl Scheme {
-    /// The format in memory of rows of this length, or why there is none.
-    pub fn format(&self, columns: usize) -> Result<Format, &str> {
-        match self {
-            Self::Fp8(_) => Ok(Format::Fp8),
-            Self::Fp4(layout) => Ok(layout.format()),
-            Self::Integer(scheme) => Ok(scheme.format(columns)),
-            Self::Unknown(cause) => Err(cause),
-        }
+    /// The name of the format in memory of these matrices and their bytes, or why there is none.
+    pub fn memory(&self, shape: [usize; 3], is_transposed: bool) -> Result<(&'static str, f64), &str> {
+        let [matrices, rows, columns] = shape.map(|extent| extent as f64);
+        let (format, rows_per_scale) = match self {
+            Self::Fp8(scheme) => match scheme.rows_per_scale(shape, is_transposed) {
+                Some(rows_per_scale) => (Format::Fp8, rows_per_scale),
+                None => return Ok((DECODED, matrices * rows * columns * size_of::<bf16>() as f64)),
+            },
+            Self::Fp4(layout) => (layout.format(), 1),
+            Self::Integer(scheme) => (scheme.format(shape[2]), 1),
+            Self::Unknown(cause) => return Err(cause),
+        };
+        let codes = columns * format.code_bytes() as f64 / format.block() as f64;
+        let scales = (format.scale_row_length(shape[2]) * format.row().scales.0.size()) as f64;
+        Ok((format.name(), matrices * rows * (codes + scales / rows_per_scale as f64)))
     }
 }
 
@@ -80,6 +90,8 @@ impl Scheme {
 pub(crate) enum Storage {
     GgufBlocks(Format, GgufOrder),
     Fp8(fp8::Scales),
+    /// MXFP8, which is dense in memory.
+    Decoded(fp8::Scales),
     Fp4(fp4::Scales),
     Integer(Box<integer::Groups>),
 }
@@ -140,7 +152,8 @@ pub(crate) fn take_weights(
     let storage = match scheme {
         Scheme::Fp8(scheme) => {
             expect_name(name)?;
-            Storage::Fp8(fp8::Scales::take(block, name, &values, expected, *scheme)?)
+            let scales = fp8::Scales::take(block, name, &values, expected, *scheme)?;
+            if scales.has_short_blocks() { Storage::Decoded(scales) } else { Storage::Fp8(scales) }
         }
         Scheme::Fp4(layout) => {
             expect_name(&layout.name_of_codes(name))?;
@@ -161,23 +174,31 @@ pub(crate) fn has_weights(name: &str, has_tensor: impl Fn(&str) -> Result<bool>)
 }
 
 impl Storage {
-    pub fn format(&self) -> Format {
+    /// In memory. None if the weights are dense there.
+    pub fn format(&self) -> Option<Format> {
         match self {
-            Self::GgufBlocks(format, _) => *format,
-            Self::Fp8(_) => Format::Fp8,
-            Self::Fp4(scales) => scales.format(),
-            Self::Integer(groups) => groups.format(),
+            Self::GgufBlocks(format, _) => Some(*format),
+            Self::Fp8(_) => Some(Format::Fp8),
+            Self::Decoded(_) => None,
+            Self::Fp4(scales) => Some(scales.format()),
+            Self::Integer(groups) => Some(groups.format()),
         }
     }
 
-    /// The bytes on disk beside the tensor of codes.
-    pub fn extra_bytes(&self) -> usize {
-        match self {
+    pub fn format_name(&self) -> &'static str {
+        self.format().map_or(DECODED, Format::name)
+    }
+
+    /// The bytes on disk of `codes` and the tensors that go with them, or in memory if they are decoded.
+    pub fn bytes(&self, codes: &StoredTensor) -> usize {
+        let others = match self {
             Self::GgufBlocks(..) => 0,
             Self::Fp8(scales) => scales.stored_bytes(),
+            Self::Decoded(_) => return codes.bytes.len() * size_of::<bf16>(),
             Self::Fp4(scales) => scales.stored_bytes(),
             Self::Integer(groups) => groups.stored_bytes(),
-        }
+        };
+        codes.bytes.len() + others
     }
 
     /// How many rows may share one row of scales in memory.
@@ -202,6 +223,7 @@ impl Storage {
         match self {
             Self::GgufBlocks(format, order) => Ok(gguf::split_blocks(*format, *order, &codes)),
             Self::Fp8(scales) => scales.read(&codes, index, rows_per_scale),
+            Self::Decoded(_) => unreachable!("it has no format, and so no planes"),
             Self::Fp4(scales) => scales.read(&codes, index),
             Self::Integer(groups) => groups.read(&codes, index),
         }

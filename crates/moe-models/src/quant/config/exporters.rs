@@ -11,6 +11,7 @@ use crate::quant::fp8::{Fp8Scheme, ScaleBlock};
 use crate::quant::integer::{Group, IntegerLayout, IntegerScheme};
 
 pub(super) const MODELOPT: &str = "modelopt";
+pub(super) const EXPERT_DTYPE: &str = "expert_dtype";
 
 type Reader = fn(&Metadata) -> Result<Quantization>;
 
@@ -19,16 +20,21 @@ pub(super) const EXPORTERS: &[(&str, Reader)] = &[
     ("awq", awq),
     ("compressed-tensors", compressed_tensors),
     ("fbgemm_fp8", |config| Ok(as_transformers(config, fp8_by(ScaleBlock::Channel)))),
-    ("fp8", fp8),
+    ("fp8", |config| fine_grained(config, None)),
     ("gptq", gptq),
     (MODELOPT, modelopt),
     ("mxfp4", |config| Ok(as_transformers(config, Scheme::Fp4(Fp4Layout::GptOss)))),
+    ("mxfp8", |config| fine_grained(config, Some(ScaleBlock::MICROSCALED))),
     ("quark", quark),
 ];
 
 /// One scheme for all but the modules that have a listed part in their names.
 fn as_transformers(config: &Metadata, scheme: Scheme) -> Quantization {
-    let as_regex = |entry: &str| format!(r"(.*\.)?(?:{entry})(\.|$)");
+    // An entry is a regular expression, but none can start with `*`.
+    let as_regex = |entry: &str| match entry.starts_with('*') {
+        true => wildcard(entry),
+        false => format!(r"(.*\.)?(?:{entry})(\.|$)"),
+    };
     Quantization::all(scheme).excluding(config, "modules_to_not_convert", as_regex)
 }
 
@@ -47,12 +53,19 @@ fn unknown(config: &Metadata, keys: &[&str]) -> Scheme {
     Scheme::Unknown(format!("{} is not supported", shown.collect::<Vec<_>>().join(" with ")))
 }
 
-/// transformers' own, and AutoFP8's.
-fn fp8(config: &Metadata) -> Result<Quantization> {
+/// transformers' own FP8, and AutoFP8's. The `usual` block is for a config that gives none.
+fn fine_grained(config: &Metadata, usual: Option<ScaleBlock>) -> Result<Quantization> {
     const KEY: &str = "weight_block_size";
     let block = if config.is_null(KEY) { Some(ScaleBlock::Matrix) } else { ScaleBlock::tile(config, KEY)? };
-    let scheme = Scheme::Fp8(Fp8Scheme { block, ..Fp8Scheme::default() });
-    Ok(as_transformers(config, scheme).excluding(config, "ignored_layers", wildcard))
+    let scheme = Scheme::Fp8(Fp8Scheme { block: block.or(usual), ..Fp8Scheme::default() });
+    let mut quantization = as_transformers(config, scheme).excluding(config, "ignored_layers", wildcard);
+    let routed = match config.get_nullable(EXPERT_DTYPE)? {
+        None | Some("fp8") => return Ok(quantization),
+        Some("fp4") => Scheme::Fp4(Fp4Layout::DeepSeek),
+        Some(_) => unknown(config, &[EXPERT_DTYPE]),
+    };
+    quantization.add_pattern(config, r".*\.experts\.", routed)?;
+    Ok(quantization)
 }
 
 /// A group size of -1 means a whole row.
@@ -138,7 +151,7 @@ fn compressed_tensors(config: &Metadata) -> Result<Quantization> {
         match target.strip_prefix("re:") {
             Some(pattern) => quantization.add_pattern(config, pattern, scheme)?,
             None if target == "Linear" => quantization.otherwise = Some(scheme),
-            None => drop(quantization.named.insert(target, scheme)),
+            None => quantization.add_module(&target, scheme),
         }
     }
     Ok(quantization)
@@ -173,7 +186,7 @@ fn compressed_tensors_scheme(weights: &Metadata) -> Result<Scheme> {
         ("mxfp4-pack-quantized", "float", 4) if size == Some(&32.into()) => {
             return Ok(Scheme::Fp4(Fp4Layout::CompressedMxfp4));
         }
-        ("float-quantized" | "naive-quantized", "float", 8) => {
+        ("float-quantized" | "naive-quantized" | "mxfp8-quantized", "float", 8) => {
             let block = match strategy {
                 "tensor" => Some(ScaleBlock::Matrix),
                 "channel" => Some(ScaleBlock::Channel),
@@ -204,21 +217,30 @@ fn compressed_tensors_scheme(weights: &Metadata) -> Result<Scheme> {
 }
 
 fn modelopt(config: &Metadata) -> Result<Quantization> {
-    let mut quantization = Quantization::default();
-    match config.get_nullable("quant_algo")? {
+    const MIXED: &str = "MIXED_PRECISION";
+    let quantization = match config.get_nullable("quant_algo")? {
         // Only the attention's cache is quantised.
-        None => {}
-        Some("MIXED_PRECISION") => {
-            let layers = config.object("quantized_layers")?;
-            let layers = layers.ok_or_else(|| config.wrong("quantized_layers", "an object"))?;
-            for name in layers.values.keys() {
-                let scheme = layers.object(name)?.as_ref().map(modelopt_scheme).transpose()?;
-                quantization.named.extend(scheme.map(|scheme| (name.clone(), scheme)));
-            }
+        None => Quantization::default(),
+        // The modules that it did not touch are still in FP8, even those that it lists as ignored.
+        Some(MIXED) if config.values.get("quant_method").is_some_and(|method| *method == "fp8") => {
+            return with_quantized_layers(fine_grained(config, None)?, config);
         }
-        Some(_) => quantization.otherwise = Some(modelopt_scheme(config)?),
-    }
+        Some(MIXED) => with_quantized_layers(Quantization::default(), config)?,
+        Some(_) => Quantization::all(modelopt_scheme(config)?),
+    };
     Ok(quantization.excluding(config, "ignore", wildcard).excluding(config, "exclude_modules", wildcard))
+}
+
+/// Adds the schemes that modelopt's mixed precision lists for single modules.
+fn with_quantized_layers(mut quantization: Quantization, config: &Metadata) -> Result<Quantization> {
+    const KEY: &str = "quantized_layers";
+    let layers = config.object(KEY)?.ok_or_else(|| config.wrong(KEY, "an object"))?;
+    for name in layers.values.keys() {
+        if let Some(layer) = layers.object(name)? {
+            quantization.add_module(name, modelopt_scheme(&layer)?);
+        }
+    }
+    Ok(quantization)
 }
 
 fn modelopt_scheme(config: &Metadata) -> Result<Scheme> {
@@ -226,6 +248,7 @@ fn modelopt_scheme(config: &Metadata) -> Result<Scheme> {
         ("FP8", _) => fp8_by(ScaleBlock::Matrix),
         ("FP8_PER_CHANNEL_PER_TOKEN", _) => fp8_by(ScaleBlock::Channel),
         ("FP8_PB_WO", None | Some(128)) => fp8_by(ScaleBlock::SQUARE),
+        ("MXFP8", None | Some(32)) => fp8_by(ScaleBlock::MICROSCALED),
         ("NVFP4" | "W4A16_NVFP4", None | Some(16)) => Scheme::Fp4(Fp4Layout::ModeloptNvfp4),
         _ => unknown(config, &["quant_algo", "group_size"]),
     })

@@ -7,14 +7,14 @@ mod exporters;
 
 use std::collections::HashMap;
 
-use moe_core::Result;
+use moe_core::{Error, Result};
 use regex::bytes::{Regex, RegexBuilder};
 use serde_json::Value;
 
 use super::Scheme;
 use crate::container::Metadata;
 use crate::error::{file_error, unsupported};
-use exporters::{EXPORTERS, MODELOPT};
+use exporters::{EXPERT_DTYPE, EXPORTERS, MODELOPT};
 
 /// The most memory that one of a config's regular expressions may take.
 const MAX_PATTERN_BYTES: usize = 1 << 20;
@@ -23,7 +23,7 @@ const MAX_PATTERN_BYTES: usize = 1 << 20;
 pub(crate) struct Quantization {
     /// The `quant_method`.
     pub method: Option<&'static str>,
-    /// Schemes for the modules of these names, and for all within them.
+    /// Schemes for the modules of these names, and for all within them. See [`without_root`].
     named: HashMap<String, Scheme>,
     /// Schemes for other modules. The first match holds.
     patterns: Vec<(Regex, Scheme)>,
@@ -33,39 +33,72 @@ pub(crate) struct Quantization {
     excluded: Vec<String>,
 }
 
+/// The result of looking for `hf_quant_config.json`.
+pub(crate) enum ModeloptFile {
+    Found(Metadata),
+    Absent,
+    OutOfReach(Error),
+}
+
+pub(crate) struct Predictor<'a> {
+    quantization: &'a Quantization,
+    excluded: Vec<Regex>,
+}
+
 impl Quantization {
-    /// From the keys of `quantization_config`.
-    pub fn from_config(config: &Metadata) -> Result<Self> {
-        // modelopt may write no `quant_method`, or keep that of the model that it started from.
-        let name = match config.values.contains_key("quant_algo") {
-            true => MODELOPT.into(),
-            false => config.values.get("quant_method").cloned().unwrap_or_default(),
+    /// From a model's `config`, or else from the keys of modelopt's own file, which `read_modelopt` gives if it exists.
+    pub fn find(config: &Metadata, read_modelopt: impl FnOnce() -> Result<ModeloptFile>) -> Result<Self> {
+        // compressed-tensors had the second name at first.
+        let settings = config.object(config.spelling(&["quantization_config", "compression_config"]))?;
+        let settings = settings.filter(|settings| !settings.values.is_empty()).map(unnested).transpose()?;
+        // A config may say only that modelopt made the checkpoint.
+        let is_whole = |settings: &Metadata| has_algorithm(settings) || method_of(settings) != MODELOPT;
+        let mut settings = match settings {
+            Some(settings) if is_whole(&settings) => settings,
+            partial => match read_modelopt()? {
+                ModeloptFile::Found(file) => unnested(file)?,
+                ModeloptFile::Absent => match partial {
+                    Some(settings) => settings,
+                    None => return Ok(Self::default()),
+                },
+                // Most checkpoints have no such file, and must load from a cache while their hub is out of reach.
+                ModeloptFile::OutOfReach(error) => {
+                    return Ok(Self::all(Scheme::Unknown(format!(
+                        "its settings could not be fetched ({error})"
+                    ))));
+                }
+            },
         };
+        // DeepSeek-V4 has this among the model's keys, and its successor among those of the quantisation.
+        if let Some(dtype) = config.values.get(EXPERT_DTYPE) {
+            settings.values.entry(EXPERT_DTYPE).or_insert_with(|| dtype.clone());
+        }
+        Self::from_settings(&settings)
+    }
+
+    fn from_settings(settings: &Metadata) -> Result<Self> {
+        let name = method_of(settings);
         let (method, read) = EXPORTERS.iter().find(|(method, _)| name == *method).ok_or_else(|| {
             let known = EXPORTERS.iter().map(|(method, _)| *method).collect::<Vec<_>>().join(", ");
             let cause =
                 format!("the weights are quantised with `quant_method` {name}; supported are {known}");
-            unsupported(&config.path, cause)
+            unsupported(&settings.path, cause)
         })?;
-        Ok(Self { method: Some(method), ..read(config)? })
-    }
-
-    /// For settings that could not be had. Only a quantised tensor then fails.
-    pub fn unknown(cause: String) -> Self {
-        Self::all(Scheme::Unknown(cause))
+        Ok(Self { method: Some(method), ..read(settings)? })
     }
 
     fn all(scheme: Scheme) -> Self {
         Self { otherwise: Some(scheme), ..Self::default() }
     }
 
+    /// Gives `scheme` to a module and to all within it.
+    fn add_module(&mut self, name: &str, scheme: Scheme) {
+        self.named.insert(without_root(name).into(), scheme);
+    }
+
     /// Gives `scheme` to the modules whose names start with a match of `pattern`.
     fn add_pattern(&mut self, config: &Metadata, pattern: &str, scheme: Scheme) -> Result<()> {
-        let regex = compile(pattern).map_err(|error| {
-            let cause = error.to_string();
-            let cause = cause.lines().last().unwrap_or_default();
-            file_error(&config.path, format!("the pattern {pattern:?} cannot be used ({cause})"))
-        })?;
+        let regex = compile(pattern).map_err(|cause| file_error(&config.path, cause))?;
         self.patterns.push((regex, scheme));
         Ok(())
     }
@@ -84,30 +117,66 @@ impl Quantization {
 
     fn own_scheme(&self, name: &str) -> Option<&Scheme> {
         let module = module_of(name);
-        let mut enclosing = std::iter::successors(Some(module), |name| Some(name.rsplit_once('.')?.0));
+        let mut enclosing =
+            std::iter::successors(Some(without_root(module)), |name| Some(name.rsplit_once('.')?.0));
         enclosing.find_map(|name| self.named.get(name)).or_else(|| {
             let matching = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module.as_bytes()));
             matching.map(|(_, scheme)| scheme)
         })
     }
 
-    /// A function that gives the likely scheme of weights that have one of several names, or none if they are dense.
-    pub fn predictor<'a>(&'a self) -> impl Fn(&[String]) -> Option<&'a Scheme> {
-        let excluded: Vec<_> = self.excluded.iter().filter_map(|pattern| compile(pattern).ok()).collect();
-        move |names| {
-            let is_excluded =
-                |name: &String| excluded.iter().any(|pattern| pattern.is_match(module_of(name).as_bytes()));
-            let scheme = names.iter().find_map(|name| self.own_scheme(name)).or(self.otherwise.as_ref());
-            scheme.filter(|_| !names.iter().any(is_excluded))
-        }
+    /// What says, before any tensor is at hand, how weights are stored. It fails if a list cannot be understood.
+    pub fn predictor(&self) -> Result<Predictor<'_>, String> {
+        let excluded = self.excluded.iter().map(|pattern| compile(pattern)).collect::<Result<_, _>>()?;
+        Ok(Predictor { quantization: self, excluded })
     }
+}
+
+impl<'a> Predictor<'a> {
+    /// The scheme of weights that have one of several `names`, or none if they are dense.
+    pub fn scheme(&self, names: &[String]) -> Option<&'a Scheme> {
+        let is_excluded =
+            |name: &String| self.excluded.iter().any(|pattern| pattern.is_match(module_of(name).as_bytes()));
+        let own = names.iter().find_map(|name| self.quantization.own_scheme(name));
+        own.or(self.quantization.otherwise.as_ref()).filter(|_| !names.iter().any(is_excluded))
+    }
+}
+
+/// modelopt's older form has the settings within `quantization`.
+fn unnested(settings: Metadata) -> Result<Metadata> {
+    Ok(settings.object("quantization")?.unwrap_or(settings))
+}
+
+fn has_algorithm(settings: &Metadata) -> bool {
+    settings.values.contains_key("quant_algo")
+}
+
+/// modelopt may write no `quant_method`, add the format to its own name, or keep that of the model that it started from.
+fn method_of(settings: &Metadata) -> Value {
+    let method = settings.values.get("quant_method").cloned().unwrap_or_default();
+    let is_modelopt =
+        has_algorithm(settings) || method.as_str().is_some_and(|name| name.starts_with(MODELOPT));
+    if is_modelopt { MODELOPT.into() } else { method }
 }
 
 fn module_of(name: &str) -> &str {
     name.strip_suffix(".weight").unwrap_or(name)
 }
 
+/// Exporters list modules as the model in memory calls them, which may start otherwise than the names on disk.
+fn without_root(mut module: &str) -> &str {
+    while let Some(("model" | "language_model" | "backbone" | "thinker", rest)) = module.split_once('.') {
+        module = rest;
+    }
+    module
+}
+
 /// It matches at the start of a name, as Python's `re.match` does.
-fn compile(pattern: &str) -> Result<Regex, regex::Error> {
-    RegexBuilder::new(&format!("^(?:{pattern})")).unicode(false).size_limit(MAX_PATTERN_BYTES).build()
+fn compile(pattern: &str) -> Result<Regex, String> {
+    let regex =
+        RegexBuilder::new(&format!("^(?:{pattern})")).unicode(false).size_limit(MAX_PATTERN_BYTES).build();
+    regex.map_err(|error| {
+        let cause = error.to_string();
+        format!("the pattern {pattern:?} cannot be used ({})", cause.lines().last().unwrap_or_default())
+    })
 }

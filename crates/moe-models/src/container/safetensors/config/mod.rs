@@ -14,7 +14,7 @@ use crate::container::metadata::{Limit, Metadata};
 use crate::description::{Description, Summary};
 use crate::error::{file_error, unsupported};
 use crate::families::{ActivationRule, CustomFamily, Family, Groups, Mixing, Router, Setting, SharedWidth};
-use crate::quant::Quantization;
+use crate::quant::{ModeloptFile, Quantization};
 use keys::{EXPERTS, HIDDEN, Keys, LAYERS, TOP_K};
 
 const DTYPE: &[&str] = &["dtype", "torch_dtype"];
@@ -27,7 +27,8 @@ const PER_LAYER: &str = "per_layer_config";
 /// A key with one of these words sets up the attention, so overriding it leaves the MoE block alone.
 const ATTENTION_WORDS: &[&str] = &["attention", "head", "heads", "lora", "rope", "window"];
 /// The keys that hold for the whole of a model with images, so that `null` in its `text_config` does not clear them.
-const WHOLE_MODEL: &[&str] = &["model_type", "dtype", "torch_dtype", "quantization_config"];
+const WHOLE_MODEL: &[&str] = &["model_type", "dtype", "torch_dtype", QUANTIZATION];
+const QUANTIZATION: &str = "quantization_config";
 
 /// As the family that the config names, unless the caller gives a `custom` one.
 pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result<Description> {
@@ -77,20 +78,13 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
 }
 
 fn quantization(config: &Metadata, source: &Source) -> Result<Quantization> {
-    // compressed-tensors had the second name at first.
-    if let Some(settings) = config.object(config.spelling(&["quantization_config", "compression_config"]))? {
-        return Quantization::from_config(&settings);
-    }
-    let path = match (source.fetch)(&[MODELOPT_CONFIG]) {
-        Ok(Some(path)) => path,
-        Ok(None) => return Ok(Quantization::default()),
-        // Most checkpoints have no such file, and must load from a cache while their hub is out of reach.
-        Err(error) => {
-            return Ok(Quantization::unknown(format!("its settings could not be fetched ({error})")));
-        }
-    };
-    let file = Metadata { values: json::read_object(&path)?, path };
-    Quantization::from_config(&file.object("quantization")?.unwrap_or(file))
+    Quantization::find(config, || {
+        Ok(match (source.fetch)(&[MODELOPT_CONFIG]) {
+            Ok(Some(path)) => ModeloptFile::Found(Metadata { values: json::read_object(&path)?, path }),
+            Ok(None) => ModeloptFile::Absent,
+            Err(error) => ModeloptFile::OutOfReach(error),
+        })
+    })
 }
 
 /// The keys of the language model.
@@ -100,6 +94,10 @@ fn read(path: &Path) -> Result<Metadata> {
     for key in NESTINGS {
         let Some(Value::Object(mut nested)) = config.values.remove(*key) else { continue };
         nested.retain(|key, value| !(value.is_null() && WHOLE_MODEL.contains(&key.as_str())));
+        // As in transformers, the whole model's quantisation holds over one that the language model was left with.
+        if config.object(QUANTIZATION)?.is_some_and(|settings| !settings.values.is_empty()) {
+            nested.remove(QUANTIZATION);
+        }
         config.values.extend(nested);
         refuse_per_layer_settings(&config)?;
     }
