@@ -6,6 +6,7 @@
 //! | `cuda` | `Cuda`, for NVIDIA GPUs; it builds with no toolkit |
 //! | `wgpu` | `Wgpu`, for any GPU with Vulkan, Metal or DX12 |
 //! | `models` | the module `models`, which loads a layer of a checkpoint |
+//! | `hub` | `models`, which then also takes ids on the Hugging Face hub, and downloads what a layer needs |
 //! | `dist` | the module `dist`, for expert parallelism; with `cuda`, over NCCL |
 //! | `mpi` | `dist` over MPI; it needs an MPI and libclang to build |
 //! | `cuda-12000` (default) | the bindings of CUDA 12.0 for `cuda`; turn it off if your program gives cudarc another version |

@@ -3,16 +3,15 @@
 use std::io::Write;
 
 use moekit::contract::GateRule;
-use moekit::models::internal::{Estimate, estimate_memory, moe_layers_in_words, printable};
+use moekit::models::internal::{Downloads, Estimate, estimate_memory, moe_layers_in_words, printable};
 use moekit::models::{Checkpoint, Part, Summary};
 
-use crate::hub::Downloads;
 use crate::model::Model;
 use crate::options::InspectOptions;
 use crate::{Result, report};
 
 pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
-    let model = Model::open(&options.model, Downloads::Config)?;
+    let model = Model::open(&options.model, Downloads::Settings)?;
     let checkpoint = &model.checkpoint;
     let summary = checkpoint.summary();
     let Summary { model_type, layers, moe_layers, hidden, width, experts, gate, shared_width, .. } = summary;
@@ -37,7 +36,7 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     let mut refused = Vec::new();
     for &layer in moe_layers {
         let parts = match checkpoint.parts(layer) {
-            Err(error) if model.is_from_hub() => return estimate(checkpoint, &error, out),
+            Err(error) if model.may_lack_weights() => return estimate(checkpoint, &error, out),
             Err(error) => {
                 refused.push((layer, error));
                 continue;
@@ -89,7 +88,7 @@ fn rule_in_words(rule: GateRule) -> String {
     steps.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// For a model on the hub, whose weights are not worth downloading for their headers.
+/// For a model whose weights are not here. They are not worth downloading for their headers.
 fn estimate(checkpoint: &Checkpoint, reason: &moekit::Error, out: &mut impl Write) -> Result {
     match estimate_memory(checkpoint) {
         Ok(Estimate { bytes, formats }) => writeln!(

@@ -5,11 +5,10 @@ use std::path::Path;
 
 use moe_conformance::internal::LayerShape;
 use moekit::models::LoadOptions;
-use moekit::models::internal::quantize_weights;
+use moekit::models::internal::{Downloads, quantize_weights};
 use moekit::{Backend, DType, Layer, Packing, Weights, convert};
 
 use crate::Result;
-use crate::hub::Downloads;
 use crate::input::Tokens;
 use crate::model::Model;
 use crate::options::RunOptions;

@@ -4,7 +4,6 @@
 
 mod bench;
 mod device;
-mod hub;
 mod input;
 mod inspect;
 mod interrupt;

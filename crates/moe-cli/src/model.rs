@@ -1,12 +1,12 @@
 //! The `MODEL` argument: a checkpoint on disk or on the hub.
 
+use std::fs::DirEntry;
 use std::path::{Path, PathBuf};
 
 use moekit::models::Checkpoint;
-use moekit::models::internal::{TensorFile, model_files, printable};
+use moekit::models::internal::{Downloads, HubModel, TensorFile, model_files, open_on_hub, printable};
 
 use crate::Result;
-use crate::hub::{self, Downloads, Repository};
 use crate::output::folder_of;
 
 pub struct Model {
@@ -14,29 +14,35 @@ pub struct Model {
     pub checkpoint: Checkpoint,
     /// For a model from the hub, its folder in the cache.
     cache: Option<PathBuf>,
+    /// For a GGUF model there, one of its files.
+    gguf_file: Option<String>,
 }
 
 impl Model {
     /// `argument` is a path if it exists or cannot be a hub id.
     pub fn open(argument: &Path, downloads: Downloads) -> Result<Self> {
-        let id =
-            argument.to_str().filter(|id| !argument.exists() && hub::is_id(id) && !id.ends_with(".gguf"));
-        let (cache, checkpoint) = match id {
-            Some(id) => {
-                let repository = Repository::new(id, downloads)?;
-                (Some(repository.folder().into()), repository.into_checkpoint()?)
-            }
-            None => (None, Checkpoint::open(argument)?),
+        let (checkpoint, cache, gguf_file) = match open_on_hub(argument, downloads, None)? {
+            Some(HubModel { checkpoint, folder, gguf_file }) => (checkpoint, Some(folder), gguf_file),
+            None => (Checkpoint::open(argument)?, None, None),
         };
-        Ok(Self { argument: argument.into(), checkpoint, cache })
+        Ok(Self { argument: argument.into(), checkpoint, cache, gguf_file })
     }
 
     pub fn name(&self) -> String {
-        printable(self.argument.display())
+        let argument = self.argument.to_string_lossy();
+        match self.gguf_file.as_ref().filter(|file| !argument.contains(*file)) {
+            Some(chosen) => printable(format_args!("{argument} in {chosen}")),
+            None => printable(argument),
+        }
     }
 
-    pub fn is_from_hub(&self) -> bool {
-        self.cache.is_some()
+    /// Whether its tensors may be out of reach with nothing amiss: on the hub, or in a folder of settings alone.
+    pub fn may_lack_weights(&self) -> bool {
+        let is_weights = |entry: DirEntry| entry.path().extension().is_some_and(|own| own == "safetensors");
+        match self.cache {
+            Some(_) => self.gguf_file.is_none(),
+            None => self.argument.read_dir().is_ok_and(|entries| !entries.flatten().any(is_weights)),
+        }
     }
 
     /// Whether writing to `path` would damage the model, under whatever name or link.

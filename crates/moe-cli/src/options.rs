@@ -32,7 +32,8 @@ pub enum Command {
 
 #[derive(Args, Default)]
 pub struct RunOptions {
-    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub [default: a built-in layer, which is checked]
+    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub: owner/name, owner/name:Q4_K_M or
+    /// owner/name/file.gguf, each with an optional @revision [default: a built-in layer, which is checked]
     pub model: Option<PathBuf>,
     /// The layer's number [default: the first MoE layer]
     #[arg(long, value_name = "N", requires = "model")]
@@ -65,7 +66,7 @@ pub struct RunOptions {
 
 #[derive(Args)]
 pub struct InspectOptions {
-    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub
+    /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub, as for `run`
     pub model: PathBuf,
 }
 

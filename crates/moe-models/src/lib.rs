@@ -11,6 +11,8 @@ mod description;
 mod error;
 mod estimate;
 mod families;
+#[cfg(feature = "hub")]
+mod hub;
 mod load;
 mod quant;
 
@@ -29,10 +31,14 @@ pub mod internal {
     pub use crate::description::moe_layers_in_words;
     pub use crate::error::printable;
     pub use crate::estimate::Estimate;
+    #[cfg(feature = "hub")]
+    pub use crate::hub::{Downloads, HubModel, open as open_on_hub};
     pub use crate::load::{estimate_memory, model_files, quantization_targets, quantize_weights};
 }
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.
+///
+/// With the feature `hub`, `path` may be an id such as `owner/name`: see [`Checkpoint::open`].
 pub fn load<B: Backend>(device: &B, path: impl AsRef<Path>, layer: usize) -> Result<Layer<B>> {
     Checkpoint::open(path)?.load(device, layer, None)
 }

@@ -2,14 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
-use std::process::Command;
 
 use safetensors::SafeTensors;
-use tempfile::TempDir;
 
-use crate::mock_hub::{COMMIT, Files, Reply, Request, Server, etag, serve, usual_reply};
-use crate::{fails, fixture, moekit, succeeds};
+use crate::mock_hub::{COMMIT, Files, Reply, Request, Server, Setup, etag, serve, usual_reply};
+use crate::{fails, fixture, succeeds};
 
 const WEIGHTS: &str = "model.safetensors";
 const RUN: &str = "run owner/model --backend cpu --tokens 4";
@@ -19,23 +16,11 @@ fn original(name: &str) -> Vec<u8> {
     fs::read(fixture("checkpoints/granitemoe").join(name)).unwrap()
 }
 
-fn granite() -> Files {
+pub fn granite() -> Files {
     ["config.json", WEIGHTS].map(|name| (name, original(name))).into()
 }
 
-/// A hub, and an empty cache.
-struct Setup {
-    hub: Server,
-    home: TempDir,
-}
-
 impl Setup {
-    /// `change` may alter each of the usual replies.
-    fn new(files: Files, mut change: impl FnMut(&Request, Reply) -> Reply + Send + 'static) -> Self {
-        let hub = serve(move |request| change(request, usual_reply(&files, request)));
-        Self { hub, home: tempfile::tempdir().unwrap() }
-    }
-
     fn usual() -> Self {
         Self::new(granite(), |_, reply| reply)
     }
@@ -46,21 +31,6 @@ impl Setup {
             granite(),
             move |request, reply| if request.file() == WEIGHTS { change(request, reply) } else { reply },
         )
-    }
-
-    fn moekit(&self, arguments: &str) -> Command {
-        let mut command = moekit(arguments);
-        command.env_clear().env("HF_ENDPOINT", &self.hub.address).env("HF_HOME", self.home.path());
-        command.env("HOME", self.home.path());
-        command
-    }
-
-    fn requests(&self) -> Vec<Request> {
-        self.hub.requests.try_iter().collect()
-    }
-
-    fn cached(&self, path: &str) -> PathBuf {
-        self.home.path().join("hub/models--owner--model").join(path)
     }
 
     /// Leaves `bytes` among the blobs, as an earlier download might.
@@ -101,7 +71,7 @@ fn inspecting_downloads_no_weights() {
     let setup = Setup::usual();
     let report = succeeds(&mut setup.moekit(INSPECT));
     assert!(report.contains("about 18.0 KiB") && report.contains("have not been downloaded"), "{report}");
-    assert!(setup.requests().iter().all(|request| request.file().ends_with("config.json")));
+    assert!(setup.requests().iter().all(|own| own.is_for_listing() || own.file().ends_with("config.json")));
 }
 
 #[test]
@@ -136,7 +106,7 @@ fn only_the_needed_files_are_downloaded_and_only_once() {
     let setup = Setup::new(files, |_, reply| reply);
     assert!(succeeds(&mut setup.moekit(RUN)).contains("owner/model (granitemoe), layer 0"));
     for Request { path, .. } in setup.requests() {
-        let is_pinned = path.ends_with("/main/config.json") || path.contains(&format!("/{COMMIT}/"));
+        let is_pinned = path.ends_with("/revision/main") || path.contains(&format!("/{COMMIT}/"));
         assert!(is_pinned && !path.ends_with("other"), "{path}");
     }
     let shard = setup.cached(&format!("snapshots/{COMMIT}/needed"));
@@ -283,7 +253,7 @@ fn the_token_is_chosen_as_huggingface_hub_chooses_it() {
         succeeds(setup.moekit(INSPECT).envs(settings));
         let sent: Vec<_> =
             setup.requests().into_iter().map(|mut own| own.headers.remove("authorization")).collect();
-        assert_eq!(sent, vec![expected.map(String::from); 3]);
+        assert_eq!(sent, vec![expected.map(String::from); 4]);
     }
 }
 

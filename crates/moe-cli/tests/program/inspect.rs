@@ -30,6 +30,18 @@ fn a_folder_and_a_gguf_file_are_described() {
 }
 
 #[test]
+fn a_folder_of_settings_alone_gets_an_estimate() {
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["config.json", "hf_quant_config.json"] {
+        std::fs::copy(fixture("quantized/modelopt-nvfp4").join(file), folder.path().join(file)).unwrap();
+    }
+    let report = succeeds(moekit("inspect").arg(folder.path()));
+    assert!(report.contains("and nvfp4, by") && report.contains("there is no model.safetensors"), "{report}");
+    std::fs::write(folder.path().join("model.safetensors"), "damaged").unwrap();
+    fails(moekit("inspect").arg(folder.path()), 1, "it is not a safetensors file");
+}
+
+#[test]
 fn a_layer_that_cannot_be_loaded_does_not_hide_the_others() {
     let (folder, model) = (tempfile::tempdir().unwrap(), fixture("checkpoints/mixtral"));
     std::fs::copy(model.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();

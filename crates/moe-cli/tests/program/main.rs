@@ -1,6 +1,7 @@
 //! The program, as a user runs it.
 
 mod hub;
+mod hub_ids;
 mod inspect;
 mod mock_hub;
 mod output;

@@ -3,10 +3,16 @@
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::path::PathBuf;
+use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 
+use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use crate::moekit;
 
 pub const COMMIT: &str = "abc";
 pub type Files = HashMap<&'static str, Vec<u8>>;
@@ -31,8 +37,14 @@ pub struct Server {
 }
 
 impl Request {
+    /// Empty unless it is for a file of `owner/model`.
     pub fn file(&self) -> &str {
-        self.path.rsplit('/').next().unwrap()
+        let rest = self.path.rsplit_once("/owner/model/resolve/").and_then(|(_, rest)| rest.split_once('/'));
+        rest.map_or("", |(_revision, file)| file)
+    }
+
+    pub fn is_for_listing(&self) -> bool {
+        self.path.contains("/api/models/owner/model/revision/")
     }
 }
 
@@ -91,17 +103,54 @@ pub fn etag(name: &str, bytes: &[u8]) -> String {
 
 /// The right answer of a hub that has `files` as `owner/model`, and serves them itself.
 pub fn usual_reply(files: &Files, request: &Request) -> Reply {
-    let Some(bytes) = files.get(request.file()).filter(|_| request.path.contains("/owner/model/resolve/"))
-    else {
-        return Reply::new(404, b"");
-    };
+    if request.is_for_listing() {
+        let siblings: Vec<_> = files.keys().map(|file| json!({ "rfilename": file })).collect();
+        return Reply::new(200, json!({ "sha": COMMIT, "siblings": siblings }).to_string().as_bytes());
+    }
+    let Some(bytes) = files.get(request.file()) else { return Reply::new(404, b"") };
     let reply = match request.headers.get("range") {
         Some(range) => {
-            let start: usize = range.trim_start_matches("bytes=").trim_end_matches('-').parse().unwrap();
-            let range = format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len());
-            Reply::new(206, &bytes[start..]).with("content-range", range)
+            let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
+            let (first, last) =
+                (first.parse().unwrap(), last.parse().unwrap_or(usize::MAX).min(bytes.len() - 1));
+            let range = format!("bytes {first}-{last}/{}", bytes.len());
+            Reply::new(206, &bytes[first..=last]).with("content-range", range)
         }
         None => Reply::new(200, bytes),
     };
     reply.with("x-repo-commit", COMMIT).with("etag", format!("\"{}\"", etag(request.file(), bytes)))
+}
+
+/// A hub, and an empty cache.
+pub struct Setup {
+    pub hub: Server,
+    pub home: TempDir,
+}
+
+impl Setup {
+    /// `change` may alter each of the usual replies.
+    pub fn new(files: Files, mut change: impl FnMut(&Request, Reply) -> Reply + Send + 'static) -> Self {
+        let hub = serve(move |request| change(request, usual_reply(&files, request)));
+        Self { hub, home: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn moekit(&self, arguments: &str) -> Command {
+        self.configured(moekit(arguments))
+    }
+
+    /// `command` with no other settings than this hub and this cache.
+    pub fn configured(&self, mut command: Command) -> Command {
+        command.env_clear().env("HF_ENDPOINT", &self.hub.address).env("HF_HOME", self.home.path());
+        command.env("HOME", self.home.path());
+        command
+    }
+
+    /// Those since the last call.
+    pub fn requests(&self) -> Vec<Request> {
+        self.hub.requests.try_iter().collect()
+    }
+
+    pub fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--owner--model").join(path)
+    }
 }

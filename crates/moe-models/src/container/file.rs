@@ -12,6 +12,7 @@ use crate::error::file_error;
 pub(crate) struct OpenFile {
     pub path: PathBuf,
     file: File,
+    length: usize,
 }
 
 impl OpenFile {
@@ -21,13 +22,13 @@ impl OpenFile {
         // SAFETY: the crate's documentation asks that files do not change while they are in use.
         let bytes = unsafe { Mmap::map(&file) }.map_err(|error| file_error(path, error))?;
         refuse_lfs_pointer(path, &bytes)?;
-        Ok((Arc::new(Self { path: path.into(), file }), bytes))
+        Ok((Arc::new(Self { path: path.into(), file, length: bytes.len() }), bytes))
     }
 
     /// A copy-on-write mapping of `length` bytes from `start`.
     pub fn map(&self, start: usize, length: usize) -> Result<MmapMut> {
-        let mut options = MmapOptions::new();
-        options.offset(start as u64).len(length).no_reserve_swap();
+        let mut options = self.range(start, length)?;
+        options.no_reserve_swap();
         // SAFETY: as in `new`. The mapping is private, so writing to it does not reach the file.
         unsafe { options.map_copy(&self.file) }.map_err(|error| file_error(&self.path, error))
     }
@@ -37,9 +38,19 @@ impl OpenFile {
     /// A copy-on-write mapping counts against the commit limit on Windows and under Linux's strict accounting, and
     /// against `ulimit -d`. This one does not, so it may be larger than memory.
     pub fn map_read_only(&self, start: usize, length: usize) -> Result<Mmap> {
+        let options = self.range(start, length)?;
         // SAFETY: as in `new`.
-        unsafe { MmapOptions::new().offset(start as u64).len(length).map(&self.file) }
-            .map_err(|error| file_error(&self.path, error))
+        unsafe { options.map(&self.file) }.map_err(|error| file_error(&self.path, error))
+    }
+
+    /// Touching a page past the end would kill the process, and a file may be a header alone.
+    fn range(&self, start: usize, length: usize) -> Result<MmapOptions> {
+        if start + length > self.length {
+            return Err(file_error(&self.path, "its weights have not been downloaded"));
+        }
+        let mut options = MmapOptions::new();
+        options.offset(start as u64).len(length);
+        Ok(options)
     }
 }
 

@@ -42,7 +42,7 @@ impl Encoding {
     }
 }
 
-/// Its bytes lie within its file and, unless its encoding is `Other`, are as many as its shape needs.
+/// Unless its encoding is `Other`, its bytes are as many as its shape needs.
 #[derive(Clone)]
 pub(crate) struct StoredTensor {
     pub file: Arc<OpenFile>,

@@ -35,6 +35,10 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The folder of a Hugging Face checkpoint, or a GGUF file. For a split GGUF, any of its files will do.
+    ///
+    /// With the feature `hub`, a `path` that does not exist may name a model on the Hugging Face hub: `owner/name`,
+    /// `owner/name:Q4_K_M` or `owner/name/file.gguf`, each with an optional `@revision`. Its settings are fetched
+    /// here, and each file of weights when a layer first needs it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path.as_ref().to_owned(), None)
     }
@@ -45,15 +49,19 @@ impl Checkpoint {
     }
 
     fn open_with(path: PathBuf, custom: Option<&CustomFamily>) -> Result<Self> {
+        #[cfg(feature = "hub")]
+        if let Some(model) = crate::hub::open(&path, crate::hub::Downloads::All, custom)? {
+            return Ok(model.checkpoint);
+        }
         if !path.metadata().map_err(|error| file_error(&path, error))?.is_dir() {
             let (gguf, description) = Gguf::open(&path, custom)?;
-            return Ok(Self { container: Box::new(gguf), description });
+            return Ok(Self::new(gguf, description));
         }
         let name = path.clone();
         let fetch =
             move |files: &[&str]| Ok(files.iter().map(|file| path.join(file)).find(|path| path.exists()));
         let (folder, description) = Folder::open(Source { name, fetch: Box::new(fetch) }, custom)?;
-        Ok(Self { container: Box::new(folder), description })
+        Ok(Self::new(folder, description))
     }
 
     /// A checkpoint whose files are fetched as they are needed, from a hub for example. Errors call it `name`.
@@ -65,7 +73,11 @@ impl Checkpoint {
         fetch: impl Fn(&[&str]) -> Result<Option<PathBuf>> + Send + Sync + 'static,
     ) -> Result<Self> {
         let (folder, description) = Folder::open(Source { name: name.into(), fetch: Box::new(fetch) }, None)?;
-        Ok(Self { container: Box::new(folder), description })
+        Ok(Self::new(folder, description))
+    }
+
+    pub(crate) fn new(container: impl Container + 'static, description: Description) -> Self {
+        Self { container: Box::new(container), description }
     }
 
     /// The family, the MoE layers and their sizes.

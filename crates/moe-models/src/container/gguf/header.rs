@@ -33,58 +33,33 @@ pub(super) struct Header {
 struct Reader<'a> {
     path: &'a Path,
     rest: &'a [u8],
+    /// Whether more bytes were asked for than there are.
+    ran_out: bool,
 }
+
+/// A tensor's name, shape, type and offset.
+type Entry = (String, Vec<usize>, Encoding, usize);
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
-        let (file, bytes) = OpenFile::new(path)?;
-        let Some(rest) = bytes.strip_prefix(b"GGUF") else {
-            return Err(file_error(
-                path,
-                "it is not a GGUF file; for safetensors, give the folder that holds config.json",
-            ));
-        };
-        let mut reader = Reader { path, rest };
-        match u32::from_le_bytes(reader.array()?) {
-            2 | 3 => {}
-            version if version.swap_bytes() <= 3 && version > 3 => {
-                return Err(unsupported(path, "it is a big-endian GGUF file"));
-            }
-            version => {
-                return Err(unsupported(path, format!("its GGUF version is {version}, expected 2 or 3")));
-            }
-        }
-        let (tensor_count, key_count) = (reader.size()?, reader.size()?);
-        if tensor_count.max(key_count) > MAX_ENTRIES {
-            return Err(reader.damaged(&format!("{tensor_count} tensors and {key_count} keys")));
-        }
-        let mut values = Map::new();
-        for _ in 0..key_count {
-            let (key, kind) = (reader.text()?, reader.word()?);
-            if values.insert(key.clone(), reader.value(kind, 0)?).is_some() {
-                return Err(reader.damaged(&format!("the key `{key}` twice")));
-            }
-        }
-        let mut entries = Vec::new();
-        for _ in 0..tensor_count {
-            let (name, axes) = (reader.text()?, reader.word()?);
-            if axes > MAX_AXES {
-                return Err(reader.damaged(&format!("a tensor `{name}` of {axes} axes")));
-            }
-            let mut shape = (0..axes).map(|_| reader.size()).collect::<Result<Vec<_>>>()?;
-            shape.reverse();
-            entries.push((name, shape, encoding(reader.word()?), reader.size()?));
-        }
+        Self::read_from(path, true)
+    }
 
+    /// A file that is not whole may end after its header.
+    pub fn read_from(path: &Path, is_whole: bool) -> Result<Self> {
+        let (file, bytes) = OpenFile::new(path)?;
+        let file_length = if is_whole { bytes.len() } else { isize::MAX as usize };
+        let mut reader = Reader { path, rest: &bytes, ran_out: false };
+        let (values, entries) = read_entries(&mut reader)?;
         let alignment = values.get("general.alignment").map_or(Some(32), Value::as_u64);
         let alignment = alignment.filter(|&alignment| alignment.is_power_of_two() && alignment <= 1 << 30);
         let alignment = alignment.ok_or_else(|| reader.damaged("an alignment that is no power of two"))?;
         let data_start = (bytes.len() - reader.rest.len()).next_multiple_of(alignment as usize);
-        let locate = |(name, shape, encoding, offset): (String, Vec<usize>, Encoding, usize)| {
+        let locate = |(name, shape, encoding, offset): Entry| {
             let length = byte_count(&encoding, &shape)
                 .ok_or_else(|| reader.damaged(&format!("a tensor `{name}` of shape {shape:?}")))?;
             let start = data_start.saturating_add(offset);
-            if start.saturating_add(length) > bytes.len() {
+            if start.saturating_add(length) > file_length {
                 let cause = format!(
                     "the tensor `{name}` passes the end of its {} bytes; was the download cut off?",
                     bytes.len()
@@ -96,6 +71,59 @@ impl Header {
         let tensors = entries.into_iter().map(locate).collect::<Result<_>>()?;
         Ok(Self { metadata: Metadata { path: path.into(), values }, tensors })
     }
+}
+
+/// The length of the header that `bytes` start with, or none if they end within it. They come from the file `path`.
+#[cfg(feature = "hub")]
+pub(crate) fn header_length(path: &Path, bytes: &[u8]) -> Result<Option<usize>> {
+    let mut reader = Reader { path, rest: bytes, ran_out: false };
+    match read_entries(&mut reader) {
+        Err(_) if reader.ran_out => Ok(None),
+        entries => entries.map(|_| Some(bytes.len() - reader.rest.len())),
+    }
+}
+
+/// The keys and the tensors.
+fn read_entries(reader: &mut Reader<'_>) -> Result<(Map<String, Value>, Vec<Entry>)> {
+    let path = reader.path;
+    let Some(rest) = reader.rest.strip_prefix(b"GGUF") else {
+        return Err(file_error(
+            path,
+            "it is not a GGUF file; for safetensors, give the folder that holds config.json",
+        ));
+    };
+    reader.rest = rest;
+    match u32::from_le_bytes(reader.array()?) {
+        2 | 3 => {}
+        version if version.swap_bytes() <= 3 && version > 3 => {
+            return Err(unsupported(path, "it is a big-endian GGUF file"));
+        }
+        version => {
+            return Err(unsupported(path, format!("its GGUF version is {version}, expected 2 or 3")));
+        }
+    }
+    let (tensor_count, key_count) = (reader.size()?, reader.size()?);
+    if tensor_count.max(key_count) > MAX_ENTRIES {
+        return Err(reader.damaged(&format!("{tensor_count} tensors and {key_count} keys")));
+    }
+    let mut values = Map::new();
+    for _ in 0..key_count {
+        let (key, kind) = (reader.text()?, reader.word()?);
+        if values.insert(key.clone(), reader.value(kind, 0)?).is_some() {
+            return Err(reader.damaged(&format!("the key `{key}` twice")));
+        }
+    }
+    let mut entries = Vec::new();
+    for _ in 0..tensor_count {
+        let (name, axes) = (reader.text()?, reader.word()?);
+        if axes > MAX_AXES {
+            return Err(reader.damaged(&format!("a tensor `{name}` of {axes} axes")));
+        }
+        let mut shape = (0..axes).map(|_| reader.size()).collect::<Result<Vec<_>>>()?;
+        shape.reverse();
+        entries.push((name, shape, encoding(reader.word()?), reader.size()?));
+    }
+    Ok((values, entries))
 }
 
 fn encoding(number: usize) -> Encoding {
@@ -134,6 +162,7 @@ impl<'a> Reader<'a> {
     }
 
     fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.ran_out = length > self.rest.len();
         self.rest
             .split_off(..length)
             .ok_or_else(|| file_error(self.path, "it ends within its header; was the download cut off?"))

@@ -2,6 +2,8 @@
 
 mod describe;
 mod header;
+#[cfg(feature = "hub")]
+mod remote;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -13,6 +15,8 @@ use crate::description::Description;
 use crate::error::{file_error, repeated_tensor};
 use crate::families::CustomFamily;
 use header::Header;
+#[cfg(feature = "hub")]
+pub(crate) use {header::header_length, remote::RemoteGguf};
 
 pub(crate) struct Gguf {
     /// The file that the caller named.
@@ -29,6 +33,10 @@ impl Gguf {
             Some(count @ 2..) => read_splits(path, count)?,
             _ => vec![own],
         };
+        Self::join(path, headers, custom)
+    }
+
+    fn join(path: &Path, headers: Vec<Header>, custom: Option<&CustomFamily>) -> Result<(Self, Description)> {
         let mut tensors = BTreeMap::new();
         for tensor in headers.iter().flat_map(|header| &header.tensors) {
             if tensors.insert(tensor.name.clone(), tensor.clone()).is_some() {

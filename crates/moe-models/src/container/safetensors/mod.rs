@@ -21,11 +21,11 @@ pub use file::TensorFile;
 use index::Index;
 pub(crate) use source::Source;
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 /// Where modelopt may have the only settings of a quantised checkpoint.
-const MODELOPT_CONFIG: &str = "hf_quant_config.json";
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const MODELOPT_CONFIG: &str = "hf_quant_config.json";
+pub(crate) const SINGLE: &str = "model.safetensors";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// Each holds a file descriptor, and a large model has hundreds of shards.
 const MAX_OPEN_SHARDS: usize = 32;
 
@@ -146,13 +146,14 @@ impl Container for Folder {
 
 /// Activations are never quantised here, so their scales are not needed.
 fn affects_result(name: &str) -> bool {
-    const ENDINGS: [&str; 6] = [
+    const ENDINGS: [&str; 7] = [
         "input_scale",
         "input_scale_ub",
         "input_global_scale",
         "input_zero_point",
         "output_scale",
         "activation_scale",
+        "qscale_act",
     ];
     !ENDINGS.iter().any(|ending| name.ends_with(ending))
 }

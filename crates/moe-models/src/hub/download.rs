@@ -5,11 +5,11 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use moekit::models::internal::printable;
 
-use super::client::{Client, header};
+use super::Result;
+use super::client::{Client, check_range, status_of};
 use super::version::Version;
-use crate::Result;
+use crate::error::printable;
 
 /// A download is given up after so many transfers that brought no new byte.
 const MAX_STALLS: usize = 3;
@@ -59,19 +59,14 @@ fn transfer(
         if bytes.is_some_and(|bytes| held >= bytes) {
             return Ok(bytes);
         }
-        let response = match client.get(url, held) {
+        let (response, start) = match client.get(url, held, None) {
             // The file has no byte beyond those that we hold.
-            Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::StatusCode(416))) => {
-                return Ok(bytes);
-            }
-            response => response?,
+            Err(error) if status_of(&error) == Some(416) => return Ok(bytes),
+            answer => answer?,
         };
-        let start = if response.status() == 206 { held } else { 0 };
-        if let Some(range) = header(&response, "content-range")
-            && !range.starts_with(&format!("bytes {start}-"))
-        {
+        if let Err(error) = check_range(&response, start) {
             file.set_len(0)?;
-            return Err(format!("{range} came, instead of those from {start} on").into());
+            return Err(error);
         }
         file.set_len(start)?;
         bytes = bytes.or(response.body().content_length().map(|length| length.saturating_add(start)));

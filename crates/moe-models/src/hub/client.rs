@@ -10,7 +10,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::settings::{OFFICIAL_ENDPOINT, Settings};
-use crate::Result;
+use super::{Failure, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const RETRIES: u32 = 4;
@@ -48,12 +48,18 @@ impl<'a> Client<'a> {
 
     /// The answer to a HEAD request, at the end of the redirects or where `is_enough` first holds.
     pub fn head(&self, url: &str, is_enough: impl FnMut(&Response) -> bool) -> Result<Response> {
-        self.follow(Method::HEAD, url, 0, is_enough)
+        self.follow(Method::HEAD, url, None, is_enough)
     }
 
-    /// Asks for the bytes from `start` on. A server may send all of them instead.
-    pub fn get(&self, url: &str, start: u64) -> Result<Response> {
-        self.follow(Method::GET, url, start, |_| false)
+    /// Asks for the bytes from `start` on, and before `end` if there is one. A server may send the whole file instead.
+    ///
+    /// With the answer comes the place in the file of its first byte.
+    pub fn get(&self, url: &str, start: u64, end: Option<u64>) -> Result<(Response, u64)> {
+        let last = end.map(|end| (end - 1).to_string()).unwrap_or_default();
+        let range = (start > 0 || end.is_some()).then(|| format!("bytes={start}-{last}"));
+        let response = self.follow(Method::GET, url, range.as_deref(), |_| false)?;
+        let start = if response.status() == 206 { start } else { 0 };
+        Ok((response, start))
     }
 
     /// `bar` if progress is shown, or else one that draws nothing. It leaves no line behind.
@@ -66,12 +72,12 @@ impl<'a> Client<'a> {
         &self,
         method: Method,
         url: &str,
-        start: u64,
+        range: Option<&str>,
         mut is_enough: impl FnMut(&Response) -> bool,
     ) -> Result<Response> {
         let mut url: Uri = url.parse()?;
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send_with_retries(&method, &url, start)?;
+            let response = self.send_with_retries(&method, &url, range)?;
             let status = response.status();
             if status.is_client_error() || status.is_server_error() {
                 return Err(ureq::Error::StatusCode(status.as_u16()).into());
@@ -84,12 +90,10 @@ impl<'a> Client<'a> {
         Err(ureq::Error::TooManyRedirects.into())
     }
 
-    fn send_with_retries(&self, method: &Method, url: &Uri, start: u64) -> Result<Response> {
+    fn send_with_retries(&self, method: &Method, url: &Uri, range: Option<&str>) -> Result<Response> {
         for retry in 0..RETRIES {
-            let asked_wait = match self.send(method, url, start) {
-                Ok(response) if matches!(response.status().as_u16(), 408 | 429 | 500..) => {
-                    retry_after(&response)
-                }
+            let asked_wait = match self.send(method, url, range) {
+                Ok(response) if is_busy(response.status().as_u16()) => retry_after(&response),
                 Err(ureq::Error::Io(error))
                     if matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) =>
                 {
@@ -107,17 +111,17 @@ impl<'a> Client<'a> {
             notice.set_message(format!("the server is busy; trying again in {wait:.0?}"));
             thread::sleep(wait);
         }
-        Ok(self.send(method, url, start)?)
+        Ok(self.send(method, url, range)?)
     }
 
-    fn send(&self, method: &Method, url: &Uri, start: u64) -> std::result::Result<Response, ureq::Error> {
+    fn send(&self, method: &Method, url: &Uri, range: Option<&str>) -> Result<Response, ureq::Error> {
         // Sizes and hashes are those of the file as it is stored.
         let mut request = Request::builder().method(method).uri(url).header("Accept-Encoding", "identity");
         if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_hub(url)) {
             request = request.header("Authorization", format!("Bearer {token}"));
         }
-        if start > 0 {
-            request = request.header("Range", format!("bytes={start}-"));
+        if let Some(range) = range {
+            request = request.header("Range", range);
         }
         self.agent.run(request.body(())?)
     }
@@ -126,6 +130,26 @@ impl<'a> Client<'a> {
     fn is_hub(&self, url: &Uri) -> bool {
         let is_same_origin = |hub: Uri| hub.scheme() == url.scheme() && hub.authority() == url.authority();
         [&self.settings.endpoint, OFFICIAL_ENDPOINT].iter().any(|hub| hub.parse().is_ok_and(is_same_origin))
+    }
+}
+
+/// Whether a later request might get another answer than this status.
+pub fn is_busy(status: u16) -> bool {
+    matches!(status, 408 | 429 | 500..)
+}
+
+/// The HTTP status that `error` stands for, if it does.
+pub fn status_of(error: &Failure) -> Option<u16> {
+    if let Some(&ureq::Error::StatusCode(status)) = error.downcast_ref() { Some(status) } else { None }
+}
+
+/// Refuses a `response` whose bytes are not those from `start` on.
+pub fn check_range(response: &Response, start: u64) -> Result {
+    match header(response, "content-range") {
+        Some(range) if !range.starts_with(&format!("bytes {start}-")) => {
+            Err(format!("{range} came, instead of those from {start} on").into())
+        }
+        _ => Ok(()),
     }
 }
 

@@ -7,9 +7,9 @@ use std::path::Path;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use super::Result;
 use super::client::{Client, Response, header};
-use super::is_plain_name;
-use crate::Result;
+use super::reference::is_plain_name;
 
 #[derive(Clone)]
 pub struct Version {

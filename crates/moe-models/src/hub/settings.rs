@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::{env, fs};
 
-use crate::Result;
+use super::Result;
 
 pub const OFFICIAL_ENDPOINT: &str = "https://huggingface.co";
 
