@@ -30,6 +30,9 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
         gate.top_k()
     )?;
     writeln!(out, "router   {}", rule_in_words(gate.rule(*experts)?))?;
+    if let Some(rest) = summary.outside_block {
+        writeln!(out, "outside  {rest}")?;
+    }
 
     // Layers that are stored alike are shown once.
     let mut kinds: Vec<(Vec<Part>, Vec<usize>)> = Vec::new();

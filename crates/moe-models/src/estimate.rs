@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::description::{Description, Summary};
+use crate::families::naming::Layout;
 
 /// About how much memory the experts of all the MoE layers take.
 #[derive(Debug)]
@@ -57,14 +58,14 @@ fn projections(description: &Description, roots: &[&str]) -> Vec<Projection> {
                 // One tensor may hold both the gate and the up projection.
                 let name =
                     if is_down { set.down.first() } else { set.gate_up.get(index).or(set.gate_up.first()) };
-                Some(format!("{}{}", naming.block, name?.replace("{e}", "0")))
+                Some(description.renames.apply(&format!("{}{}", naming.block, name?)).replace("{e}", "0"))
             });
             let names: BTreeSet<_> =
                 names.flat_map(|name| roots.iter().map(move |root| format!("{root}{name}"))).collect();
             projections.push(Projection {
                 names: names.into_iter().collect(),
                 shape: if is_down { [count, hidden, width] } else { [count, width, hidden] },
-                is_transposed: is_routed && description.namings[0].is_transposed,
+                is_transposed: is_routed && description.namings[0].layout == Layout::Transposed,
             });
         }
     }

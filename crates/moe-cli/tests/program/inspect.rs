@@ -2,7 +2,8 @@ use crate::{fails, fixture, moekit, succeeds};
 
 #[test]
 fn a_folder_and_a_gguf_file_are_described() {
-    let cases: [(&str, &[&str]); 3] = [
+    let cases: [(&str, &[&str]); 4] = [
+        ("checkpoints/granitemoe", &["outside  the model multiplies the output by `residual_multiplier`"]),
         (
             "checkpoints/deepseek_v3",
             &[

@@ -47,7 +47,11 @@ pub struct HubModel {
 }
 
 /// The model that `path` names on the hub. None if that exists here, or is no id.
-pub fn open(path: &Path, downloads: Downloads, custom: Option<&CustomFamily>) -> moe_core::Result<Option<HubModel>> {
+pub fn open(
+    path: &Path,
+    downloads: Downloads,
+    custom: Option<&CustomFamily>,
+) -> moe_core::Result<Option<HubModel>> {
     let named = |cause| file_error(path, cause);
     let Some(reference) = Reference::of(path).transpose().map_err(named)? else { return Ok(None) };
     let repository = Repository::new(&reference).map_err(named)?;
@@ -59,7 +63,8 @@ pub fn open(path: &Path, downloads: Downloads, custom: Option<&CustomFamily>) ->
             let fetch = move |files: &[&str]| {
                 fetch_one_of(&repository, files, downloads).map_err(|cause| file_error(&name, cause))
             };
-            let (container, description) = Folder::open(Source { name: path.into(), fetch: Box::new(fetch) }, custom)?;
+            let (container, description) =
+                Folder::open(Source { name: path.into(), fetch: Box::new(fetch) }, custom)?;
             Checkpoint::new(container, description)
         }
     };
