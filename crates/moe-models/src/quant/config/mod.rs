@@ -6,6 +6,7 @@
 mod exporters;
 
 use std::collections::HashMap;
+use std::iter::successors;
 
 use moe_core::{Error, Result};
 use regex::bytes::{Regex, RegexBuilder};
@@ -112,17 +113,18 @@ impl Quantization {
 
     /// The scheme of the weights with this whole name, if they are quantised.
     pub(super) fn scheme(&self, name: &str) -> Option<&Scheme> {
-        self.own_scheme(name).or(self.otherwise.as_ref())
+        self.scheme_of_any(&[name])
     }
 
-    fn own_scheme(&self, name: &str) -> Option<&Scheme> {
-        let module = module_of(name);
-        let mut enclosing =
-            std::iter::successors(Some(without_root(module)), |name| Some(name.rsplit_once('.')?.0));
-        enclosing.find_map(|name| self.named.get(name)).or_else(|| {
-            let matching = self.patterns.iter().find(|(pattern, _)| pattern.is_match(module.as_bytes()));
-            matching.map(|(_, scheme)| scheme)
-        })
+    /// The most specific scheme that any of `names` has.
+    fn scheme_of_any(&self, names: &[impl AsRef<str>]) -> Option<&Scheme> {
+        let modules = || names.iter().map(|name| module_of(name.as_ref()));
+        let enclosing =
+            |module| successors(Some(without_root(module)), |name| Some(name.rsplit_once('.')?.0));
+        let matches =
+            |(pattern, _): &&(Regex, _)| modules().any(|module| pattern.is_match(module.as_bytes()));
+        let named = modules().flat_map(enclosing).find_map(|name| self.named.get(name));
+        named.or_else(|| Some(&self.patterns.iter().find(matches)?.1)).or(self.otherwise.as_ref())
     }
 
     /// What says, before any tensor is at hand, how weights are stored. It fails if a list cannot be understood.
@@ -137,8 +139,7 @@ impl<'a> Predictor<'a> {
     pub fn scheme(&self, names: &[String]) -> Option<&'a Scheme> {
         let is_excluded =
             |name: &String| self.excluded.iter().any(|pattern| pattern.is_match(module_of(name).as_bytes()));
-        let own = names.iter().find_map(|name| self.quantization.own_scheme(name));
-        own.or(self.quantization.otherwise.as_ref()).filter(|_| !names.iter().any(is_excluded))
+        self.quantization.scheme_of_any(names).filter(|_| !names.iter().any(is_excluded))
     }
 }
 
