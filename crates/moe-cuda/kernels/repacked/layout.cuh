@@ -26,9 +26,11 @@ template <class Recipe> struct PanelLayout {
     static constexpr uint32 step_offset(uint32 step) { return bytes_of(step + 1) - STEP_BYTES; }
     static constexpr uint32 header_offset(uint32 step) { return bytes_of(step - step % HEADER_STEPS); }
 
-    // In a step. The first four words of all threads come before the others, so that each part is one wide load.
+    // In a step. The first words of all threads come before the others, so that each part is one wide load.
+    static constexpr int FIRST_WORDS = WORDS < 4 ? 2 : 4, LATER_WORDS = WORDS - FIRST_WORDS;
     static uint32 word_offset(uint32 thread, uint32 word) {
-        return word < 4 ? 16 * thread + 4 * word : 16 * PANEL_THREADS + 4 * ((WORDS - 4) * thread + word - 4);
+        if (word < FIRST_WORDS) return 4 * (FIRST_WORDS * thread + word);
+        return 4 * (FIRST_WORDS * PANEL_THREADS + LATER_WORDS * thread + word - FIRST_WORDS);
     }
 
     static uint32 field_of(uint64 fields, int group) {

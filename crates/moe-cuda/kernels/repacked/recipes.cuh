@@ -134,6 +134,37 @@ template <int BITS> struct WithSixBitFields : Recipe<IntegerCodes<BITS>, Scaling
 using Q4K = WithSixBitFields<4>;
 using Q5K = WithSixBitFields<5>;
 
+// Each 128 weights have 32 bytes, and each 32 of them take two bits of every byte.
+inline uint32 bit_pair(const uint8* bytes, int index) {
+    return bits_at(bytes + index / 128 * 32 + index % 32, index / 32 % 4 * 2, 2);
+}
+
+// A field is a scale and a minimum of 4 bits, and the header has their units.
+struct Q2K : Recipe<IntegerCodes<2>, Scaling::Offset, 16, 8> {
+    static constexpr int HEADER_BYTES = 4, HEADER_STEPS = 4;
+
+    static uint32 code(PackedBlock block, int index) { return bit_pair(block.codes + 16, index); }
+    static uint32 field(PackedBlock block, int index) { return block.codes[index / 16]; }
+    static Factors factors(uint32 header, uint32 field) {
+        return {decode<F16>(header) * (float)(field % 16), -decode<F16>(header >> 16) * (float)(field / 16)};
+    }
+};
+
+// A field is a scale plus 32, and the header is its unit.
+struct Q3K : Recipe<IntegerCodes<3>, Scaling::Symmetric, 16, 6> {
+    static constexpr int HEADER_BYTES = 2, HEADER_STEPS = 4, ZERO = 4;
+
+    static uint32 code(PackedBlock block, int index) {
+        return bits_at(block.codes + index % 32, index / 32, 1) << 2 | bit_pair(block.codes + 32, index);
+    }
+    static uint32 field(PackedBlock block, int index) {
+        const uint32 high = bits_at(block.codes + 104 + index / 16 % 4, index / 64 * 2, 2);
+        return high << 4 | bits_at(block.codes + 96 + index / 16 % 8, index / 128 * 4, 4);
+    }
+    static uint32 header(PackedBlock block) { return bits_at(block.scales, 0, 16); }
+    static Factors factors(uint32 header, uint32 field) { return {decode<F16>(header) * (float)((int)field - 32)}; }
+};
+
 // A field is a signed byte, and the header is its unit.
 template <class Codes, int GROUP, int MIDDLE> struct WithByteFields : Recipe<Codes, Scaling::Symmetric, GROUP, 8> {
     static constexpr int HEADER_BYTES = 2, HEADER_STEPS = 4, ZERO = MIDDLE;
@@ -145,7 +176,7 @@ template <class Codes, int GROUP, int MIDDLE> struct WithByteFields : Recipe<Cod
 struct Q6K : WithByteFields<IntegerCodes<6>, 16, 32> {
     static uint32 code(PackedBlock block, int index) {
         const uint32 low = bits_at(block.codes + index / 128 * 64 + index % 64, index / 64 % 2 * 4, 4);
-        return bits_at(block.codes + 128 + index / 128 * 32 + index % 32, index / 32 % 4 * 2, 2) << 4 | low;
+        return bit_pair(block.codes + 128, index) << 4 | low;
     }
     static uint32 field(PackedBlock block, int index) { return block.codes[192 + index / 16]; }
 };

@@ -1,6 +1,6 @@
 // A consumer warpgroup: for each tile, the main loop at the least width that holds its tokens, and the epilogue.
 #pragma once
-#include "gemm/quantized/main_loop.cuh"
+#include "gemm/quantized/short_loop.cuh"
 
 // A thread has two adjacent rows of each panel, so it stores straight from its registers, and a warp fills whole
 // sectors.
@@ -56,7 +56,8 @@ void multiply(const Projections& projections, Shared& shared, const TokenTile& t
     }
     // Left undefined for the first wgmma to overwrite, the accumulators of all widths would count as live at once.
     float accumulators[2][WIDTH / 2] = {};
-    MainLoop::run(accumulators, tile.problem(projections), shared, tile, consumer, at);
+    using Loop = Conditional<WIDTH <= SHORT_TOKENS && HAS_SHORT_LOOP<WeightFormat>, ShortLoop<WeightFormat>, MainLoop>;
+    Loop::run(accumulators, tile.problem(projections), shared, tile, consumer, at);
     const int unit = tile.unit + consumer;
     if (tile.is_second())
         store_results<Activation<Nonlinearity::Identity, false>>(projections.both[1], tile, unit, accumulators);

@@ -1,5 +1,5 @@
-// The two main loops of a consumer warpgroup. Each multiplies one unit of weights by a tile's tokens, and leaves the
-// sums in `accumulators`, which start as zeros. accumulators[half][4 * j + 2 * r + i] is the thread's row r in that
+// The two wgmma main loops of a consumer warpgroup. Each multiplies one unit of weights by a tile's tokens, and leaves
+// the sums in `accumulators`, which start as zeros. accumulators[half][4 * j + 2 * r + i] is the thread's row r in that
 // half of the unit, and token 8 * j + 2 * (lane % 4) + i.
 #pragma once
 #include "gemm/quantized/config.cuh"
@@ -18,10 +18,22 @@ inline void wait_until_full(const Shared& shared, Position at) {
     fence_async_proxy();
 }
 
+// Through a shuffle, this stays in a register instead of being read from a special one in every stage.
+inline uint32 thread_in_warpgroup() { return __shfl_sync(ALL_LANES, threadIdx.x % 128, lane_index()); }
+
+// Loads `step` of the stage that starts at `first_step`, from its `slot`. Returns whether a header came with it.
+template <class Step> bool load_step(Step& weights, const char* slot, int first_step, int step, uint32 thread) {
+    using Layout = typename Step::Layout;
+    const bool has_header =
+        Layout::has_header(step) && (DEPTH >= Layout::HEADER_STEPS || Layout::has_header(first_step));
+    if (has_header) weights.load_header(slot + Layout::header_offset(step), Layout::bytes_of(DEPTH), thread);
+    weights.load(slot + Layout::step_offset(step), Layout::bytes_of(DEPTH), thread);
+    return has_header;
+}
+
 // Every lane releases a stage for itself, here and below. That is no slower than electing one, and racecheck follows
 // it.
 template <class Format> struct RepackedLoop {
-    using Layout = typename Format::Layout;
     using Fragments = RepackedFragments<typename Format::Recipe, ELEMENT, 2>;
     static constexpr float RESTORE = Fragments::RESTORE;
 
@@ -33,8 +45,7 @@ template <class Format> struct RepackedLoop {
         Fragments weights = {};
         const int steps = steps_of(problem);
         __builtin_assume(steps > 0);
-        // Through a shuffle, this stays in a register instead of being read from a special one in every stage.
-        const uint32 thread = __shfl_sync(ALL_LANES, threadIdx.x % 128, lane_index());
+        const uint32 thread = thread_in_warpgroup();
         const WeightSlots<Format>& slots = shared.weights;
         int previous = 0;
 #pragma unroll 1
@@ -44,11 +55,7 @@ template <class Format> struct RepackedLoop {
 #pragma unroll
             for (int index = 0; index < DEPTH * SLICES; ++index) {
                 const int step = index / SLICES, slice = index % SLICES;
-                const bool has_header =
-                    Layout::has_header(step) && (DEPTH >= Layout::HEADER_STEPS || Layout::has_header(first_step));
-                if (slice == 0 && has_header)
-                    weights.load_header(slot + Layout::header_offset(step), Layout::bytes_of(DEPTH), thread);
-                if (slice == 0) weights.load(slot + Layout::step_offset(step), Layout::bytes_of(DEPTH), thread);
+                const bool has_header = slice == 0 && load_step(weights, slot, first_step, step, thread);
                 weights.prepare(slice, has_header);
                 auto& left = fragments[index % 2];
                 const uint64 right = describe_tokens(shared, at.stage, step, slice);

@@ -17,6 +17,7 @@ const HEADERS: &[Source] = &[
     source!("gemm/quantized/main_loop.cuh"),
     source!("gemm/quantized/producer.cuh"),
     source!("gemm/quantized/scheduler.cuh"),
+    source!("gemm/quantized/short_loop.cuh"),
     source!("ptx/copies.cuh"),
     source!("ptx/wgmma_registers.cuh"),
 ];

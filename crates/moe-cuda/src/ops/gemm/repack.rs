@@ -14,7 +14,8 @@ pub(super) const PANEL: usize = 64;
 
 const FORMAT_HEADER: Source = source!("repacked/format.cuh");
 /// What repacked/fragments.cuh needs, and that file.
-pub(super) const FRAGMENT_HEADERS: &[Source] = &[source!("ptx/pairs.cuh"), source!("repacked/fragments.cuh")];
+pub(super) const FRAGMENT_HEADERS: &[Source] =
+    &[source!("ptx/pairs.cuh"), source!("repacked/fragments.cuh"), source!("repacked/step.cuh")];
 pub(super) const LAYOUT_HEADERS: &[Source] =
     &[source!("repacked/codes.cuh"), source!("repacked/layout.cuh"), source!("repacked/recipes.cuh")];
 
@@ -29,10 +30,12 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    /// Formats below 4 bits have none, since these layouts would make them larger.
+    /// The codebook formats below 4 bits have none, since these layouts would make them larger.
     pub fn of(format: Format) -> Option<Self> {
         use Format::*;
         let [code_bits, field_bytes, header_bytes, header_steps] = match format {
+            Q2K => [2, 4, 4, 4],
+            Q3K => [3, 3, 2, 4],
             Mxfp4 => [4, 2, 0, 1],
             Nvfp4 => [4, 4, 4, 8],
             Int4 => [4, 0, 4, 2],
@@ -47,7 +50,7 @@ impl Recipe {
             Fp8 | Int8 => [8, 0, 4, 2],
             Q8_0 => [8, 4, 0, 1],
             Int8G32 => [8, 8, 0, 1],
-            Q2K | Q3K | Iq3S | Iq3Xxs | Iq2S | Iq2Xs | Iq2Xxs | Iq1S | Iq1M => return None,
+            Iq3S | Iq3Xxs | Iq2S | Iq2Xs | Iq2Xxs | Iq1S | Iq1M => return None,
         };
         Some(Self { step_bytes: PANEL * code_bits / 8 + field_bytes, header_bytes, header_steps })
     }
