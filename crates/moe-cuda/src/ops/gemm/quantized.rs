@@ -141,7 +141,10 @@ impl Kernel for QuantizedGemm {
             .set("STAGES", stages)
             .set("DEPTH", depth)
             .threads("THREADS", 128 * consumers + if blocks == 1 { 128 } else { 32 })
-            .shared_bytes(ring_bytes + tiling.span_bytes(variant) + BOOKKEEPING_BYTES / blocks)
+            // The kernel's struct is padded to the period of the swizzle.
+            .shared_bytes(
+                (ring_bytes + tiling.span_bytes(variant) + BOOKKEEPING_BYTES / blocks).next_multiple_of(1024),
+            )
     }
 }
 
