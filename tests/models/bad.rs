@@ -10,6 +10,7 @@ fn a_bad_config_is_named_with_its_cause() {
             json!("Mixtral2"),
             "`model_type` is \"Mixtral2\", which moekit does not know; the nearest names are mixtral, ",
         ),
+        ("model_type", json!("doge"), "`model_type` is \"doge\", which is not supported: the router"),
         ("hidden_act", json!("tanh"), "`hidden_act` is \"tanh\""),
         ("hidden_size", Value::Null, "`hidden_size` is missing"),
         ("hidden_size", json!(-16), "`hidden_size` is -16"),

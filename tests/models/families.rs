@@ -11,6 +11,11 @@ fn each_fixture_matches_transformers<B: Backend>(device: &B) {
         println!("{}: {error:.1e}", folder.display());
         assert!(error < 1e-5, "{folder:?} is off by {error}");
     }
+    for file in fixtures("gguf/families").read_dir().unwrap().map(|file| file.unwrap().path()) {
+        let layer = moekit::models::load(device, &file, 1).unwrap();
+        let errors = errors_of_layer(&layer, &fixtures("families").join(file.file_stem().unwrap()));
+        assert!(errors.iter().all(|&error| error < 1e-5), "{file:?} is off by {errors:?}");
+    }
     crate::formats::every_gguf_type_matches_gguf(device);
 }
 
@@ -75,6 +80,11 @@ fn the_moe_layers_are_listed() {
         ("glm4_moe", json!({ "first_k_dense_replace": 1 }), "1 to 7"),
         ("llama4_text", json!({ "moe_layers": [2, 3, 6] }), "2 to 3, 6"),
         ("llama4_text", json!({ "moe_layers": null, "interleave_moe_layer_step": 4 }), "3, 7"),
+        ("exaone_moe-defaults", json!({ "first_k_dense_replace": 2 }), "2 to 7"),
+        ("axk2-defaults", json!({ "moe_layer_freq": 3 }), "3, 6"),
+        ("mimo_v2_flash-defaults", json!({ "moe_layer_freq": [0, 1, 0, 0, 1, 1, 1, 0] }), "1, 4 to 6"),
+        ("ernie4_5_moe-defaults", json!({ "moe_layer_end_index": -1 }), "1 to 7"),
+        ("jamba-defaults", json!({ "num_experts": 1, "num_experts_per_tok": 1 }), "none"),
         ("switch_transformers", json!({ "num_sparse_encoder_layers": 2 }), "1, 5"),
     ];
     for (name, changes, expected) in cases {
@@ -90,4 +100,17 @@ fn the_moe_layers_are_listed() {
     }
     let error = moekit::models::load(&Cpu::new(), fixture("switch_transformers"), 0).unwrap_err().to_string();
     assert!(error.contains("which is dense") && error.ends_with("are 1"), "{error}");
+}
+
+#[test]
+fn a_list_of_layers_must_cover_them_all() {
+    for (key, list) in [
+        ("mlp_layer_types", json!(["dense", "sparse"])),
+        ("mlp_layer_types", json!(["dense", "sparse", "moe", "sparse", "sparse"])),
+        ("moe_layer_freq", json!([0, 1])),
+    ] {
+        let folder = copy_of("mimo_v2_flash-defaults");
+        set(folder.path().join("config.json"), |config| config[key] = list);
+        expect_failure(folder.path(), &format!("`{key}` is ["));
+    }
 }

@@ -3,6 +3,7 @@
 mod bad;
 mod bad_exports;
 mod converting;
+mod custom;
 mod families;
 mod formats;
 mod gguf;

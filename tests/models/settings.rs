@@ -32,6 +32,8 @@ fn a_value_without_a_meaning_is_an_error_that_names_the_key() {
         ("deepseek_v3", "n_shared_experts"),
         ("glm4_moe", "routed_scaling_factor"),
         ("gpt_oss", "swiglu_alpha"),
+        ("kimi_linear", "num_experts_per_token"),
+        ("kimi_linear", "num_expert_group"),
         ("switch_transformers", "expert_capacity"),
         ("switch_transformers", "encoder_sparse_step"),
         ("switch_transformers", "dense_act_fn"),
@@ -84,4 +86,24 @@ fn settings_for_single_layers_are_refused() {
     for text in ["null", "{}", r#"{"0": {}}"#, r#"{"0": {"num_attention_heads": 2}}"#] {
         assert!(error_of(with("mixtral", "per_layer_config", text).path(), None) < 1e-5);
     }
+}
+
+#[test]
+fn a_setting_that_the_family_does_not_apply_is_refused() {
+    for (name, key, neutral, other) in [
+        ("laguna", "moe_router_logit_softcapping", "0.0", "30.0"),
+        ("minimax_m2", "use_routing_bias", "true", "false"),
+        ("afmoe", "route_norm", "true", "null"),
+        ("afmoe", "score_func", r#""sigmoid""#, r#""softmax""#),
+        ("cohere2_moe", "shared_expert_combination_strategy", r#""average""#, r#""max""#),
+        ("hunyuan_v1_moe", "moe_topk", "[3, 3]", "[3,2]"),
+    ] {
+        assert!(error_of(with(name, key, neutral).path(), None) < 1e-5, "{key}");
+        expect_failure(with(name, key, other).path(), &format!("`{key}` is {other}"));
+    }
+    let folder = copy_of("dbrx");
+    set(folder.path().join("config.json"), |config| {
+        config["ffn_config"]["moe_normalize_expert_weights"] = json!(2)
+    });
+    expect_failure(folder.path(), "`ffn_config.moe_normalize_expert_weights` is 2");
 }

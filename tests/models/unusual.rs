@@ -102,3 +102,32 @@ fn either_spelling_of_a_key_and_mixed_dtypes_load() {
     assert!(error_of(folder.path(), None) < 1e-3);
     assert_eq!(first_layer(&Cpu::new(), folder.path(), None).unwrap().dtype(), DType::F32);
 }
+
+#[test]
+fn qwen3_vl_loads_transposed_as_it_is_published() {
+    let folder = copy_of("qwen3_vl_moe");
+    rewrite(folder.path(), |(name, dtype, shape, data)| {
+        let &[experts, rows, columns] = shape.as_slice() else { return vec![(name, dtype, shape, data)] };
+        let values = data.as_chunks::<4>().0.chunks(rows * columns);
+        let transposed = values
+            .flat_map(|matrix| (0..matrix.len()).flat_map(|at| matrix[at % rows * columns + at / rows]));
+        vec![(name, dtype, vec![experts, columns, rows], transposed.collect())]
+    });
+    assert!(error_of(folder.path(), None) < 1e-5);
+}
+
+#[test]
+fn a_wrapper_is_known_by_its_language_model() {
+    for (name, outer, inner) in [("deepseek_v3", "kimi_k25", "kimi_k2"), ("mistral4", "mistral3", "mistral4")]
+    {
+        let folder = copy_of(name);
+        set(folder.path().join("config.json"), |config| {
+            config["model_type"] = json!(inner);
+            *config = json!({ "model_type": outer, "text_config": config.take() });
+        });
+        rewrite(folder.path(), |(name, dtype, shape, data)| {
+            vec![(format!("language_model.{name}"), dtype, shape, data)]
+        });
+        assert!(error_of(folder.path(), None) < 1e-5);
+    }
+}

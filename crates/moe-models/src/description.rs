@@ -1,6 +1,6 @@
 //! The description of a model's MoE blocks, which is the same whichever container filled it.
 
-use moe_core::{Activation, Gate};
+use moe_core::{Activation, Gate, Result};
 
 use crate::families::Renames;
 use crate::families::naming::Naming;
@@ -65,4 +65,13 @@ pub(crate) struct Description {
     /// The config's `dtype`, which weights that are not quantised should have.
     pub declared_dtype: Option<String>,
     pub quantization: Quantization,
+}
+
+impl Description {
+    /// With half the sum of the routed and the shared experts as its output.
+    pub fn averaged(mut self) -> Result<Self> {
+        let Summary { gate, experts, .. } = &mut self.summary;
+        *gate = gate.scale(gate.rule(*experts)?.scale / 2.0);
+        Ok(Self { halves_shared_expert: true, ..self })
+    }
 }

@@ -35,11 +35,13 @@ struct Size(usize);
 pub(super) struct Limit(pub f32);
 
 impl Metadata {
-    /// Unless there is a key of that whole name, dots in `key` lead into objects.
+    /// Unless there is a key of that whole name, dots in `key` lead into objects and lists.
     pub fn value(&self, key: &str) -> Option<&Value> {
         self.values.get(key).or_else(|| {
             let (outermost, inner) = key.split_once('.')?;
-            inner.split('.').try_fold(self.values.get(outermost)?, |object, key| object.get(key))
+            inner.split('.').try_fold(self.values.get(outermost)?, |value, step| {
+                value.get(step).or_else(|| value.get(step.parse::<usize>().ok()?))
+            })
         })
     }
 

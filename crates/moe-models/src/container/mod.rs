@@ -68,6 +68,11 @@ impl BlockTensors {
         self.tensors.get_mut(&self.whole_name(name))
     }
 
+    /// Drops the tensors whose names, without the block's prefix, are those of another part of the model.
+    pub fn discard(&mut self, is_foreign: impl Fn(&str) -> bool) {
+        self.tensors.retain(|name, _| !is_foreign(&name[self.prefix.len()..]));
+    }
+
     /// `name` is without the block's prefix, here and in [`take`](Self::take).
     pub fn contains(&self, name: &str) -> bool {
         self.tensors.contains_key(&self.whole_name(name))

@@ -4,6 +4,8 @@ mod custom;
 pub(crate) mod naming;
 mod records;
 mod rules;
+#[cfg(test)]
+mod table;
 
 pub use custom::CustomFamily;
 pub(crate) use custom::Renames;
@@ -48,6 +50,15 @@ pub(crate) struct GgufFamily {
     pub architecture: &'static str,
     /// Whether routing weights are renormalised. A key here is GGUF's, with llama.cpp's default.
     pub renormalize: Setting<bool>,
+    /// The score of a file that names none, where the family has two.
+    pub default_score: Option<Score>,
+    pub namings: &'static [Naming],
+}
+
+impl GgufFamily {
+    const fn new(architecture: &'static str, renormalize: Setting<bool>) -> Self {
+        Self { architecture, renormalize, default_score: None, namings: &naming::GGUF }
+    }
 }
 
 impl Family {
@@ -58,7 +69,13 @@ impl Family {
     /// The family with this `model_type`, or else the rest of a message that quotes it.
     pub fn find(model_type: &str) -> Result<&'static Self, String> {
         let found = Self::all().find(|family| family.names().any(|name| name == model_type));
-        found.ok_or_else(|| unknown_name(model_type, Self::all().flat_map(Self::names)))
+        let whole_model = model_type.strip_suffix("_text").unwrap_or(model_type);
+        found.ok_or_else(|| {
+            match records::UNSUPPORTED.iter().find(|(names, _)| names.contains(&whole_model)) {
+                Some((_, cause)) => format!("{model_type:?}, which is not supported: {cause}"),
+                None => unknown_name(model_type, Self::all().flat_map(Self::names)),
+            }
+        })
     }
 
     fn names(&self) -> impl Iterator<Item = &'static str> {

@@ -156,6 +156,11 @@ impl Score {
 }
 
 impl Router {
+    /// The rules that a checkpoint may choose between, by their scores.
+    pub fn choices(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::once(self).chain(self.alternative)
+    }
+
     /// Its rule without groups, given the values that a container has read.
     pub fn gate(&self, top_k: usize, renormalize: bool, scale: f32) -> Gate {
         let gate = match self.score {

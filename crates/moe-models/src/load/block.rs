@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use moe_core::{Backend, DType, Layer, Result, Tensor, convert};
 
-use super::naming::{choose_naming, transposed_projections};
+use super::naming::{apply_layout, choose_naming};
 use super::options::Conversion;
 use super::projection::{Loader, Orders, Projections};
 use super::stack::{Arrangement, Stack, common_dtype};
@@ -81,8 +81,7 @@ pub(super) struct Block<'a> {
 impl<'a> Block<'a> {
     pub fn find(description: &'a Description, container: &dyn Container, layer: usize) -> Result<Self> {
         let (mut tensors, naming) = choose_naming(description, container, layer)?;
-        let [is_gate_up_transposed, is_down_transposed] =
-            transposed_projections(description, naming, &mut tensors);
+        let transposed = apply_layout(description, naming, &mut tensors);
         let mut slots = Vec::new();
         let mut add = |role: Role, names: &[&str], shape: &[usize], arrangement| -> Result<()> {
             // A stack has three axes. The experts' biases are columns, so that gate and up join along the rows.
@@ -108,14 +107,15 @@ impl<'a> Block<'a> {
         let matrix = Arrangement { quantization: Some(&description.quantization), ..dense };
         let gate_up = Arrangement { has_gate_and_up: operands == 2, ..matrix };
 
-        add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], matrix)?;
+        let router = Arrangement { is_transposed: transposed.router, ..matrix };
+        add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], router)?;
         if description.has_router_bias {
             add(Role::RouterBias, &[&format!("{}.bias", naming.router)], &[experts], dense)?;
         }
         if description.has_selection_bias {
             add(Role::SelectionBias, &[naming.selection_bias], &[experts], dense)?;
         }
-        let routed_gate_up = Arrangement { is_transposed: is_gate_up_transposed, is_interleaved, ..gate_up };
+        let routed_gate_up = Arrangement { is_transposed: transposed.gate_up, is_interleaved, ..gate_up };
         add(
             Role::GateUp,
             first_projection(naming.experts.gate_up),
@@ -126,7 +126,7 @@ impl<'a> Block<'a> {
             Role::Down,
             naming.experts.down,
             &[experts, hidden, width],
-            Arrangement { is_transposed: is_down_transposed, ..matrix },
+            Arrangement { is_transposed: transposed.down, ..matrix },
         )?;
         if description.has_expert_biases {
             let arrangement = Arrangement { is_interleaved, ..dense };

@@ -33,23 +33,36 @@ pub(super) fn choose_naming(
     Ok((BlockTensors::of_modules(container, &prefix, &modules)?, naming))
 }
 
-/// Whether the routed experts' first and second projection are `[inputs, outputs]`. Flat tensors get the experts' axis.
-pub(super) fn transposed_projections(
+/// Which matrices are `[inputs, outputs]`.
+#[derive(Default)]
+pub(super) struct Transposed {
+    pub router: bool,
+    pub gate_up: bool,
+    pub down: bool,
+}
+
+/// Brings `tensors` to the shapes and the set that a block usually has, but for what is transposed.
+pub(super) fn apply_layout(
     description: &Description,
     naming: &Naming,
     tensors: &mut BlockTensors,
-) -> [bool; 2] {
+) -> Transposed {
     let (Summary { hidden, width, experts, .. }, renames) = (&description.summary, &description.renames);
+    let experts_if =
+        |is_transposed| Transposed { router: false, gate_up: is_transposed, down: is_transposed };
     match naming.layout {
-        Layout::Linear => [false; 2],
-        Layout::Transposed => [true; 2],
+        Layout::Linear => experts_if(false),
+        Layout::Transposed => experts_if(true),
         Layout::ByShape => {
             let (name, transposed) = match hidden == width {
                 true => (naming.experts.gate_up[0], [*hidden, 2 * width]),
                 false => (naming.experts.down[0], [*width, *hidden]),
             };
-            [tensors.get_mut(&renames.apply(name)).is_some_and(|tensor| tensor.shape.ends_with(&transposed));
-                2]
+            experts_if(
+                tensors
+                    .get_mut(&renames.apply(name))
+                    .is_some_and(|tensor| tensor.shape.ends_with(&transposed)),
+            )
         }
         Layout::Flat => {
             for name in [naming.experts.gate_up, naming.experts.down].concat() {
@@ -59,7 +72,19 @@ pub(super) fn transposed_projections(
                     tensor.shape = vec![*experts, *width, *hidden];
                 }
             }
-            [false, true]
+            Transposed { down: true, ..Transposed::default() }
+        }
+        Layout::TextThenImages => {
+            let expert_of = |name: &str| name.split('.').find_map(|part| part.parse::<usize>().ok());
+            let is_second = |expert| (*experts..2 * experts).contains(&expert);
+            tensors.discard(|name| name.ends_with(".weight_1") || expert_of(name).is_some_and(is_second));
+            if let Some(bias) = tensors.get_mut(&renames.apply(naming.selection_bias))
+                && bias.shape == [2, *experts]
+            {
+                bias.shape[0] = 1;
+                bias.bytes.end -= bias.bytes.len() / 2;
+            }
+            Transposed { router: true, ..Transposed::default() }
         }
     }
 }

@@ -11,7 +11,9 @@ use crate::container::{Metadata, StoredTensor};
 use crate::description::{Description, Summary};
 use crate::error::{file_error, invalid_argument, missing_tensor, unsupported};
 use crate::families::naming::{GGUF, Naming};
-use crate::families::{CustomFamily, Family, Mixing, Router, Score, Setting, SharedWidth, unknown_name};
+use crate::families::{
+    CustomFamily, Family, GgufFamily, Mixing, Router, Score, Setting, SharedWidth, unknown_name,
+};
 use crate::quant::Quantization;
 
 /// Keys that start so mean that a rotation was folded into the weights, which the tokens would need too.
@@ -52,9 +54,10 @@ pub(super) fn describe(
         down.ok_or_else(|| missing_tensor(&metadata.path, &tensor_name(first, NAMING.experts.down[0])));
     let width = inputs_of(down?)?;
 
-    let has_selection_bias = file.tensor(first, NAMING.selection_bias).is_some();
+    let mut namings = candidates.iter().flat_map(|candidate| candidate.gguf.namings);
+    let has_selection_bias = namings.any(|naming| file.tensor(first, naming.selection_bias).is_some());
     let stored_shared_width = file.tensor(first, NAMING.shared.down[0]).map(inputs_of).transpose()?;
-    let (family, renormalize) = match custom.and_then(|custom| custom.gate) {
+    let Candidate { family, gguf, router } = match custom.and_then(|custom| custom.gate) {
         Some(_) => candidates[0],
         None => file.choose_family(&candidates, has_selection_bias, stored_shared_width.is_some())?,
     };
@@ -72,7 +75,8 @@ pub(super) fn describe(
             (stored_shared_width.or(Some(width)), None)
         }
     };
-    Ok(Description {
+    let mixing = family.shared_expert.filter(|_| shared_width.is_some()).map(|shared| shared.mixing);
+    let description = Description {
         summary: Summary {
             model_type: family.model_type,
             layers,
@@ -81,40 +85,55 @@ pub(super) fn describe(
             width,
             experts,
             shared_width,
-            gate: custom.gate_or(experts, || file.gate(&family.router, renormalize, experts))?,
+            gate: custom.gate_or(experts, || file.gate(router, gguf.renormalize, experts))?,
             declared_format: None,
             outside_block: family.outside_block,
         },
-        namings: &GGUF,
+        namings: gguf.namings,
         renames: custom.renames.clone(),
         activation: custom.activation.unwrap_or(family.activation.default()),
         has_router_bias: family.router.has_bias.default(),
         // llama.cpp takes this tensor as optional.
         has_selection_bias: family.router.has_selection_bias.default() && has_selection_bias,
         has_expert_biases: family.has_expert_biases,
-        has_shared_gate: family.shared_expert.is_some_and(|shared| shared.mixing == Mixing::Gated),
+        has_shared_gate: mixing == Some(Mixing::Gated),
         halves_shared_expert: false,
         shared_count_key,
         weighs_inputs: family.weighs_inputs,
         sequence_capacity: family.sequence_capacity.map(Setting::default),
         declared_dtype: None,
         quantization: Quantization::default(),
-    })
+    };
+    // GGUF has no key for the choice, and llama.cpp always averages.
+    if matches!(mixing, Some(Mixing::SumOrAverage(_))) { description.averaged() } else { Ok(description) }
 }
 
-/// A family, and its record's rule for renormalising in GGUF.
-type Candidate = (&'static Family, Setting<bool>);
+/// A family that a file may be of, with one of its routing rules.
+#[derive(Clone, Copy)]
+struct Candidate {
+    family: &'static Family,
+    gguf: GgufFamily,
+    router: &'static Router,
+}
+
+/// There are none for a family that has no GGUF form.
+fn candidates_of(family: &'static Family) -> impl Iterator<Item = Candidate> + Clone {
+    family.router.choices().filter_map(move |router| Some(Candidate { family, gguf: family.gguf?, router }))
+}
 
 fn custom_candidate(custom: &CustomFamily) -> Result<Vec<Candidate>> {
     let CustomFamily { known, spellings, renames, .. } = custom;
     if !(spellings.is_empty() && renames.is_empty()) {
         return Err(invalid_argument(
-            "`family` renames keys or tensors, which GGUF names alike in every family".into(),
+            "`family` renames keys or tensors, which is only for safetensors".into(),
         ));
     }
-    let no_gguf =
-        || invalid_argument(format!("`family` is like {}, which has no GGUF form", known.model_type));
-    Ok(vec![(known, known.gguf.ok_or_else(no_gguf)?.renormalize)])
+    match known.gguf {
+        Some(_) => Ok(candidates_of(known).collect()),
+        None => {
+            Err(invalid_argument(format!("`family` is like {}, which has no GGUF form", known.model_type)))
+        }
+    }
 }
 
 impl Reader<'_> {
@@ -129,11 +148,11 @@ impl Reader<'_> {
 
     /// The families that have this architecture. There is at least one.
     fn families(&self) -> Result<Vec<Candidate>> {
-        let all = Family::all().filter_map(|family| Some((family, family.gguf?)));
-        let own = all.clone().filter(|(_, gguf)| gguf.architecture == self.architecture);
-        let own: Vec<_> = own.map(|(family, gguf)| (family, gguf.renormalize)).collect();
+        let all = Family::all().flat_map(candidates_of);
+        let own: Vec<_> =
+            all.clone().filter(|candidate| candidate.gguf.architecture == self.architecture).collect();
         if own.is_empty() {
-            let unknown = unknown_name(self.architecture, all.map(|(_, gguf)| gguf.architecture));
+            let unknown = unknown_name(self.architecture, all.map(|candidate| candidate.gguf.architecture));
             return Err(unsupported(&self.metadata.path, format!("`general.architecture` is {unknown}")));
         }
         Ok(own)
@@ -149,13 +168,13 @@ impl Reader<'_> {
     ) -> Result<Candidate> {
         let key = self.key("expert_gating_func");
         let with = |score| {
-            let scored = candidates.iter().copied().filter(|(family, _)| family.router.score == score);
-            scored.min_by_key(|(family, _)| has_shared_expert && family.shared_expert.is_none())
+            let scored = candidates.iter().copied().filter(|candidate| candidate.router.score == score);
+            scored.min_by_key(|candidate| has_shared_expert && candidate.family.shared_expert.is_none())
         };
         let named = match self.metadata.get::<usize>(&key)? {
             None | Some(0) => {
                 let likely = if has_selection_bias { Score::Sigmoid } else { Score::Softmax };
-                return Ok(with(likely).unwrap_or(candidates[0]));
+                return Ok(with(candidates[0].gguf.default_score.unwrap_or(likely)).unwrap_or(candidates[0]));
             }
             Some(1) => Score::Softmax,
             Some(2) => Score::Sigmoid,

@@ -36,6 +36,8 @@ pub(crate) enum Layout {
     ByShape,
     /// `[E * I, H]` in every projection, so that only the down projection is transposed.
     Flat,
+    /// `Linear`, but the router is transposed. A second set of experts, router and selection bias follows, for images.
+    TextThenImages,
 }
 
 /// The names of an expert's two projections. Each is one tensor, or several whose rows follow each other.
@@ -92,14 +94,16 @@ const GGUF_STACKED: Naming = Naming {
     ..SEPARATE
 };
 
-/// GGUF names every family alike. Only the first Mixtral files have a tensor for each expert.
+const GGUF_FUSED: Naming = Naming {
+    experts: Projections { gate_up: &["ffn_gate_up_exps.weight"], down: GGUF_STACKED.experts.down },
+    biases: Projections { gate_up: &["ffn_gate_up_exps.bias"], down: GGUF_STACKED.biases.down },
+    ..GGUF_STACKED
+};
+
+/// GGUF names most families alike. Only the first Mixtral files have a tensor for each expert.
 pub(crate) const GGUF: [Naming; 3] = [
     GGUF_STACKED,
-    Naming {
-        experts: Projections { gate_up: &["ffn_gate_up_exps.weight"], down: GGUF_STACKED.experts.down },
-        biases: Projections { gate_up: &["ffn_gate_up_exps.bias"], down: GGUF_STACKED.biases.down },
-        ..GGUF_STACKED
-    },
+    GGUF_FUSED,
     Naming {
         experts: Projections {
             gate_up: &["ffn_gate.{e}.weight", "ffn_up.{e}.weight"],
@@ -107,4 +111,19 @@ pub(crate) const GGUF: [Naming; 3] = [
         },
         ..GGUF_STACKED
     },
+];
+
+pub(crate) const GGUF_HY_V3: [Naming; 4] = [
+    Naming { selection_bias: "exp_probs_b", ..GGUF_STACKED },
+    Naming { selection_bias: "exp_probs_b", ..GGUF_FUSED },
+    GGUF_STACKED,
+    GGUF_FUSED,
+];
+
+/// The tensor that is named for the up projection holds the gate projection too.
+const GGUF_JOINED_SHARED: Projections =
+    Projections { gate_up: &["ffn_up_shexp.weight"], down: GGUF_STACKED.shared.down };
+pub(crate) const GGUF_GRANITE_SWA: [Naming; 2] = [
+    Naming { shared: GGUF_JOINED_SHARED, ..GGUF_FUSED },
+    Naming { shared: GGUF_JOINED_SHARED, ..GGUF_STACKED },
 ];

@@ -105,6 +105,9 @@ pub(crate) const EXAONE: [Naming; 3] = [
     DEEPSEEK_SEPARATE,
 ];
 
+pub(crate) const SARVAM: [Naming; 2] =
+    [Naming { selection_bias: "gate.expert_bias", ..DEEPSEEK_SEPARATE }, DEEPSEEK_FUSED];
+
 pub(crate) const KIMI_LINEAR: [Naming; 2] =
     [Naming { shared: DEEPSEEK_SEPARATE.shared, ..MIXTRAL }, DEEPSEEK_FUSED];
 
@@ -192,4 +195,18 @@ pub(crate) const DBRX: Naming = Naming {
 pub(crate) const ERNIE: [Naming; 2] = [
     Naming { selection_bias: "moe_statics.e_score_correction_bias", ..DEEPSEEK_SEPARATE },
     Naming { selection_bias: "gate.moe_statics.e_score_correction_bias", ..DEEPSEEK_FUSED },
+];
+
+pub(crate) const ERNIE_VL: [Naming; 2] = [
+    Naming { layout: Layout::TextThenImages, ..ERNIE[0] },
+    Naming {
+        modules: &["text_moe.", "shared_experts."],
+        router: "text_moe.gate",
+        selection_bias: "text_moe.gate.moe_statics.e_score_correction_bias",
+        experts: Projections {
+            gate_up: &["text_moe.experts.gate_up_proj"],
+            down: &["text_moe.experts.down_proj"],
+        },
+        ..DEEPSEEK_SEPARATE
+    },
 ];

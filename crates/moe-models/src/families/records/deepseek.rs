@@ -21,6 +21,9 @@ pub(super) const FAMILIES: &[Family] = &[
     DOTS3_NOTE,
     EXAONE,
     MINICPM5,
+    SARVAM,
+    SARVAM_MLA,
+    PARAM2,
     MIMO_V2,
     KIMI_LINEAR,
     AXK2,
@@ -54,6 +57,7 @@ const DEEPSEEK_V2: Family = Family {
 const DEEPSEEK_OCR2: Family = Family {
     model_type: "deepseek_ocr2",
     aliases: &["deepseek_ocr2_text"],
+    gguf: gguf("deepseek2-ocr", NORM_BY_KEY),
     moe_layers: MoeLayers::Typed(&first_k_dense(0)),
     ..DEEPSEEK_V2.unnamed()
 };
@@ -84,6 +88,7 @@ const DEEPSEEK_V3: Family = Family {
 
 const DEEPSEEK_V32: Family = Family {
     model_type: "deepseek_v32",
+    gguf: gguf("deepseek32", NORM_BY_KEY),
     moe_layers: MoeLayers::Typed(&first_k_dense(3)),
     ..DEEPSEEK_V3.unnamed()
 };
@@ -100,10 +105,12 @@ const GLM4: Family = Family {
     ..DEEPSEEK_V3.unnamed()
 };
 
-const GLM4V: Family = Family { model_type: "glm4v_moe", aliases: &["glm4v_moe_text"], ..GLM4.unnamed() };
+const GLM4V: Family =
+    Family { model_type: "glm4v_moe", aliases: &["glm4v_moe_text"], gguf: GLM4.gguf, ..GLM4.unnamed() };
 
 const GLM4_LITE: Family = Family {
     model_type: "glm4_moe_lite",
+    gguf: DEEPSEEK_V3.gguf,
     moe_layers: TYPED_OR_FIRST_DENSE,
     router: Router { scale: Key("routed_scaling_factor", 1.8), ..GLM4.router },
     ..GLM4.unnamed()
@@ -111,15 +118,18 @@ const GLM4_LITE: Family = Family {
 
 const GLM_DSA: Family = Family {
     model_type: "glm_moe_dsa",
+    gguf: gguf("glm-dsa", NORM_BY_KEY),
     moe_layers: MoeLayers::Typed(&first_k_dense(3)),
     router: Router { scale: Key("routed_scaling_factor", 2.5), ..GLM4.router },
     ..GLM4.unnamed()
 };
 
-const SOLAR_OPEN: Family = Family { model_type: "solar_open", moe_layers: MoeLayers::All, ..GLM4.unnamed() };
+const SOLAR_OPEN: Family =
+    Family { model_type: "solar_open", gguf: GLM4.gguf, moe_layers: MoeLayers::All, ..GLM4.unnamed() };
 
 const DOTS1: Family = Family {
     model_type: "dots1",
+    gguf: gguf("dots1", NORM_BY_KEY),
     moe_layers: first_k_dense(0),
     router: Router { renormalize: Key("norm_topk_prob", false), ..GLM4.router },
     shared_expert: shared_experts(Key("n_shared_experts", 0)),
@@ -129,6 +139,7 @@ const DOTS1: Family = Family {
 const DOTS3_NOTE: Family = Family {
     model_type: "dots3_note",
     aliases: &["dots3_note_text"],
+    gguf: gguf("dots3note", NORM_BY_KEY),
     spellings: &[("shared_experts_intermediate_size", "moe_shared_expert_intermediate_size")],
     moe_layers: MoeLayers::Typed(&MoeLayers::ByFrequency(Key("first_k_dense_replace", 1))),
     shared_expert: shared_expert(SharedWidth::Times(
@@ -140,6 +151,7 @@ const DOTS3_NOTE: Family = Family {
 
 const EXAONE: Family = Family {
     model_type: "exaone_moe",
+    gguf: gguf("exaone-moe", NORM_BY_KEY),
     namings: &naming::EXAONE,
     moe_layers: MoeLayers::Typed(&first_k_dense(1)),
     router: Router { scale: Key("routed_scaling_factor", 2.5), ..GLM4.router },
@@ -154,8 +166,26 @@ const MINICPM5: Family = Family {
     ..GLM4.unnamed()
 };
 
+const SARVAM: Family = Family {
+    model_type: "sarvam_moe",
+    namings: &naming::SARVAM,
+    spellings: &[("n_shared_experts", "num_shared_experts"), ("scoring_func", "score_function")],
+    router: Router { scale: Key("routed_scaling_factor", 2.5), ..GLM4.router },
+    ..GLM4.unnamed()
+};
+
+const SARVAM_MLA: Family =
+    Family { model_type: "sarvam_mla", namings: &naming::DEEPSEEK, ..SARVAM.unnamed() };
+
+const PARAM2: Family = Family {
+    model_type: "param2moe",
+    shared_expert: shared_experts(Key("n_shared_experts", 2)),
+    ..SARVAM.unnamed()
+};
+
 const MIMO_V2: Family = Family {
     model_type: "mimo_v2_flash",
+    gguf: gguf("mimo2", Fixed(true)),
     moe_layers: MoeLayers::Typed(&MoeLayers::ByFrequency(Fixed(1))),
     router: Router { scale: NullableKey("routed_scaling_factor", 1.0), ..GLM4.router },
     shared_expert: None,
@@ -164,6 +194,7 @@ const MIMO_V2: Family = Family {
 
 const KIMI_LINEAR: Family = Family {
     model_type: "kimi_linear",
+    gguf: gguf("kimi-linear", Fixed(true)),
     namings: &naming::KIMI_LINEAR,
     spellings: &[
         ("num_experts_per_tok", "num_experts_per_token"),
@@ -187,14 +218,18 @@ const AXK2: Family = Family {
 
 const BEAM: Family = Family {
     model_type: "beam",
+    gguf: gguf("beam", NORM_BY_KEY),
     moe_layers: MoeLayers::Typed(&MoeLayers::AfterDense(Fixed(3))),
     shared_expert: None,
-    outside_block: Some("the model scales the residual sum by the layer's depth"),
+    outside_block: Some(
+        "the model applies `post_feedforward_layernorm` to the output, and scales the residual sum by depth",
+    ),
     ..DEEPSEEK_V3.unnamed()
 };
 
 const MISTRAL4: Family = Family {
     model_type: "mistral4",
+    gguf: gguf("mistral4", NORM_BY_KEY),
     moe_layers: first_k_dense(0),
     router: Router { score: Score::Softmax, has_selection_bias: Fixed(false), ..GLM4.router },
     ..GLM4.unnamed()
@@ -203,6 +238,7 @@ const MISTRAL4: Family = Family {
 const MISTRAL_LARGE4: Family = Family {
     model_type: "mistral_large4",
     aliases: &["mistral_large4_text"],
+    gguf: gguf("mistral-large4", NORM_BY_KEY),
     namings: &naming::MISTRAL_LARGE4,
     moe_layers: MoeLayers::Typed(&first_k_dense(1)),
     router: Router { renormalize: Fixed(true), ..MISTRAL4.router },

@@ -24,6 +24,7 @@ const PRIVACY_FILTER: Family =
 const MINIMAX_M3: Family = Family {
     model_type: "minimax_m3_vl",
     aliases: &["minimax_m3_vl_text", "minimax_m3"],
+    gguf: gguf("minimax-m3", NORM_BY_KEY),
     namings: &naming::MINIMAX_M3,
     neutral_values: &[("use_routing_bias", &["true"])],
     moe_layers: MoeLayers::Typed(&MoeLayers::ByFrequency(Fixed(0))),

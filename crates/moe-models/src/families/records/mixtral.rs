@@ -15,7 +15,10 @@ const MIXTRAL: Family = Family {
 
 const MINIMAX: Family = Family {
     model_type: "minimax",
-    outside_block: Some("the model multiplies the output by `mlp_beta_factor`"),
+    gguf: gguf("minimax-01", Fixed(true)),
+    outside_block: Some(
+        "the model multiplies the output by `mlp_beta_factor`, and the residual by `mlp_alpha_factor`",
+    ),
     ..MIXTRAL.unnamed()
 };
 
@@ -30,14 +33,23 @@ const GRANITE: Family = Family {
 /// Its shared MLP lies beside the MoE module, and is loaded as the shared expert.
 const GRANITE_SHARED: Family = Family {
     model_type: "granitemoeshared",
+    gguf: GRANITE.gguf,
     shared_expert: shared_expert(SharedWidth::Optional(Key("shared_intermediate_size", 0))),
     ..GRANITE.unnamed()
 };
 
-const GRANITE_SWA: Family = Family { model_type: "granitemoe_swa", ..GRANITE_SHARED.unnamed() };
+const GRANITE_SWA: Family = Family {
+    model_type: "granitemoe_swa",
+    gguf: Some(GgufFamily {
+        namings: &naming::GGUF_GRANITE_SWA,
+        ..GgufFamily::new("granite_swa", Fixed(true))
+    }),
+    ..GRANITE_SHARED.unnamed()
+};
 
 const GRANITE_HYBRID: Family = Family {
     model_type: "granitemoehybrid",
+    gguf: gguf("granitehybrid", Fixed(true)),
     shared_expert: shared_expert(SharedWidth::Optional(Key("shared_intermediate_size", 1024))),
     ..GRANITE.unnamed()
 };
@@ -63,6 +75,7 @@ const ARIA: Family = Family {
 
 const HUNYUAN_V1: Family = Family {
     model_type: "hunyuan_v1_moe",
+    gguf: gguf("hunyuan-moe", Fixed(true)),
     namings: &naming::HUNYUAN_V1,
     spellings: &[("num_experts_per_tok", "moe_topk")],
     shared_expert: shared_experts(Fixed(1)),

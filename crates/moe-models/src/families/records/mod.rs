@@ -24,6 +24,33 @@ pub(super) const KINSHIPS: &[&[Family]] = &[
     softmax::FAMILIES,
 ];
 
+/// The MoE families of transformers that have no record, and why.
+pub(super) const UNSUPPORTED: &[(&[&str], &str)] = &[
+    (
+        &["bailing_hybrid", "glm5_next", "hy_v4", "hy_v4_vl", "step3p7"],
+        "the experts clamp their SwiGLU in a way that moekit lacks",
+    ),
+    (
+        &[
+            "deepseek_v4",
+            "diffusion_gemma",
+            "doge",
+            "gemma4",
+            "inkling",
+            "inkling2",
+            "inkling2_loop",
+            "kolibri1",
+            "kolibri1_1",
+            "longcat_flash",
+            "nllb_moe",
+            "phimoe",
+            "zaya",
+        ],
+        "the router has a rule that moekit lacks",
+    ),
+    (&["axk1", "ergo", "muse_spark", "nemotron_h"], "the block has norms or projections that moekit lacks"),
+];
+
 /// A softmax over all the experts, and then top-k.
 const SOFTMAX: Router = Router {
     score: Score::Softmax,
@@ -87,7 +114,7 @@ const fn first_k_dense(default: usize) -> MoeLayers {
 }
 
 const fn gguf(architecture: &'static str, renormalize: Setting<bool>) -> Option<GgufFamily> {
-    Some(GgufFamily { architecture, renormalize })
+    Some(GgufFamily::new(architecture, renormalize))
 }
 
 /// One whose output is added as it is.

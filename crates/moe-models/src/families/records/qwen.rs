@@ -14,7 +14,11 @@ const OLMOE: Family = Family {
     ..PLAIN
 };
 
-const FLEX_OLMO: Family = Family { model_type: "flex_olmo", ..OLMOE.unnamed() };
+const FLEX_OLMO: Family = Family {
+    model_type: "flex_olmo",
+    outside_block: Some("the model applies `post_feedforward_layernorm` to the output"),
+    ..OLMOE.unnamed()
+};
 
 const QWEN2: Family = Family {
     model_type: "qwen2_moe",
@@ -43,6 +47,7 @@ const RENORMALIZED_BY_DEFAULT: Router = Router { renormalize: Key("norm_topk_pro
 const QWEN3_VL: Family = Family {
     model_type: "qwen3_vl_moe",
     aliases: &["qwen3_vl_moe_text"],
+    gguf: gguf("qwen3vlmoe", Fixed(true)),
     namings: &naming::QWEN3_VL,
     router: RENORMALIZED_SOFTMAX,
     ..QWEN3.unnamed()
@@ -51,17 +56,23 @@ const QWEN3_VL: Family = Family {
 const QWEN3_OMNI: Family = Family {
     model_type: "qwen3_omni_moe",
     aliases: &["qwen3_omni_moe_text", "qwen3_omni_moe_thinker"],
+    gguf: QWEN3_VL.gguf,
     router: RENORMALIZED_BY_DEFAULT,
     outside_block: Some("these are the thinker's layers, and the talker has experts too"),
     ..QWEN3.unnamed()
 };
 
-const QWEN3_NEXT: Family =
-    Family { model_type: "qwen3_next", router: RENORMALIZED_BY_DEFAULT, ..QWEN2.unnamed() };
+const QWEN3_NEXT: Family = Family {
+    model_type: "qwen3_next",
+    gguf: gguf("qwen3next", Fixed(true)),
+    router: RENORMALIZED_BY_DEFAULT,
+    ..QWEN2.unnamed()
+};
 
 const QWEN3_5: Family = Family {
     model_type: "qwen3_5_moe",
     aliases: &["qwen3_5_moe_text"],
+    gguf: gguf("qwen35moe", Fixed(true)),
     moe_layers: MoeLayers::All,
     router: RENORMALIZED_SOFTMAX,
     ..QWEN2.unnamed()
@@ -75,10 +86,16 @@ const QWEN4: Family = Family {
     ..QWEN3_NEXT.unnamed()
 };
 
-const QWEN4_EXP: Family = Family { model_type: "qwen4_exp", aliases: &["qwen4_exp_text"], ..QWEN4.unnamed() };
+const QWEN4_EXP: Family = Family {
+    model_type: "qwen4_exp",
+    aliases: &["qwen4_exp_text"],
+    gguf: gguf("qwen4exp", Fixed(true)),
+    ..QWEN4.unnamed()
+};
 
 const MELLUM: Family = Family {
     model_type: "mellum",
+    gguf: gguf("mellum", Fixed(true)),
     moe_layers: MoeLayers::Typed(&MoeLayers::All),
     router: RENORMALIZED_BY_DEFAULT,
     ..QWEN3.unnamed()

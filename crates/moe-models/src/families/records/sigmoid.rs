@@ -18,6 +18,7 @@ const LLAMA4: Family = Family {
 
 const MINIMAX_M2: Family = Family {
     model_type: "minimax_m2",
+    gguf: gguf("minimax-m2", Fixed(true)),
     namings: &naming::MINIMAX_M2,
     neutral_values: &[("use_routing_bias", &["true"])],
     router: BIASED_SIGMOID,
@@ -26,6 +27,7 @@ const MINIMAX_M2: Family = Family {
 
 const AFMOE: Family = Family {
     model_type: "afmoe",
+    gguf: gguf("afmoe", NORM_BY_KEY),
     namings: &naming::AFMOE,
     spellings: &[("scoring_func", "score_func")],
     neutral_values: &[("route_norm", &["true"]), ("n_group", &["1"])],
@@ -39,6 +41,7 @@ const AFMOE: Family = Family {
 
 const HY_V3: Family = Family {
     model_type: "hy_v3",
+    gguf: Some(GgufFamily { namings: &naming::GGUF_HY_V3, ..GgufFamily::new("hy_v3", NORM_BY_KEY) }),
     namings: &naming::HY_V3,
     neutral_values: &[("route_norm", &["true"]), ("moe_router_use_sigmoid", &["true"])],
     width_key: "moe_intermediate_size",
@@ -50,6 +53,7 @@ const HY_V3: Family = Family {
 
 const LAGUNA: Family = Family {
     model_type: "laguna",
+    gguf: gguf("laguna", NORM_BY_KEY),
     namings: &naming::LAGUNA,
     neutral_values: &[
         ("moe_router_logit_softcapping", &["0"]),
@@ -64,6 +68,7 @@ const LAGUNA: Family = Family {
 
 const LFM2: Family = Family {
     model_type: "lfm2_moe",
+    gguf: gguf("lfm2moe", Fixed(true)),
     namings: &naming::LFM2,
     width_key: "moe_intermediate_size",
     moe_layers: MoeLayers::AfterDense(Key("num_dense_layers", 2)),
@@ -79,6 +84,7 @@ const LFM2: Family = Family {
 
 const FLINT: Family = Family {
     model_type: "flint",
+    gguf: gguf("flint", NORM_BY_KEY),
     width_key: "moe_intermediate_size",
     moe_layers: MoeLayers::EveryExcept {
         step: Key("decoder_sparse_step", 1),

@@ -2,7 +2,7 @@
 
 use super::*;
 
-pub(super) const FAMILIES: &[Family] = &[SWITCH, JAMBA, DBRX, ERNIE, COHERE2];
+pub(super) const FAMILIES: &[Family] = &[SWITCH, JAMBA, DBRX, ERNIE, ERNIE_VL, COHERE2];
 
 const SWITCH: Family = Family {
     model_type: "switch_transformers",
@@ -29,6 +29,7 @@ const SWITCH: Family = Family {
 
 const JAMBA: Family = Family {
     model_type: "jamba",
+    gguf: gguf("jamba", Fixed(false)),
     namings: &naming::JAMBA,
     moe_layers: MoeLayers::Periodic {
         period: Key("expert_layer_period", 2),
@@ -42,6 +43,7 @@ const DBRX_NORM: &str = "ffn_config.moe_normalize_expert_weights";
 
 const DBRX: Family = Family {
     model_type: "dbrx",
+    gguf: gguf("dbrx", Fixed(true)),
     namings: &[naming::DBRX],
     spellings: &[
         ("num_hidden_layers", "n_layers"),
@@ -57,6 +59,7 @@ const DBRX: Family = Family {
 
 const ERNIE: Family = Family {
     model_type: "ernie4_5_moe",
+    gguf: gguf("ernie4_5-moe", Fixed(true)),
     namings: &naming::ERNIE,
     spellings: &[("num_local_experts", "moe_num_experts"), ("num_experts_per_tok", "moe_k")],
     width_key: "moe_intermediate_size",
@@ -70,8 +73,24 @@ const ERNIE: Family = Family {
     ..PLAIN
 };
 
+const ERNIE_VL: Family = Family {
+    model_type: "ernie4_5_vl_moe",
+    aliases: &["ernie4_5_vl_moe_text"],
+    namings: &naming::ERNIE_VL,
+    width_key: "moe_intermediate_size.0",
+    moe_layers: TYPED_OR_FIRST_DENSE,
+    outside_block: Some(
+        "the block is that of text tokens, and image tokens have routed experts of their own",
+    ),
+    ..ERNIE.unnamed()
+};
+
 const COHERE2: Family = Family {
     model_type: "cohere2_moe",
+    gguf: Some(GgufFamily {
+        default_score: Some(Score::Sigmoid),
+        ..GgufFamily::new("cohere2moe", NORM_BY_KEY)
+    }),
     namings: &naming::DEEPSEEK,
     moe_layers: MoeLayers::Typed(&first_k_dense(0)),
     router: Router {

@@ -56,7 +56,7 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
             width,
             experts,
             shared_width: (shared_width > 0).then_some(shared_width),
-            gate: if averages_shared_expert { gate.scale(gate.rule(experts)?.scale / 2.0) } else { gate },
+            gate,
             declared_format: quantization.method.or(dtype).map(String::from),
             outside_block: family.outside_block,
         },
@@ -67,14 +67,15 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
         has_selection_bias: config.setting(family.router.has_selection_bias)?,
         has_expert_biases: family.has_expert_biases,
         has_shared_gate: mixing == Some(Mixing::Gated),
-        halves_shared_expert: averages_shared_expert,
+        halves_shared_expert: false,
         shared_count_key: shared_count_key.map(|key| config.name(key).into()),
         weighs_inputs: family.weighs_inputs,
         sequence_capacity: family.sequence_capacity.map(|capacity| config.setting(capacity)).transpose()?,
         declared_dtype: dtype.map(String::from),
         quantization,
     };
-    config.check_spellings_were_used().map(|()| description)
+    config.check_spellings_were_used()?;
+    if averages_shared_expert { description.averaged() } else { Ok(description) }
 }
 
 fn quantization(config: &Metadata, source: &Source) -> Result<Quantization> {
@@ -150,7 +151,7 @@ fn gate(config: &Keys<'_>, router: &Router, experts: usize) -> Result<Gate> {
     if let Some(key) = router.score_key
         && let Some(named) = config.get_nullable::<&str>(key)?
     {
-        let choices = std::iter::once(router).chain(router.alternative);
+        let choices = router.choices();
         router = choices.clone().find(|choice| choice.score.name() == named).ok_or_else(|| {
             let names: Vec<_> = choices.map(|choice| format!("{:?}", choice.score.name())).collect();
             config.wrong(key, &format!("{} in this family", names.join(" or ")))
