@@ -1,6 +1,7 @@
 import pytest
 import torch
 from oracle import FLOATS, assert_agrees, random_ids
+from torch.nn.functional import pad
 
 from moekit.compat import transformer_engine as ops
 
@@ -69,3 +70,73 @@ def test_tokens_return_in_a_shape_of_three_axes():
     x = torch.randn(2, 3, 4)
     rows, row_id_map = ops.moe_permute(x.flatten(0, 1), random_ids(6, 4, 2).int(), map_type="index")
     assert torch.equal(ops.moe_unpermute(rows, row_id_map, restore_shape=x.shape, map_type="index"), 2 * x)
+
+
+def padded_cells(mask, align_size):
+    """The cell of the mask that each padded row stands for, or one past the last."""
+    cells = torch.arange(mask.numel()).view(mask.shape)
+    experts = [cells[:, expert][column] for expert, column in enumerate(mask.T)]
+    return torch.cat([pad(part, (0, -len(part) % align_size), value=mask.numel()) for part in experts])
+
+
+@pytest.mark.parametrize("align_size", [1, 4, 64])
+@pytest.mark.parametrize("has_probs", [False, True])
+def test_padding(align_size, has_probs):
+    mask, x, probs = torch.rand(13, 6) < 0.4, torch.randn(13, 8), torch.rand(13, 6)
+    mask[:, 2] = False
+    cells, sizes = padded_cells(mask, align_size), mask.sum(0).cpu()
+    assert_agrees(
+        lambda x, probs: torch.column_stack(ops.moe_permute_and_pad_with_probs(x, probs, mask, sizes, align_size)[:2]),
+        lambda x, probs: torch.column_stack([pad(x, (0, 0, 0, 1))[cells // 6], pad(probs.flatten(), (0, 1))[cells]]),
+        x,
+        probs,
+    )
+    _, _, row_id_map, pad_offsets, padded = ops.moe_permute_and_pad_with_probs(x, probs, mask, sizes, align_size)
+    assert padded.tolist() == [-(-size // align_size) * align_size for size in sizes.tolist()]
+    assert torch.equal(row_id_map, ops.moe_permute(x, mask)[1])
+    assert (pad_offsets is None) == (align_size == 1)
+
+    def ours(rows, probs=None):
+        # What an expert left in the padding must reach nothing.
+        rows = rows + torch.where(cells < mask.numel(), 0, torch.nan)[:, None]
+        return ops.moe_unpermute(rows, row_id_map, probs=probs, restore_shape=x.shape, pad_offsets=pad_offsets)
+
+    def plain(rows, probs=None):
+        rows = rows if probs is None else rows * pad(probs.flatten(), (0, 1))[cells, None]
+        return rows.new_zeros(14, 8).index_add(0, cells // 6, rows)[:13]
+
+    assert_agrees(ours, plain, torch.randn(len(cells), 8), *[probs][:has_probs])
+
+
+def test_sort_chunks_with_probs():
+    sizes, order = [4, 0, 7, 2], [2, 1, 3, 0]
+    assert_agrees(
+        lambda *both: torch.column_stack(ops.moe_sort_chunks_by_index_with_probs(*both, *torch.tensor([sizes, order]))),
+        lambda *both: torch.cat([torch.column_stack(both).split(sizes)[chunk] for chunk in order]),
+        torch.randn(13, 24),
+        torch.rand(13),
+    )
+
+
+def test_no_tokens():
+    x, probs, sizes = torch.ones(0, 8), torch.ones(0, 3), torch.zeros(3, dtype=torch.int64)
+    rows, row_probs, row_id_map, _, _ = ops.moe_permute_and_pad_with_probs(x, probs, probs.bool(), sizes, 16)
+    rows, row_probs = ops.moe_sort_chunks_by_index_with_probs(rows, row_probs, sizes, torch.arange(3))
+    assert row_probs.shape == (0,)
+    assert ops.moe_unpermute(rows, row_id_map, probs, x.shape, pad_offsets=sizes).shape == (0, 8)
+
+
+def test_arguments_that_do_not_fit_are_refused():
+    x, probs, sizes = torch.ones(4, 8), torch.ones(4, 2), torch.tensor([4, 4])
+    rows, row_id_map = ops.moe_permute(x, probs)
+    for name, call in [
+        ("tokens_per_expert", lambda: ops.moe_permute_and_pad_with_probs(x, probs, probs, sizes - 1, 8)),
+        ("align_size", lambda: ops.moe_permute_and_pad_with_probs(x, probs, probs, sizes, 0)),
+        ("probs", lambda: ops.moe_unpermute(rows, row_id_map, probs, probs=probs)),
+        ("merging_probs", lambda: ops.moe_unpermute(rows, row_id_map, probs.T)),
+        ("pad_offsets", lambda: ops.moe_unpermute(rows, row_id_map, pad_offsets=sizes[:1])),
+        ("pad_offsets", lambda: ops.moe_unpermute(rows, row_id_map.flatten(), map_type="index", pad_offsets=sizes)),
+        ("probs", lambda: ops.moe_sort_chunks_by_index_with_probs(rows, probs[:, 0], sizes, torch.arange(2))),
+    ]:
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            call()
