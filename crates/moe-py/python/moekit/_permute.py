@@ -48,9 +48,15 @@ combine: Op[Tensor] = Op(
     lambda rows, _, *plan: rows.new_empty((_tokens(*plan), rows.shape[1])),
     _native.combine,
 )
-_combine_backward: Op[tuple[Tensor, Tensor]] = Op(
+# For FP8 rows, whose sums may not fit their format.
+combine_to_float32: Op[Tensor] = Op(
+    f"combine_to_float32(Tensor rows, Tensor? weights, {_ROUTING}) -> Tensor",
+    lambda rows, _, *plan: rows.new_empty((_tokens(*plan), rows.shape[1]), dtype=torch.float32),
+    _native.combine,
+)
+combine_backward: Op[tuple[Tensor, Tensor]] = Op(
     f"combine_backward(Tensor gradient, Tensor rows, Tensor weights, {_ROUTING}) -> (Tensor, Tensor)",
-    lambda _, rows, weights, *__: (like(rows), like(weights)),
+    lambda gradient, rows, weights, *_: (gradient.new_empty(rows.shape), like(weights)),
     _native.combine_backward,
 )
 
@@ -77,7 +83,7 @@ def _differentiate_combine(context: Context, gradient: Tensor) -> tuple[Tensor |
     rows, weights, choices, bins = context.saved_tensors
     if weights is None:
         return gather(gradient, choices, bins, context.layout, False)[:1]
-    return _combine_backward(gradient, rows, weights, choices, bins, context.layout)
+    return combine_backward(gradient, rows, weights, choices, bins, context.layout)
 
 
 gather.differentiate(

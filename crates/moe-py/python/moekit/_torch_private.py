@@ -23,7 +23,9 @@ def _assert_now(condition: Tensor, message: str) -> None:
 
 
 def _no_wrappers(*_: object, **__: object) -> Tensor:
-    raise RuntimeError(f"moekit's sparse tensors need wrapper subclasses, which torch {torch.__version__} lacks")
+    raise RuntimeError(
+        f"moekit's sparse and FP8 tensors need wrapper subclasses, which torch {torch.__version__} lacks"
+    )
 
 
 # Without one of these four, every call goes through the dispatcher, which is slower and always right.
@@ -59,7 +61,7 @@ def is_in_custom_function() -> bool:
     return not (torch.is_grad_enabled() or torch.is_inference_mode_enabled() or _is_forward_grad_enabled())
 
 
-def make_wrapper(kind: type[Kind], shape: Sequence[int], values: Tensor) -> Kind:
-    """A tensor of `kind` with no memory, and the dtype and device of `values`."""
-    wrapper: Kind = _make_wrapper(kind, shape, dtype=values.dtype, device=values.device)
+def make_wrapper(kind: type[Kind], shape: Sequence[int], values: Tensor, **options: object) -> Kind:
+    """A tensor of `kind` with no memory, and the dtype and device of `values` unless `options` differ."""
+    wrapper: Kind = _make_wrapper(kind, shape, **{"dtype": values.dtype, "device": values.device, **options})
     return wrapper

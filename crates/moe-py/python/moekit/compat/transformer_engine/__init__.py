@@ -1,5 +1,6 @@
 """The Mixture-of-Experts functions of `transformer_engine.pytorch`, in submodules of the same names."""
 
+from .float8_tensor import DType, Float8Tensor
 from .permutation import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -10,6 +11,8 @@ from .permutation import (
 )
 
 __all__ = [
+    "DType",
+    "Float8Tensor",
     "moe_permute",
     "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import _permute
+from . import _rows
 
 
 def _invert(row_of_pair: Tensor, rows: int) -> Tensor:
@@ -35,7 +36,7 @@ def combine(rows: Tensor, row_of_pair: Tensor, weights: Tensor | None, has_gaps:
         listed = _invert(row_of_pair, pairs)
     # The rows are in the order listed, as if all were one expert's.
     routing = _permute.routing(listed, listed.new_full((1,), min(count, listed.shape[0])), 1, top_k, count)
-    out = _permute.combine(rows, weights, *routing)
+    out = _rows.combine(rows, weights, routing)
     return out[:tokens] if has_gaps else out
 
 

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 from ... import _permute, _torch_private
 from ..._arguments import as_indices, expect_axes
 from ..._library import uncompiled
-from . import _row_map
+from . import _row_map, _rows
+from ._dtype_form import accepts_dtype, permute_arguments, unpermute_arguments
 
 # An index map does not say how many experts there are, and finding out would take a read-back.
 _MAX_EXPERTS = 1024
@@ -37,6 +38,7 @@ def _expect_shape(shape: Sequence[int], **tensors: Tensor | None) -> None:
                 raise ValueError(f"`{name}` has shape {list(tensor.shape)}, expected {list(shape)}")
 
 
+@accepts_dtype(permute_arguments)
 def moe_permute(
     inp: Tensor, routing_map: Tensor, num_out_tokens: int = -1, max_token_num: int = -1, map_type: str = "mask"
 ) -> tuple[Tensor, Tensor]:
@@ -56,7 +58,7 @@ def moe_permute(
         routing_map = as_indices(routing_map)
         experts, rows = _MAX_EXPERTS, min(num_out_tokens, pairs) if num_out_tokens > 0 else pairs
         _torch_private.assert_async((routing_map < experts).all(), f"`routing_map` has an id of {experts} or more")
-    out, row_of_pair = _permute.gather(inp, *_permute.routing(routing_map, None, experts, columns, rows), True)
+    out, row_of_pair = _rows.gather(inp, _permute.routing(routing_map, None, experts, columns, rows), True)
     return out, row_of_pair if map_type == "mask" else row_of_pair.T.flatten()
 
 
@@ -100,6 +102,7 @@ def moe_permute_and_pad_with_probs(
     return out, _row_map.gather_values(probs, row_of_pair, used + added), row_id_map, pad_offsets, sizes + padding
 
 
+@accepts_dtype(unpermute_arguments)
 def moe_unpermute(
     inp: Tensor,
     row_id_map: Tensor,
@@ -145,7 +148,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 
     The two are checked if they are on the CPU. On a GPU that would take a read-back.
     """
-    return _permute.gather(inp, *_chunk_routing(inp, split_sizes, sorted_index), False)[0]
+    return _rows.gather(inp, _chunk_routing(inp, split_sizes, sorted_index))[0]
 
 
 def moe_sort_chunks_by_index_with_probs(
@@ -156,7 +159,7 @@ def moe_sort_chunks_by_index_with_probs(
     expect_axes(1, probs=probs)
     _expect_shape(inp.shape[:1], probs=probs)
     sources = routing.choices.clamp(0, max(inp.shape[0] - 1, 0))
-    return _permute.gather(inp, *routing, False)[0], probs.index_select(0, sources)
+    return _rows.gather(inp, routing)[0], probs.index_select(0, sources)
 
 
 def _chunk_routing(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> _permute.Routing:
