@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracle import FLOATS, assert_agrees, random_ids
+from oracle import FLOATS, assert_agrees, assert_near, random_ids
 from torch.nn.functional import pad
 
 from moekit.compat import transformer_engine as ops
@@ -72,6 +72,11 @@ def test_tokens_return_in_a_shape_of_three_axes():
     assert torch.equal(ops.moe_unpermute(rows, row_id_map, restore_shape=x.shape, map_type="index"), 2 * x)
 
 
+def uneven_mask(tokens, experts):
+    """Its tokens have from none of the experts to all."""
+    return torch.rand(tokens, experts) < torch.linspace(0, 1, tokens)[torch.randperm(tokens), None] ** 3
+
+
 def padded_cells(mask, align_size):
     """The cell of the mask that each padded row stands for, or one past the last."""
     cells = torch.arange(mask.numel()).view(mask.shape)
@@ -79,15 +84,18 @@ def padded_cells(mask, align_size):
     return torch.cat([pad(part, (0, -len(part) % align_size), value=mask.numel()) for part in experts])
 
 
+@pytest.mark.parametrize("experts", [6, 300])
 @pytest.mark.parametrize("align_size", [1, 4, 64])
 @pytest.mark.parametrize("has_probs", [False, True])
-def test_padding(align_size, has_probs):
-    mask, x, probs = torch.rand(13, 6) < 0.4, torch.randn(13, 8), torch.rand(13, 6)
+def test_padding(experts, align_size, has_probs):
+    mask, x, probs = uneven_mask(13, experts), torch.randn(13, 8), torch.rand(13, experts)
     mask[:, 2] = False
     cells, sizes = padded_cells(mask, align_size), mask.sum(0).cpu()
     assert_agrees(
         lambda x, probs: torch.column_stack(ops.moe_permute_and_pad_with_probs(x, probs, mask, sizes, align_size)[:2]),
-        lambda x, probs: torch.column_stack([pad(x, (0, 0, 0, 1))[cells // 6], pad(probs.flatten(), (0, 1))[cells]]),
+        lambda x, probs: torch.column_stack(
+            [pad(x, (0, 0, 0, 1))[cells // experts], pad(probs.flatten(), (0, 1))[cells]]
+        ),
         x,
         probs,
     )
@@ -103,7 +111,7 @@ def test_padding(align_size, has_probs):
 
     def plain(rows, probs=None):
         rows = rows if probs is None else rows * pad(probs.flatten(), (0, 1))[cells, None]
-        return rows.new_zeros(14, 8).index_add(0, cells // 6, rows)[:13]
+        return rows.new_zeros(14, 8).index_add(0, cells // experts, rows)[:13]
 
     assert_agrees(ours, plain, torch.randn(len(cells), 8), *[probs][:has_probs])
 
@@ -140,3 +148,37 @@ def test_arguments_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(ValueError, match=f"`{name}`"):
             call()
+
+
+@pytest.mark.parametrize("rows", [0, 70, 1500, 13 * 300])
+def test_a_wide_mask_with_too_few_or_too_many_rows(rows):
+    mask = uneven_mask(13, 300)
+    cells, row_id_map = padded_cells(mask, 1)[:rows], ops.moe_permute(torch.ones(13, 1), mask)[1]
+    assert_agrees(
+        lambda x, probs: ops.moe_unpermute(x, row_id_map, probs),
+        lambda x, probs: x.new_zeros(13, 8).index_add(0, cells // 300, x[: len(cells)] * probs.flatten()[cells, None]),
+        torch.randn(rows, 8),
+        torch.rand(13, 300),
+    )
+
+
+def test_a_wide_mask_compiles_to_one_graph():
+    def there_and_back(x, probs, mask):
+        rows, row_probs, row_id_map = ops.moe_permute_with_probs(x, probs, mask, 3 * x.shape[0])
+        return ops.moe_unpermute(rows * row_probs[:, None], row_id_map, probs, x.shape)
+
+    x, probs = torch.randn(9, 8, requires_grad=True), torch.rand(9, 300)
+    mask = torch.zeros(9, 300, dtype=torch.bool).scatter(1, random_ids(9, 300, 3), True)
+    compiled = torch.compile(there_and_back, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(x, probs, mask), x * (probs.square() * mask).sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_the_memory_of_an_unpermute_follows_the_pairs():
+    mask = torch.zeros(64, 4096, dtype=torch.bool).scatter(1, random_ids(64, 4096, 2), True)
+    probs, (rows, row_id_map) = torch.rand(mask.shape), ops.moe_permute(torch.ones(64, 8), mask)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        ops.moe_unpermute(rows, row_id_map, probs)
+    sizes = [max(event.self_cpu_memory_usage, 0) for event in profile.events()]
+    # All that is ever allocated, in bytes for each cell.
+    assert 0 < sum(sizes) / mask.numel() < 5
