@@ -83,3 +83,19 @@ def test_repeat_and_sum():
     x = torch.randn(1, 3)
     assert ops.repeat(x, (1, 1)) is x
     assert torch.equal(ops.sum(ops.repeat(x, (2, 1))), 2 * ops.sum(x))
+
+
+def test_gathers_and_scatters_follow_autocast(device):
+    x, indices, bins = torch.randn(4, 8, requires_grad=True), torch.arange(4), torch.tensor([2, 4])
+    with torch.autocast(device.type, torch.bfloat16):
+        results = [
+            ops.gather(x, indices, indices, bins, 1),
+            ops.padded_gather(x, indices, indices, bins, bins, 1),
+            ops.binned_gather(x, indices, bins, 2, 1).flatten(0, 1),
+            ops.scatter(x, indices, indices, torch.ones(4), bins, 1),
+            ops.padded_scatter(x, indices, indices, None, bins, bins, 1),
+            ops.binned_scatter(x.view(2, 2, 8), indices, None, bins, 1),
+        ]
+    for result in results:
+        assert result.dtype == torch.bfloat16 and torch.equal(result, x.bfloat16())
+        assert torch.equal(torch.autograd.grad(result.sum(), x)[0], torch.ones(4, 8))

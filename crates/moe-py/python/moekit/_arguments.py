@@ -34,9 +34,17 @@ def as_indices(integers: Tensor) -> Tensor:
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The operands of a matmul, in the dtype that autocast asks for, if it is on."""
+    """The operands, in the dtype that autocast asks for, if it is on."""
     kind = "cuda" if tensors[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
     return tuple(tensor.to(dtype) if tensor.dtype in _AUTOCAST_DTYPES else tensor for tensor in tensors)
+
+
+def write_to(name: str, out: Tensor, result: Tensor) -> Tensor:
+    """Fills an output that the caller gave, and records no gradient."""
+    if out.shape != result.shape:
+        raise ValueError(f"`{name}` has shape {list(out.shape)}, expected {list(result.shape)}")
+    out.detach().copy_(result.detach())
+    return out

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _index, _permute
-from .._arguments import as_indices, expect_axes, expect_count
+from .._arguments import as_indices, autocast, expect_axes, expect_count
 from .._library import uncompiled
 
 __all__ = [
@@ -118,14 +118,15 @@ def _padded(indices: Tensor, bins: Tensor, padded_bins: Tensor, top_k: int) -> _
 
 def _gather(x: Tensor, routing: _permute.Routing) -> Tensor:
     expect_axes(2, x=x)
-    return _permute.gather(x, *routing, False)[0]
+    return _permute.gather(*autocast(x), *routing, False)[0]
 
 
 def _scatter(x: Tensor, weights: Tensor | None, routing: _permute.Routing) -> Tensor:
     expect_axes(2, x=x)
     if weights is not None and (weights.numel() != routing.choices.shape[0] or weights.numel() % routing.layout[1]):
         raise ValueError(f"`weights` has shape {list(weights.shape)}, expected `top_k` for each token of `indices`")
-    return _permute.combine(x, None if weights is None else weights.reshape(-1, routing.layout[1]), *routing)
+    weights = None if weights is None else weights.reshape(-1, routing.layout[1])
+    return _permute.combine(*autocast(x), weights, *routing)
 
 
 def gather(x: Tensor, indices: Tensor, bin_ids: Tensor, bins: Tensor, top_k: int) -> Tensor:
