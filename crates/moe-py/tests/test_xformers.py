@@ -78,3 +78,15 @@ def test_methods_that_reach_for_storage(pair):
     assert_near((sparse * torch.nn.Parameter(torch.tensor(2.0))).to_dense(), 2 * dense)
     with pytest.raises(RuntimeError, match="does not support apply_"):
         sparse.apply_(abs)
+
+
+@pytest.mark.parametrize("density", [0, 0.5])
+def test_and_intersects_patterns(density):
+    first, second = torch.rand(2, 9, 11) < 0.4, torch.rand(2, 9, 11) < density
+    a, b = SparseCSRTensor.from_dense(first), SparseCSRTensor.from_dense(second)
+    floats = SparseCSRTensor.from_dense(first * 0.5)
+    for result in (a & b, b & a, a & second, second & a, torch.logical_and(floats, b), (a & True) & b):
+        assert result.dtype == torch.bool and torch.equal(result, SparseCSRTensor.from_dense(first & second))
+    assert torch.equal((a & second[0]).to_dense(), first & second[0])
+    with pytest.raises(ValueError, match="shapes"):
+        a & b.mT

@@ -1,6 +1,7 @@
 """The sparse tensors that xformers had, with their gradients."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from .._arguments import expect_axes
 from .._library import uncompiled
 from .._sparse import Pattern
 from . import _autograd, _elementwise
+from ._intersection import intersect
 from ._wrapper import Wrapper, commit, like, link, on_wrapper, refresh, to_dense, unsupported, values_of, wrap
 
 __all__ = ["BlockSparseTensor", "SparseCSRTensor", "masked_matmul"]
@@ -207,4 +209,6 @@ _HANDLERS: dict[str, Callable[..., object]] = {
     "__get__mT": _transpose,
     "__rmatmul__": lambda b, a: _matmul(a, b),
     **dict.fromkeys(("matmul", "__matmul__", "bmm"), _matmul),
+    "logical_and": partial(intersect, torch.logical_and),
+    **dict.fromkeys(("bitwise_and", "__and__", "__rand__"), partial(intersect, torch.bitwise_and)),
 }
