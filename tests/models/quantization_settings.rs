@@ -145,6 +145,36 @@ fn mxfp8_is_decoded_exactly_under_each_exporters_name() {
 }
 
 #[test]
+fn the_estimate_follows_each_way_of_listing_dense_modules() {
+    let cases = [
+        ("modules_to_not_convert", "shared_experts", true),
+        ("modules_to_not_convert", "model.layers.0.mlp.shared_experts.", true),
+        ("modules_to_not_convert", "model.layers.*.shared_experts", true),
+        ("modules_to_not_convert", "*.shared_experts", true),
+        ("modules_to_not_convert", "gate", false),
+        ("modules_to_not_convert", "shared_expert", false),
+        ("ignored_layers", "language_model.model.layers.0.mlp.shared_expert*", true),
+        ("ignored_layers", "*.layers.0.*.shared_experts.*", true),
+        ("ignored_layers", "*shared*", true),
+        ("ignored_layers", "model.layers.0.mlp.gate", false),
+        ("ignored_layers", "mtp.layers.0*", false),
+        ("ignored_layers", "layers.00*", false),
+    ];
+    for (key, entry, is_shared_dense) in cases {
+        let folder = with_settings("fp8-with-fp4-experts", |config, mut own| {
+            own[key] = json!([entry]);
+            config[SETTINGS] = own;
+        });
+        let formats = estimate_memory(&Checkpoint::open(folder.path()).unwrap()).unwrap().formats;
+        assert_eq!(
+            Vec::from_iter(formats),
+            [if is_shared_dense { "bfloat16" } else { "fp8" }, "mxfp4"],
+            "{entry}"
+        );
+    }
+}
+
+#[test]
 fn a_list_that_cannot_be_understood_gives_no_estimate() {
     let folder = with_settings("compressed-int4", |config, mut own| {
         own["ignore"] = json!(["re:(?!.*\\.experts\\.)"]);

@@ -4,6 +4,7 @@ use moe_core::Result;
 use serde_json::Value;
 
 use super::Quantization;
+use super::modules::Exclusion;
 use crate::container::Metadata;
 use crate::quant::Scheme;
 use crate::quant::fp4::Fp4Layout;
@@ -30,17 +31,7 @@ pub(super) const EXPORTERS: &[(&str, Reader)] = &[
 
 /// One scheme for all but the modules that have a listed part in their names.
 fn as_transformers(config: &Metadata, scheme: Scheme) -> Quantization {
-    // An entry is a regular expression, but none can start with `*`.
-    let as_regex = |entry: &str| match entry.starts_with('*') {
-        true => wildcard(entry),
-        false => format!(r"(.*\.)?(?:{entry})(\.|$)"),
-    };
-    Quantization::all(scheme).excluding(config, "modules_to_not_convert", as_regex)
-}
-
-/// The regular expression for a module, or any within it, given by a name in which `*` stands for anything.
-fn wildcard(entry: &str) -> String {
-    format!(r"{}(\.|$)", regex::escape(entry).replace(r"\*", ".*"))
+    Quantization::all(scheme).excluding(config, "modules_to_not_convert", Exclusion::part_of_name)
 }
 
 fn fp8_by(block: ScaleBlock) -> Scheme {
@@ -58,7 +49,8 @@ fn fine_grained(config: &Metadata, usual: Option<ScaleBlock>) -> Result<Quantiza
     const KEY: &str = "weight_block_size";
     let block = if config.is_null(KEY) { Some(ScaleBlock::Matrix) } else { ScaleBlock::tile(config, KEY)? };
     let scheme = Scheme::Fp8(Fp8Scheme { block: block.or(usual), ..Fp8Scheme::default() });
-    let mut quantization = as_transformers(config, scheme).excluding(config, "ignored_layers", wildcard);
+    let mut quantization =
+        as_transformers(config, scheme).excluding(config, "ignored_layers", Exclusion::wildcard);
     let routed = match config.get_nullable(EXPERT_DTYPE)? {
         None | Some("fp8") => return Ok(quantization),
         Some("fp4") => Scheme::Fp4(Fp4Layout::DeepSeek),
@@ -83,7 +75,7 @@ fn gptq(config: &Metadata) -> Result<Quantization> {
     shared.values.retain(|key, _| GPTQ_KEYS.contains(&key.as_str()));
     for pattern in dynamic.values.keys() {
         if let Some(excluded) = pattern.strip_prefix("-:") {
-            quantization.excluded.push(excluded.into());
+            quantization.excluded.push(Exclusion::Regex(excluded.into()));
             continue;
         }
         let mut own = shared.clone();
@@ -132,8 +124,11 @@ fn awq(config: &Metadata) -> Result<Quantization> {
 
 fn compressed_tensors(config: &Metadata) -> Result<Quantization> {
     refuse_transforms_of_activations(config)?;
-    let as_regex = |entry: &str| entry.strip_prefix("re:").map_or_else(|| wildcard(entry), String::from);
-    let mut quantization = Quantization::default().excluding(config, "ignore", as_regex);
+    let read = |entry: &str| match entry.strip_prefix("re:") {
+        Some(pattern) => Exclusion::Regex(pattern.into()),
+        None => Exclusion::wildcard(entry),
+    };
+    let mut quantization = Quantization::default().excluding(config, "ignore", read);
     let Some(groups) = config.object("config_groups")? else { return Ok(quantization) };
     let mut targets = Vec::new();
     for name in groups.values.keys() {
@@ -228,7 +223,11 @@ fn modelopt(config: &Metadata) -> Result<Quantization> {
         Some(MIXED) => with_quantized_layers(Quantization::default(), config)?,
         Some(_) => Quantization::all(modelopt_scheme(config)?),
     };
-    Ok(quantization.excluding(config, "ignore", wildcard).excluding(config, "exclude_modules", wildcard))
+    Ok(quantization.excluding(config, "ignore", Exclusion::wildcard).excluding(
+        config,
+        "exclude_modules",
+        Exclusion::wildcard,
+    ))
 }
 
 /// Adds the schemes that modelopt's mixed precision lists for single modules.
@@ -255,7 +254,7 @@ fn modelopt_scheme(config: &Metadata) -> Result<Scheme> {
 }
 
 fn quark(config: &Metadata) -> Result<Quantization> {
-    let mut quantization = Quantization::default().excluding(config, "exclude", wildcard);
+    let mut quantization = Quantization::default().excluding(config, "exclude", Exclusion::wildcard);
     let by_class = config.object("layer_type_quant_config")?;
     let linear = by_class.map(|classes| classes.object("Linear")).transpose()?.flatten();
     if let Some(module) = linear.or(config.object("global_quant_config")?) {
@@ -263,9 +262,10 @@ fn quark(config: &Metadata) -> Result<Quantization> {
     }
     if let Some(layers) = config.object("layer_quant_config")? {
         for pattern in layers.values.keys() {
+            let regex = format!(r"{}(\.|$)", regex::escape(pattern).replace(r"\*", ".*"));
             match layers.object(pattern)?.as_ref().map(quark_scheme).transpose()?.flatten() {
-                Some(scheme) => quantization.add_pattern(config, &wildcard(pattern), scheme)?,
-                None => quantization.excluded.push(wildcard(pattern)),
+                Some(scheme) => quantization.add_pattern(config, &regex, scheme)?,
+                None => quantization.excluded.push(Exclusion::wildcard(pattern)),
             }
         }
     }

@@ -4,21 +4,20 @@
 //! Those lists serve only to estimate the memory before any tensor is at hand.
 
 mod exporters;
+mod modules;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::iter::successors;
 
 use moe_core::{Error, Result};
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::Regex;
 use serde_json::Value;
 
 use super::Scheme;
 use crate::container::Metadata;
 use crate::error::{file_error, unsupported};
 use exporters::{EXPERT_DTYPE, EXPORTERS, MODELOPT};
-
-/// The most memory that one of a config's regular expressions may take.
-const MAX_PATTERN_BYTES: usize = 1 << 20;
+use modules::{Exclusion, compile, dotted, has_pieces, module_of, without_root};
 
 #[derive(Default)]
 pub(crate) struct Quantization {
@@ -30,8 +29,8 @@ pub(crate) struct Quantization {
     patterns: Vec<(Regex, Scheme)>,
     /// The scheme of all the rest.
     otherwise: Option<Scheme>,
-    /// Regular expressions for the modules that were left dense.
-    excluded: Vec<String>,
+    /// The modules that were left dense.
+    excluded: Vec<Exclusion>,
 }
 
 /// The result of looking for `hf_quant_config.json`.
@@ -43,7 +42,9 @@ pub(crate) enum ModeloptFile {
 
 pub(crate) struct Predictor<'a> {
     quantization: &'a Quantization,
-    excluded: Vec<Regex>,
+    /// The exclusions of each kind.
+    pieces: Vec<&'a [String]>,
+    regexes: Vec<Regex>,
 }
 
 impl Quantization {
@@ -104,10 +105,10 @@ impl Quantization {
         Ok(())
     }
 
-    /// Notes the modules that the list `key` leaves dense. `as_regex` translates an entry.
-    fn excluding(mut self, config: &Metadata, key: &str, as_regex: fn(&str) -> String) -> Self {
+    /// Notes the modules that the list `key` leaves dense. `read` translates an entry.
+    fn excluding(mut self, config: &Metadata, key: &str, read: fn(&str) -> Exclusion) -> Self {
         let entries = config.values.get(key).and_then(Value::as_array).into_iter().flatten();
-        self.excluded.extend(entries.filter_map(Value::as_str).map(as_regex));
+        self.excluded.extend(entries.filter_map(Value::as_str).map(read));
         self
     }
 
@@ -129,17 +130,25 @@ impl Quantization {
 
     /// What says, before any tensor is at hand, how weights are stored. It fails if a list cannot be understood.
     pub fn predictor(&self) -> Result<Predictor<'_>, String> {
-        let excluded = self.excluded.iter().map(|pattern| compile(pattern)).collect::<Result<_, _>>()?;
-        Ok(Predictor { quantization: self, excluded })
+        let (mut pieces, mut regexes) = (Vec::new(), Vec::new());
+        for exclusion in &self.excluded {
+            match exclusion {
+                Exclusion::Pieces(own) => pieces.push(own.as_slice()),
+                Exclusion::Regex(pattern) => regexes.push(compile(pattern)?),
+            }
+        }
+        Ok(Predictor { quantization: self, pieces, regexes })
     }
 }
 
 impl<'a> Predictor<'a> {
     /// The scheme of weights that have one of several `names`, or none if they are dense.
     pub fn scheme(&self, names: &[String]) -> Option<&'a Scheme> {
-        let is_excluded =
-            |name: &String| self.excluded.iter().any(|pattern| pattern.is_match(module_of(name).as_bytes()));
-        self.quantization.scheme_of_any(names).filter(|_| !names.iter().any(is_excluded))
+        let modules = || names.iter().map(|name| module_of(name));
+        let dotted: BTreeSet<_> = modules().map(dotted).collect();
+        let is_excluded = dotted.iter().any(|name| self.pieces.iter().any(|pieces| has_pieces(name, pieces)))
+            || modules().any(|module| self.regexes.iter().any(|regex| regex.is_match(module.as_bytes())));
+        self.quantization.scheme_of_any(names).filter(|_| !is_excluded)
     }
 }
 
@@ -158,26 +167,4 @@ fn method_of(settings: &Metadata) -> Value {
     let is_modelopt =
         has_algorithm(settings) || method.as_str().is_some_and(|name| name.starts_with(MODELOPT));
     if is_modelopt { MODELOPT.into() } else { method }
-}
-
-fn module_of(name: &str) -> &str {
-    name.strip_suffix(".weight").unwrap_or(name)
-}
-
-/// Exporters list modules as the model in memory calls them, which may start otherwise than the names on disk.
-fn without_root(mut module: &str) -> &str {
-    while let Some(("model" | "language_model" | "backbone" | "thinker", rest)) = module.split_once('.') {
-        module = rest;
-    }
-    module
-}
-
-/// It matches at the start of a name, as Python's `re.match` does.
-fn compile(pattern: &str) -> Result<Regex, String> {
-    let regex =
-        RegexBuilder::new(&format!("^(?:{pattern})")).unicode(false).size_limit(MAX_PATTERN_BYTES).build();
-    regex.map_err(|error| {
-        let cause = error.to_string();
-        format!("the pattern {pattern:?} cannot be used ({})", cause.lines().last().unwrap_or_default())
-    })
 }
