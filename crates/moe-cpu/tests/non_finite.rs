@@ -100,8 +100,10 @@ fn the_routers_gradient_is_nan_only_where_it_depends_on_nan() -> Result<()> {
 fn a_non_finite_token_reaches_its_own_row_of_a_quantised_product() -> Result<()> {
     const SIDE: usize = 256;
     for (&format, cpu) in Format::ALL.iter().flat_map(|format| processors().map(move |cpu| (format, cpu))) {
-        let [codes, scales] = format.packing().parts().map(|(dtype, count)| {
-            let length = SIDE / format.block() * count;
+        let [(code_dtype, codes), (scale_dtype, _)] = format.packing().parts();
+        let planes =
+            [(code_dtype, SIDE / format.block() * codes), (scale_dtype, format.scale_row_length(SIDE))];
+        let [codes, scales] = planes.map(|(dtype, length)| {
             // Small bytes are finite as the codes and as the scales of any format.
             let bytes: Vec<u8> =
                 (0..SIDE * length * dtype.size()).map(|index| (index * 7 % 23) as u8).collect();
@@ -110,7 +112,9 @@ fn a_non_finite_token_reaches_its_own_row_of_a_quantised_product() -> Result<()>
         let (codes, scales) = (codes?, scales?);
         let stored = Packed::new(format.packing(), &codes, &scales)?;
         // The GEMV for one token and for several, the GEMM, and the backward pass.
-        for (rows, weights) in [(1, stored), (3, stored), (9, stored), (3, stored.transpose())] {
+        for (rows, weights) in
+            [(1, stored), (3, stored), (9, stored), (1, stored.transpose()), (3, stored.transpose())]
+        {
             for (value, dtype) in
                 [(NAN, DType::BF16), (INFINITY, DType::BF16), (NAN, DType::F32), (INFINITY, DType::F16)]
             {
