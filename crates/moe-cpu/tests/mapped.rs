@@ -4,7 +4,10 @@
 
 use moe_cpu::InstructionSet::*;
 use moe_cpu::internal::Format;
-use moe_cpu::{Blocks, Cpu, DType, ErrorKind, Groups, Result, Tensor, View, convert, grouped_matmul};
+use moe_cpu::{
+    Blocks, Cpu, DType, ErrorKind, Groups, Layout, Packed, Result, Tensor, View, Weights, convert,
+    grouped_matmul,
+};
 
 /// Pages of zeros that take no memory until they are written. They stay until the process ends.
 fn map(length: usize) -> &'static mut [u8] {
@@ -29,32 +32,58 @@ fn adopted_bytes_are_outside_the_budget() -> Result<()> {
     allocate().map(drop)
 }
 
-/// A read past the last block, or any write, ends the process.
-fn blocks_may_end_where_the_mapping_does() -> Result<()> {
-    // It is a whole number of pages on any system.
-    const PAGE: usize = 1 << 16;
-    let (pages, guard) = map(2 * PAGE).split_at_mut(PAGE);
-    // SAFETY: both are whole pages of our own mapping. The first is only read from here on, and the second is not used.
+/// A whole number of pages on any system.
+const PAGE: usize = 1 << 16;
+
+/// Zeros between two guards. A read outside them, or any write, ends the process.
+fn guarded_zeros() -> &'static [u8] {
+    let all = map(3 * PAGE);
+    // SAFETY: these are whole pages of our own mapping. Only the middle one is used from here on, and only read.
     unsafe {
-        assert_eq!(libc::mprotect(pages.as_mut_ptr().cast(), PAGE, libc::PROT_READ), 0);
-        assert_eq!(libc::mprotect(guard.as_mut_ptr().cast(), PAGE, libc::PROT_NONE), 0);
+        assert_eq!(libc::mprotect(all.as_mut_ptr().cast(), 3 * PAGE, libc::PROT_NONE), 0);
+        let middle = all.as_mut_ptr().add(PAGE);
+        assert_eq!(libc::mprotect(middle.cast(), PAGE, libc::PROT_READ), 0);
+        std::slice::from_raw_parts(middle, PAGE)
     }
+}
+
+/// Multiplies three rows of `columns` zeros, as stored and transposed, with every kernel.
+fn multiply_zeros(stored: Weights<'_, Cpu>, columns: usize, format: Format) -> Result<()> {
     let sets = [Portable, Avx2, Avx512, Avx512Bf16, Amx, Neon, NeonBf16];
     for cpu in sets.into_iter().filter_map(|set| Cpu::with_instructions(set).ok()) {
-        for format in Format::ALL.iter().filter(|format| format.row().gguf.is_some()) {
-            for (count, rows) in [(1, 1), (2, 1), (3, 2), (4, 1), (7, 9)] {
-                let row_bytes = count * format.block_bytes();
-                let bytes = View::from_slice(&pages[PAGE - 3 * row_bytes..], &[1, 3, row_bytes])?;
-                let (blocks, groups) =
-                    (Blocks::new(format.packing(), bytes)?, Groups::from_sizes(&cpu, &[rows], rows)?);
-                for (weights, inputs) in [(blocks, count * format.block()), (blocks.transpose(), 3)] {
-                    let ones = Tensor::from_slice(&cpu, &vec![1.0f32; rows * inputs], &[rows, inputs])?;
-                    for dtype in [DType::F32, DType::BF16] {
-                        let out = grouped_matmul(&cpu, &convert(&cpu, &ones, dtype)?, weights, &groups)?;
-                        let values = convert(&cpu, &out, DType::F32)?.to_vec::<f32>()?;
-                        assert!(values.iter().all(|&value| value == 0.0), "{format:?} on {cpu:?}");
-                    }
+        for rows in [1, 2, 5, 9] {
+            let groups = Groups::from_sizes(&cpu, &[rows], rows)?;
+            for (weights, inputs) in [(stored, columns), (stored.transpose()?, 3)] {
+                let ones = Tensor::from_slice(&cpu, &vec![1.0f32; rows * inputs], &[rows, inputs])?;
+                for dtype in [DType::F32, DType::BF16] {
+                    let out = grouped_matmul(&cpu, &convert(&cpu, &ones, dtype)?, weights, &groups)?;
+                    let values = convert(&cpu, &out, DType::F32)?.to_vec::<f32>()?;
+                    assert!(values.iter().all(|&value| value == 0.0), "{format:?} on {cpu:?}");
                 }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn weights_may_start_and_end_where_the_mapping_does() -> Result<()> {
+    let zeros = guarded_zeros();
+    for (&format, is_at_end) in Format::ALL.iter().flat_map(|format| [(format, false), (format, true)]) {
+        let three_rows = |dtype: DType, length: usize| {
+            let bytes = 3 * length * dtype.size();
+            let start = if is_at_end { PAGE - bytes } else { 0 };
+            View::new(&zeros[start..][..bytes], Layout::contiguous(dtype, &[1, 3, length])?)
+        };
+        // FP8 alone may end in a short block.
+        let short: &[usize] = if format == Format::Fp8 { &[1, 32, 165, 224] } else { &[] };
+        for columns in [1, 2, 3, 4, 7].map(|count| count * format.block()).into_iter().chain(short.to_vec()) {
+            let [(code_dtype, codes), (scale_dtype, _)] = format.packing().parts();
+            let codes = three_rows(code_dtype, columns * codes / format.block())?;
+            let scales = three_rows(scale_dtype, format.scale_row_length(columns))?;
+            multiply_zeros(Packed::new(format.packing(), codes, scales)?.into(), columns, format)?;
+            if format.row().gguf.is_some() {
+                let bytes = three_rows(DType::U8, columns / format.block() * format.block_bytes())?;
+                multiply_zeros(Blocks::new(format.packing(), bytes)?.into(), columns, format)?;
             }
         }
     }
@@ -65,5 +94,5 @@ fn blocks_may_end_where_the_mapping_does() -> Result<()> {
 #[test]
 fn mapped_weights() -> Result<()> {
     adopted_bytes_are_outside_the_budget()?;
-    blocks_may_end_where_the_mapping_does()
+    weights_may_start_and_end_where_the_mapping_does()
 }

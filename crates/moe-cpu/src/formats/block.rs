@@ -58,8 +58,7 @@ impl<'a> Block<'a> {
                 }
             )*};
         }
-        // With four lanes a block is up to 64 vectors, which would take long to compile.
-        if const { D::UNROLLS && S::LANES > 4 } {
+        if const { unrolls::<S, D>() } {
             const { assert!(MAX_BLOCK == 8 * SUB_BLOCK) };
             unrolled!(0 1 2 3 4 5 6 7);
         } else {
@@ -68,6 +67,12 @@ impl<'a> Block<'a> {
             }
         }
     }
+}
+
+/// Whether [`Block::for_each_vector`] is written out. With four lanes a block is up to 64 vectors, which would take long
+/// to compile.
+pub(crate) const fn unrolls<S: Simd, D: Decoder>() -> bool {
+    D::UNROLLS && S::LANES > 4
 }
 
 /// The weights in a block as a decoder gets it. Blocks that are shorter than a sub-block are taken together as one, so

@@ -40,24 +40,22 @@ mod avx512_bf16 {
 
     use super::Fp8;
     use crate::formats::Blocks;
-    use crate::gemv::avx512_bf16::{Accumulators, BY_BYTES, MAX_STEP, Step, bf16, load_bytes, select, table};
+    use crate::gemv::avx512_bf16::{
+        BY_BYTES, Base, MAX_STEP, Products, Step, bf16, load_bytes, select, table,
+    };
 
     impl Step for Fp8 {
         const ORDER: [u8; MAX_STEP] = BY_BYTES;
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            count: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
+        unsafe fn add_step(_: Base, blocks: Blocks, count: usize, products: &mut impl Products) {
             const MAGNITUDES: [u16; 128] = table!(u16; 128, |code| match code {
                 0..8 => bf16(code as f32 / 512.0),
                 0x7f => bf16(f32::NAN),
                 _ => ((code as u16) << 4) + ((127 - 7) << 7),
             });
             let tables: [__m512i; 4] = bytemuck::cast(MAGNITUDES);
-            // SAFETY: the caller's promise, and `accumulators` proves the set.
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
                 let mut terms = [(0, _mm512_setzero_si512()); 4];
                 for (vector, term) in terms.iter_mut().enumerate() {
@@ -73,7 +71,7 @@ mod avx512_bf16 {
                     );
                     *term = (vector, select(_mm512_set1_epi16(0x7fff), magnitudes, high));
                 }
-                accumulators.add(terms, _mm512_set1_ps(blocks.scales.cast::<f32>().read_unaligned()));
+                products.add(terms, _mm512_set1_ps(blocks.scales.cast::<f32>().read_unaligned()));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use moe_core::internal::{Format, GgufOrder};
 use moe_core::{Packed, Result, Weights};
 
-use super::{Blocks, MAX_BLOCK, MAX_CODE_BYTES, block_bytes, block_length, dequantizer};
+use super::{Blocks, Decoder, MAX_BLOCK, MAX_CODE_BYTES, Strip, block_bytes, block_length, dequantizer};
 use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch};
@@ -78,9 +78,14 @@ impl<'a> QuantizedMatrix<'a> {
         })
     }
 
-    /// See [`Decoder::SPLITS_NIBBLES`](super::Decoder::SPLITS_NIBBLES).
+    /// See [`Decoder::SPLITS_NIBBLES`].
     pub fn splits_nibbles(&self) -> bool {
         self.splits_nibbles
+    }
+
+    /// Whether `D` is its decoder.
+    pub fn is_for<D: Decoder>(&self) -> bool {
+        self.format == D::FORMAT && self.splits_nibbles == D::SPLITS_NIBBLES
     }
 
     pub fn format(&self) -> Format {
@@ -120,6 +125,22 @@ impl<'a> QuantizedMatrix<'a> {
             scales: scales.wrapping_add(self.starts[1]),
             strides: self.strides,
             row_factor,
+        }
+    }
+
+    /// These `columns` of these stored `rows`. It checks that the matrix has them, in the format of `D`, and that they
+    /// start with a block. If rows share their scales, all of these must.
+    #[inline]
+    pub fn strip<D: Decoder>(&'a self, rows: Range<usize>, columns: Range<usize>) -> Strip<'a> {
+        assert!(self.is_for::<D>() && rows.end <= self.rows() && columns.end <= self.columns);
+        assert!(columns.start.is_multiple_of(1 << self.block_log2));
+        let shares_scales = self.rows_per_scale_log2 > 0;
+        assert!(!shares_scales || (rows.start ^ (rows.end - 1)) >> self.rows_per_scale_log2 == 0);
+        Strip {
+            matrix: self,
+            top: rows.start,
+            first: self.blocks(rows.start).skip(columns.start >> self.block_log2),
+            pitches: [self.codes.pitch(), if shares_scales { 0 } else { self.scales.pitch() }],
         }
     }
 

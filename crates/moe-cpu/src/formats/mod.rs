@@ -1,12 +1,14 @@
 //! Quantised weights. Each format has one file, named after it, with its [`Decoder`] and any hand-tuned GEMV.
 //!
-//! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only two small
-//! loops are compiled for each format: one dequantises blocks into a buffer, and one is the GEMV for a single token.
+//! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only three small
+//! loops are compiled for each format: one dequantises blocks into a buffer, and the others are the GEMV and the
+//! transposed GEMV for a single token.
 
 mod block;
 mod codebook;
 mod codes;
 mod matrix;
+mod strip;
 
 use moe_core::internal::{Format, GgufBlock, GgufOrder, for_each_format};
 
@@ -14,10 +16,11 @@ use crate::gemv::Task;
 use crate::simd::{Simd, outlined};
 use crate::{Cpu, gemv};
 use block::block_bytes;
-pub(crate) use block::{Block, Blocks, block_length};
+pub(crate) use block::{Block, Blocks, block_length, unrolls};
 use codes::Codes;
 pub(crate) use codes::{SUB_BLOCK, SubBlock};
 pub(crate) use matrix::QuantizedMatrix;
+use strip::Strip;
 
 /// The most weights in a block of any format.
 pub(crate) const MAX_BLOCK: usize = 256;
@@ -28,6 +31,7 @@ const MAX_SCALE_BYTES: usize = 16;
 
 /// Computes a task of a GEMV if the kernel suits the processor and the tokens, and says whether it did.
 ///
+/// # Safety
 /// No other thread may use the tile's part of the output.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) type TunedGemv = unsafe fn(&Cpu, &Task<'_>, &mut [f32]) -> bool;
@@ -47,11 +51,11 @@ pub(crate) trait Decoder: Copy {
     /// Whether this decoder is for GGUF's blocks of a format whose planes have the nibbles in another order.
     const SPLITS_NIBBLES: bool = false;
 
-    /// A hand-tuned GEMV for bf16 tokens.
+    /// A hand-tuned GEMV for bf16 tokens, and a transposed one for any.
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<TunedGemv> = None;
 
-    /// A hand-tuned GEMV for the instruction sets with eight lanes.
+    /// A hand-tuned GEMV, and a transposed one, for the instruction sets with eight lanes.
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const AVX2_NEON_GEMV: Option<TunedGemv> = None;
 

@@ -68,7 +68,7 @@ mod avx512_bf16 {
     use super::{GgufMxfp4, Mxfp4};
     use crate::formats::Blocks;
     use crate::gemv::avx512_bf16::{
-        Accumulators, MAX_STEP, SLOTS, Step, bf16, load_bytes, nibbles, table, vector,
+        Base, MAX_STEP, Products, SLOTS, Step, bf16, load_bytes, nibbles, table, vector,
     };
     use crate::simd::E2M1;
 
@@ -76,16 +76,12 @@ mod avx512_bf16 {
         const ORDER: [u8; MAX_STEP] = table!(u8; MAX_STEP, |slot| slot % SLOTS * 4 + slot / SLOTS);
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            count: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
-            // SAFETY: the caller's promise, and `accumulators` proves the set.
+        unsafe fn add_step(_: Base, blocks: Blocks, count: usize, products: &mut impl Products) {
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
                 let mut exponents = [127; 4];
                 blocks.scales.copy_to_nonoverlapping(exponents.as_mut_ptr(), count / 32);
-                add(load_bytes(blocks.codes, 0, count / 2), exponents, accumulators);
+                add(load_bytes(blocks.codes, 0, count / 2), exponents, products);
             }
         }
     }
@@ -97,15 +93,11 @@ mod avx512_bf16 {
         });
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            count: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
-            // SAFETY: the caller's promise.
+        unsafe fn add_step(_: Base, blocks: Blocks, count: usize, products: &mut impl Products) {
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
                 let (codes, exponents) = blocks.gather::<__m128i, u8, 4>(count / 32);
-                add(bytemuck::cast(codes), exponents, accumulators);
+                add(bytemuck::cast(codes), exponents, products);
             }
         }
     }
@@ -113,20 +105,16 @@ mod avx512_bf16 {
     /// Adds four blocks.
     ///
     /// # Safety
-    /// The tokens of `accumulators` must have a staged step.
+    /// The set must be there, and any tokens of `products` must have a staged step.
     #[inline(always)]
-    unsafe fn add<const TOKENS: usize>(
-        codes: __m512i,
-        exponents: [u8; 4],
-        accumulators: &mut Accumulators<TOKENS>,
-    ) {
-        // SAFETY: the caller's promise, and `accumulators` proves the set.
+    unsafe fn add(codes: __m512i, exponents: [u8; 4], products: &mut impl Products) {
+        // SAFETY: the caller's promise.
         unsafe {
             let [a, b, c, d] = nibbles(codes, [vector!(u16, |code| bf16(E2M1[code % 16])); 2]);
             let all = _mm512_set1_epi32(i32::from_le_bytes(exponents));
             let own = _mm512_shuffle_epi8(all, vector!(u32, |lane| 0x8080_8000 | (lane / 4)));
             let scales = _mm512_max_epi32(_mm512_slli_epi32::<23>(own), _mm512_set1_epi32(1 << 22));
-            accumulators.add([(0, a), (1, b), (2, c), (3, d)], _mm512_castsi512_ps(scales));
+            products.add([(0, a), (1, b), (2, c), (3, d)], _mm512_castsi512_ps(scales));
         }
     }
 }
@@ -135,7 +123,7 @@ mod avx512_bf16 {
 mod avx2_neon {
     use super::{DOUBLED, GgufMxfp4, Mxfp4, scale};
     use crate::formats::{Blocks, SUB_BLOCK};
-    use crate::gemv::avx2_neon::{Accumulators, LOW_NIBBLES, Step};
+    use crate::gemv::avx2_neon::{LOW_NIBBLES, Products, Step};
     use crate::simd::Bits;
 
     /// Two blocks: their low nibbles are one vector, and their high ones the next.
@@ -149,19 +137,10 @@ mod avx2_neon {
         }
 
         #[inline(always)]
-        unsafe fn add_step<S: Bits, const TOKENS: usize>(
-            simd: S,
-            blocks: Blocks,
-            accumulators: &mut Accumulators<S, Self, TOKENS>,
-        ) {
+        unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>) {
             // SAFETY: the caller's promise. This decoder's blocks lie in planes.
             unsafe {
-                add(
-                    simd,
-                    simd.load(blocks.codes.cast()),
-                    blocks.scales.cast::<[u8; 2]>().read(),
-                    accumulators,
-                )
+                add(simd, simd.load(blocks.codes.cast()), blocks.scales.cast::<[u8; 2]>().read(), products)
             }
         }
     }
@@ -176,15 +155,11 @@ mod avx2_neon {
         }
 
         #[inline(always)]
-        unsafe fn add_step<S: Bits, const TOKENS: usize>(
-            simd: S,
-            blocks: Blocks,
-            accumulators: &mut Accumulators<S, Self, TOKENS>,
-        ) {
+        unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>) {
             // SAFETY: the caller's promise, and the codes of two blocks are a vector.
             unsafe {
                 let (codes, exponents) = blocks.gather::<[f32; 4], u8, 2>(2);
-                add(simd, simd.load(codes.as_ptr().cast()), exponents, accumulators);
+                add(simd, simd.load(codes.as_ptr().cast()), exponents, products);
             }
         }
     }
@@ -192,13 +167,13 @@ mod avx2_neon {
     /// Adds two blocks.
     ///
     /// # Safety
-    /// The tokens of `accumulators` must have a staged step.
+    /// Any tokens of `products` must have a staged step.
     #[inline(always)]
-    unsafe fn add<S: Bits, D: Step, const TOKENS: usize>(
+    unsafe fn add<S: Bits, D: Step>(
         simd: S,
         codes: S::Vector,
         [first, second]: [u8; 2],
-        accumulators: &mut Accumulators<S, D, TOKENS>,
+        products: &mut impl Products<S, D>,
     ) {
         static POWERS: [f32; 256] = {
             let (mut powers, mut exponent) = ([0.0; 256], 0);
@@ -211,6 +186,6 @@ mod avx2_neon {
         let high = simd.look_up(simd.field(codes, -4, LOW_NIBBLES), DOUBLED);
         let scales = simd.splat_halves(POWERS[usize::from(first)], POWERS[usize::from(second)]);
         // SAFETY: the caller's promise.
-        unsafe { accumulators.add(simd, 0, [low, high], 0xff, [scales; 2]) };
+        unsafe { products.add(simd, 0, [low, high], 0xff, [scales; 2]) };
     }
 }

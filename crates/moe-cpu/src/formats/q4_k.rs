@@ -75,7 +75,7 @@ mod avx512_bf16 {
     use super::Q4K;
     use crate::formats::Blocks;
     use crate::gemv::avx512_bf16::{
-        Accumulators, MAX_STEP, SLOTS, Step, bf16, load_bytes, nibbles, select, table, vector,
+        Base, MAX_STEP, Products, SLOTS, Step, bf16, load_bytes, nibbles, select, table, vector,
     };
 
     /// The minimums are multiplied by sums of the inputs.
@@ -88,12 +88,8 @@ mod avx512_bf16 {
         const HAS_INPUT_SUMS: bool = true;
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            _: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
-            // SAFETY: the caller's promise, and `accumulators` proves the set.
+        unsafe fn add_step(_: Base, blocks: Blocks, _: usize, products: &mut impl Products) {
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
                 // Lanes get the eight factors and then the eight minimums. Each starts from the byte with its low bits
                 // and that with its high ones, which differ only for the last four of each kind.
@@ -122,16 +118,10 @@ mod avx512_bf16 {
                         let own = _mm512_add_epi32(own, _mm512_set1_epi32((first + nibble) as i32));
                         let terms =
                             [(first + nibble, codes[nibble]), (first + nibble + 2, codes[nibble + 2])];
-                        accumulators.add(terms, _mm512_permutexvar_ps(own, scales));
+                        products.add(terms, _mm512_permutexvar_ps(own, scales));
                     }
                 }
-                for (chains, token) in accumulators.chains.iter_mut().zip(accumulators.tokens) {
-                    chains.push(_mm512_fmadd_ps(
-                        scales,
-                        _mm512_loadu_ps(token.add(Self::STEP / 2)),
-                        chains.next(),
-                    ));
-                }
+                products.subtract::<Self>(scales);
             }
         }
     }
@@ -141,7 +131,7 @@ mod avx512_bf16 {
 mod avx2_neon {
     use super::{Q4K, factors_and_minimums};
     use crate::formats::{Blocks, SUB_BLOCK};
-    use crate::gemv::avx2_neon::{Accumulators, Scales, Step};
+    use crate::gemv::avx2_neon::{Products, Scales, Step};
     use crate::simd::Bits;
 
     /// The minimums are multiplied by sums of the inputs.
@@ -151,11 +141,7 @@ mod avx2_neon {
         const HAS_INPUT_SUMS: bool = true;
 
         #[inline(always)]
-        unsafe fn add_step<S: Bits, const TOKENS: usize>(
-            simd: S,
-            blocks: Blocks,
-            accumulators: &mut Accumulators<S, Self, TOKENS>,
-        ) {
+        unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>) {
             // SAFETY: the caller's promise.
             unsafe {
                 let block = blocks.first::<Self>();
@@ -166,11 +152,9 @@ mod avx2_neon {
                 for couple in 0..4 {
                     let low = simd.load(blocks.codes.add(couple * SUB_BLOCK).cast());
                     let own = [simd.splat(scales.get(2 * couple)), simd.splat(scales.get(2 * couple + 1))];
-                    accumulators.add(simd, couple, [low, simd.field(low, -4, u32::MAX)], 15, own);
+                    products.add(simd, couple, [low, simd.field(low, -4, u32::MAX)], 15, own);
                 }
-                for (chains, token) in accumulators.chains.iter_mut().zip(accumulators.tokens) {
-                    chains.push(simd.multiply_add(minimums, simd.load(token.add(Self::STEP)), chains.next()));
-                }
+                products.subtract(simd, minimums);
             }
         }
     }

@@ -48,7 +48,7 @@ mod avx512_bf16 {
     use super::Q6K;
     use crate::formats::Blocks;
     use crate::gemv::avx512_bf16::{
-        Accumulators, BY_BYTES, MAX_STEP, Step, bf16, load_bytes, select, vector,
+        BY_BYTES, Base, MAX_STEP, Products, Step, bf16, load_bytes, select, vector,
     };
     use crate::simd::Simd;
 
@@ -57,17 +57,13 @@ mod avx512_bf16 {
         const ORDER: [u8; MAX_STEP] = BY_BYTES;
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            _: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
+        unsafe fn add_step(simd: Base, blocks: Blocks, _: usize, products: &mut impl Products) {
             let (below, above) =
                 (vector!(u16, |code| bf16(code as f32 - 32.0)), vector!(u16, |code| bf16(code as f32)));
-            // SAFETY: the caller's promise, and `accumulators` proves the set.
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
-                let unit = accumulators.simd.splat_f16(blocks.scales.cast::<u16>().read_unaligned());
-                let scales = _mm512_mul_ps(accumulators.simd.load_signed(blocks.codes.add(192)), unit);
+                let unit = simd.splat_f16(blocks.scales.cast::<u16>().read_unaligned());
+                let scales = _mm512_mul_ps(simd.load_signed(blocks.codes.add(192)), unit);
                 for quarter in 0..4 {
                     let low = load_bytes(blocks.codes, quarter / 2 * 64, 128);
                     let high = _mm256_loadu_si256(blocks.codes.add(128 + quarter / 2 * 32).cast());
@@ -92,7 +88,7 @@ mod avx512_bf16 {
                         vector!(u32, |lane| lane / 4),
                         _mm512_set1_epi32(4 * quarter as i32),
                     );
-                    accumulators.add(terms, _mm512_permutexvar_ps(own, scales));
+                    products.add(terms, _mm512_permutexvar_ps(own, scales));
                 }
             }
         }
@@ -103,7 +99,7 @@ mod avx512_bf16 {
 mod avx2_neon {
     use super::Q6K;
     use crate::formats::{Blocks, SUB_BLOCK};
-    use crate::gemv::avx2_neon::{Accumulators, Scales, Step};
+    use crate::gemv::avx2_neon::{Products, Scales, Step};
     use crate::simd::Bits;
 
     /// A code's six bits go to the top of its byte, where flipping the highest subtracts 32.
@@ -112,11 +108,7 @@ mod avx2_neon {
         const UNIT: f32 = 4.0;
 
         #[inline(always)]
-        unsafe fn add_step<S: Bits, const TOKENS: usize>(
-            simd: S,
-            blocks: Blocks,
-            accumulators: &mut Accumulators<S, Self, TOKENS>,
-        ) {
+        unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>) {
             // SAFETY: the caller's promise.
             unsafe {
                 let unit = simd.splat_f16(blocks.scales.cast::<u16>().read_unaligned());
@@ -138,7 +130,7 @@ mod avx2_neon {
                         );
                         own[side] = simd.splat_halves(scales.get(2 * vector), scales.get(2 * vector + 1));
                     }
-                    accumulators.add(simd, couple, vectors, 0xff, own);
+                    products.add(simd, couple, vectors, 0xff, own);
                 }
             }
         }

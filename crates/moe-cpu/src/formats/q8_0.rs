@@ -31,7 +31,7 @@ mod avx512_bf16 {
     use super::Q8_0;
     use crate::formats::Blocks;
     use crate::gemv::avx512_bf16::{
-        Accumulators, BY_BYTES, MAX_STEP, Step, bf16, load_bytes, nibbles, vector,
+        BY_BYTES, Base, MAX_STEP, Products, Step, bf16, load_bytes, nibbles, vector,
     };
 
     /// A code is the sum of its two nibbles.
@@ -39,16 +39,12 @@ mod avx512_bf16 {
         const ORDER: [u8; MAX_STEP] = BY_BYTES;
 
         #[inline(always)]
-        unsafe fn add_step<const TOKENS: usize>(
-            blocks: Blocks,
-            count: usize,
-            accumulators: &mut Accumulators<TOKENS>,
-        ) {
+        unsafe fn add_step(_: Base, blocks: Blocks, count: usize, products: &mut impl Products) {
             let tables = [
                 vector!(u16, |code| bf16((code % 16) as f32)),
                 vector!(u16, |code| bf16((code << 4) as i8 as f32)),
             ];
-            // SAFETY: the caller's promise, and `accumulators` proves the set.
+            // SAFETY: the caller's promise, and a `Base` proves the set.
             unsafe {
                 let (mut halves, mut codes) = ([0; 8], [_mm512_setzero_si512(); 2]);
                 if blocks.strides[0] == 32 {
@@ -65,7 +61,7 @@ mod avx512_bf16 {
                 for (part, codes) in codes.into_iter().enumerate() {
                     let ([a, b, c, d], even) = (nibbles(codes, tables), 2 * part);
                     let own = _mm512_add_epi32(vector!(u32, |lane| lane / 8), _mm512_set1_epi32(even as i32));
-                    accumulators.add(
+                    products.add(
                         [(even, a), (even, b), (even + 1, c), (even + 1, d)],
                         _mm512_permutexvar_ps(own, scales),
                     );
@@ -79,30 +75,20 @@ mod avx512_bf16 {
 mod avx2_neon {
     use super::Q8_0;
     use crate::formats::{Blocks, SUB_BLOCK};
-    use crate::gemv::avx2_neon::{Accumulators, Step};
+    use crate::gemv::avx2_neon::{Products, Step};
     use crate::simd::Bits;
 
     impl Step for Q8_0 {
         const STEP: usize = 2 * SUB_BLOCK;
 
         #[inline(always)]
-        unsafe fn add_step<S: Bits, const TOKENS: usize>(
-            simd: S,
-            blocks: Blocks,
-            accumulators: &mut Accumulators<S, Self, TOKENS>,
-        ) {
+        unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>) {
             // SAFETY: the caller's promise.
             unsafe {
                 let (first, second) = (blocks.first::<Self>(), blocks.skip(1).first::<Self>());
                 let vectors =
                     [simd.load(first.codes.as_ptr().cast()), simd.load(second.codes.as_ptr().cast())];
-                accumulators.add(
-                    simd,
-                    0,
-                    vectors,
-                    0xff,
-                    [first.splat_f16(simd, 0), second.splat_f16(simd, 0)],
-                );
+                products.add(simd, 0, vectors, 0xff, [first.splat_f16(simd, 0), second.splat_f16(simd, 0)]);
             }
         }
     }

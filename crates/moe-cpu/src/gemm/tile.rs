@@ -42,12 +42,6 @@ pub(super) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile) {
             // SAFETY: the caller's promise.
             return unsafe { gemv::compute(cpu, product, tile, buffer) };
         }
-        if gemv::transposed::suits(product) {
-            // SAFETY: as above.
-            return with_simd!(cpu, |simd| unsafe {
-                gemv::transposed::compute(simd.base(), product, tile, buffer)
-            });
-        }
         // SAFETY: as above.
         with_simd!(cpu, |simd| unsafe { compute_gemm(simd, product, tile, buffer) });
     });

@@ -6,16 +6,13 @@
 
 use std::marker::PhantomData;
 
-use moe_core::DType;
-
-use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with};
+use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with, prefetch_step, transposed};
 use crate::formats::{Blocks, Decoder, QuantizedMatrix, SUB_BLOCK};
 use crate::gemm::Product;
-use crate::memory::CACHE_LINE;
-use crate::simd::{self, Bits, outlined, prefetch};
+use crate::simd::{self, Bits, outlined};
 use crate::{Cpu, InstructionSet};
 
-const LANES: usize = 8;
+pub(super) const LANES: usize = 8;
 const MAX_STEP: usize = 256;
 pub(crate) const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
 /// The bits of 2^-96 and 2^96. A smaller token might lose bits when staged, and a sum of larger ones might overflow
@@ -45,12 +42,15 @@ pub(crate) unsafe fn try_compute<D: Step>(cpu: &Cpu, task: &Task<'_>, buffer: &m
 unsafe fn try_on<S: Bits, D: Step>(simd: S, task: &Task<'_>, buffer: &mut [f32]) -> bool {
     const { assert!(S::LANES == LANES) };
     let product = task.product;
-    // Offsets that are applied to sums of inputs cancel part of the result. That costs more bits than f32 tokens can
-    // spare.
-    let loses_bits = D::HAS_INPUT_SUMS && product.x.matrix.dtype() == DType::F32;
-    let suits = !loses_bits
-        && product.x.inputs().is_multiple_of(D::STEP)
-        && has_moderate_tokens(simd, product, buffer);
+    if D::HAS_INPUT_SUMS && !task.may_sum_offsets_apart() {
+        return false;
+    }
+    if task.is_transposed() {
+        // SAFETY: the caller's promise.
+        unsafe { transposed::avx2_neon::compute::<S, D>(simd, task, buffer) };
+        return true;
+    }
+    let suits = product.x.inputs().is_multiple_of(D::STEP) && has_moderate_tokens(simd, product, buffer);
     if suits {
         let kernel = Avx2NeonKernel::<D> {
             product,
@@ -98,12 +98,51 @@ pub(crate) trait Step: Decoder {
     /// Adds the step that starts at `blocks`.
     ///
     /// # Safety
-    /// The blocks must have a step of weights, and the tokens of `accumulators` a staged one.
-    unsafe fn add_step<S: Bits, const TOKENS: usize>(
+    /// The blocks must have a step of weights, and any tokens of `products` a staged one.
+    unsafe fn add_step<S: Bits>(simd: S, blocks: Blocks, products: &mut impl Products<S, Self>);
+}
+
+/// What multiplies the codes of a step by the tokens: the forward kernel, or the transposed one.
+pub(crate) trait Products<S: Bits, D: Step> {
+    /// Adds the products of the vectors `2 * couple` and `2 * couple + 1` of the step, each times its `scales`. Only
+    /// the bits of `mask` count in each byte.
+    ///
+    /// # Safety
+    /// The step must have those vectors, and any tokens must be staged for it.
+    unsafe fn add(
+        &mut self,
         simd: S,
-        blocks: Blocks,
-        accumulators: &mut Accumulators<S, Self, TOKENS>,
+        couple: usize,
+        vectors: [S::Vector; 2],
+        mask: u32,
+        scales: [S::Vector; 2],
     );
+
+    /// Takes each lane of `minimums` off the weights of that vector of the step.
+    ///
+    /// # Safety
+    /// The step must have [input sums](Step::HAS_INPUT_SUMS), and any tokens must be staged for it.
+    unsafe fn subtract(&mut self, simd: S, minimums: S::Vector);
+}
+
+/// The words of a staged step.
+pub(super) const fn words<D: Step>() -> usize {
+    D::STEP + if D::HAS_INPUT_SUMS { LANES } else { 0 }
+}
+
+/// The codes in this `byte` of each lane, [`place`] times too large.
+#[inline(always)]
+pub(super) fn codes_at<S: Bits, D: Step>(simd: S, bytes: S::Vector, byte: usize, mask: u32) -> S::Vector {
+    simd.to_floats(match D::IS_SIGNED {
+        true => simd.field(bytes, 24 - 8 * byte as i32, mask << 24),
+        false => simd.field(bytes, 0, mask << (8 * byte)),
+    })
+}
+
+/// The value of a code's place, which is a power of two.
+#[inline(always)]
+pub(super) fn place<D: Step>(byte: usize) -> f32 {
+    D::UNIT * (1 << if D::IS_SIGNED { 24 } else { 8 * byte }) as f32
 }
 
 #[derive(Clone, Copy)]
@@ -111,11 +150,6 @@ struct Avx2NeonKernel<'a, D> {
     product: &'a Product<'a>,
     weights: &'a QuantizedMatrix<'a>,
     decoder: PhantomData<D>,
-}
-
-impl<D: Step> Avx2NeonKernel<'_, D> {
-    /// The words of a staged step.
-    const WORDS: usize = D::STEP + if D::HAS_INPUT_SUMS { LANES } else { 0 };
 }
 
 impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
@@ -127,16 +161,16 @@ impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
     #[inline(always)]
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
         let (x, mut inputs) = (&self.product.x, [0.0; MAX_STEP]);
-        for (start, words) in (0..x.inputs()).step_by(D::STEP).zip(staging.chunks_exact_mut(Self::WORDS)) {
+        for (start, staged) in (0..x.inputs()).step_by(D::STEP).zip(staging.chunks_exact_mut(words::<D>())) {
             x.matrix.read(simd, x.stored_line(row), start, &mut inputs[..D::STEP]);
-            let (vectors, sums) = words.split_at_mut(D::STEP);
+            let (vectors, sums) = staged.split_at_mut(D::STEP);
             for (vector, slots) in vectors.as_chunks_mut::<SUB_BLOCK>().0.iter_mut().enumerate() {
                 let mut totals = [0.0; LANES];
                 for (byte, slots) in slots.as_chunks_mut::<LANES>().0.iter_mut().enumerate() {
-                    let place = D::UNIT * (1 << if D::IS_SIGNED { 24 } else { 8 * byte }) as f32;
                     for lane in 0..LANES {
                         let input = inputs[D::column(vector, 4 * lane + byte)];
-                        (slots[lane], totals[lane]) = (input * place.recip(), totals[lane] - input);
+                        (slots[lane], totals[lane]) =
+                            (input * place::<D>(byte).recip(), totals[lane] - input);
                     }
                 }
                 if D::HAS_INPUT_SUMS {
@@ -154,41 +188,32 @@ impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
         tokens: [*const f32; TOKENS],
     ) -> [S::Vector; TOKENS] {
         let mut blocks = self.weights.blocks(row);
-        let mut accumulators =
-            Accumulators { tokens, chains: [Chains::new(simd); TOKENS], decoder: PhantomData };
+        let mut accumulators = Accumulators { tokens, chains: [Chains::new(simd); TOKENS] };
         let (step_blocks, bytes) = const {
             let count = D::STEP / D::FORMAT.block();
             (count, count * D::FORMAT.code_bytes())
         };
         for _ in 0..self.weights.columns() / D::STEP {
-            let upcoming = blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks);
-            (0..bytes.div_ceil(CACHE_LINE))
-                .for_each(|line| prefetch(upcoming.codes.wrapping_add(line * CACHE_LINE)));
-            prefetch(upcoming.scales);
+            prefetch_step::<D>(blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks), D::STEP);
             // SAFETY: the row has whole steps, and the caller staged the tokens.
             unsafe { D::add_step(simd, blocks, &mut accumulators) };
             blocks = blocks.skip(step_blocks);
-            accumulators.tokens.iter_mut().for_each(|token| *token = token.wrapping_add(Self::WORDS));
+            accumulators.tokens.iter_mut().for_each(|token| *token = token.wrapping_add(words::<D>()));
         }
         Chains::totals(simd, accumulators.chains)
     }
 }
 
 /// Each token's current step, and its accumulators so far.
-pub(crate) struct Accumulators<S: Bits, D, const TOKENS: usize> {
-    pub tokens: [*const f32; TOKENS],
-    pub chains: [Chains<S>; TOKENS],
-    decoder: PhantomData<D>,
+struct Accumulators<S: Bits, const TOKENS: usize> {
+    tokens: [*const f32; TOKENS],
+    chains: [Chains<S>; TOKENS],
 }
 
-impl<S: Bits, D: Step, const TOKENS: usize> Accumulators<S, D, TOKENS> {
-    /// Adds the products of the vectors `2 * couple` and `2 * couple + 1` of the step, each times its `scales`. Only
-    /// the bits of `mask` count in each byte. The two take turns, to hide the latency of an addition.
-    ///
-    /// # Safety
-    /// The tokens must have those vectors.
+impl<S: Bits, D: Step, const TOKENS: usize> Products<S, D> for Accumulators<S, TOKENS> {
+    /// The two vectors take turns, to hide the latency of an addition.
     #[inline(always)]
-    pub unsafe fn add(
+    unsafe fn add(
         &mut self,
         simd: S,
         couple: usize,
@@ -199,10 +224,7 @@ impl<S: Bits, D: Step, const TOKENS: usize> Accumulators<S, D, TOKENS> {
         let mut partial = [[simd.splat(-0.0); 2]; TOKENS];
         for byte in 0..4 {
             for (vector, &bytes) in vectors.iter().enumerate() {
-                let codes = simd.to_floats(match D::IS_SIGNED {
-                    true => simd.field(bytes, 24 - 8 * byte as i32, mask << 24),
-                    false => simd.field(bytes, 0, mask << (8 * byte)),
-                });
+                let codes = codes_at::<S, D>(simd, bytes, byte, mask);
                 for (sums, token) in partial.iter_mut().zip(self.tokens) {
                     // SAFETY: the caller's promise.
                     let inputs =
@@ -215,6 +237,14 @@ impl<S: Bits, D: Step, const TOKENS: usize> Accumulators<S, D, TOKENS> {
             for vector in 0..2 {
                 chains.push(simd.multiply_add_in_order(sums[vector], scales[vector], chains.next()));
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn subtract(&mut self, simd: S, minimums: S::Vector) {
+        for (chains, token) in self.chains.iter_mut().zip(self.tokens) {
+            // SAFETY: the caller's promise.
+            chains.push(simd.multiply_add(minimums, unsafe { simd.load(token.add(D::STEP)) }, chains.next()));
         }
     }
 }

@@ -9,14 +9,15 @@ use std::marker::PhantomData;
 
 use moe_core::DType;
 
-use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with};
+use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with, prefetch_step, transposed};
 use crate::formats::{Blocks, Decoder, QuantizedMatrix};
 use crate::gemm::Product;
-use crate::memory::CACHE_LINE;
-use crate::simd::{Avx512, Simd, outlined, prefetch};
+use crate::simd::{Avx512, Simd, outlined};
 use crate::{Cpu, InstructionSet};
 
 type Set = Avx512<true>;
+/// Decoding needs no BF16 instruction.
+pub(crate) type Base = Avx512<false>;
 
 /// The bf16 in a vector.
 pub(crate) const SLOTS: usize = 32;
@@ -53,12 +54,17 @@ pub(crate) use {table, vector};
 pub(crate) unsafe fn try_compute<D: Step>(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) -> bool {
     let product = task.product;
     let has_set = matches!(cpu.instructions, InstructionSet::Avx512Bf16 | InstructionSet::Amx);
-    if !has_set || product.x.matrix.dtype() != DType::BF16 {
+    if !has_set || (D::HAS_INPUT_SUMS && !task.may_sum_offsets_apart()) {
         return false;
     }
     // SAFETY: a `Cpu` holds only a set that the processor has.
     let simd = unsafe { Set::assume(cpu.instructions) };
-    if largest_token(simd, product, buffer) > LARGEST_TOKEN {
+    if task.is_transposed() {
+        // SAFETY: the caller's promise.
+        unsafe { transposed::avx512_bf16::compute::<D>(simd.base(), task, buffer) };
+        return true;
+    }
+    if product.x.matrix.dtype() != DType::BF16 || largest_token(simd, product, buffer) > LARGEST_TOKEN {
         return false;
     }
     let kernel = Avx512Bf16Kernel::<D> {
@@ -97,12 +103,23 @@ pub(crate) trait Step: Decoder {
     /// Adds the step that starts at `blocks`. It has `count` weights, and all of them if the step is one block.
     ///
     /// # Safety
-    /// The blocks must have those weights, and the tokens of `accumulators` a staged step.
-    unsafe fn add_step<const TOKENS: usize>(
-        blocks: Blocks,
-        count: usize,
-        accumulators: &mut Accumulators<TOKENS>,
-    );
+    /// The blocks must have those weights, and any tokens of `products` a staged step.
+    unsafe fn add_step(simd: Base, blocks: Blocks, count: usize, products: &mut impl Products);
+}
+
+/// What multiplies the codes of a step by the tokens: the forward kernel, or the transposed one.
+pub(crate) trait Products {
+    /// Adds the products of `terms`, times `scales`. A term is the index of a vector of the step, and its codes.
+    ///
+    /// # Safety
+    /// The step must have those vectors, and any tokens must be staged for it.
+    unsafe fn add<const TERMS: usize>(&mut self, terms: [(usize, __m512i); TERMS], scales: __m512);
+
+    /// Takes each of the last eight lanes of `minimums` off 32 weights of the step.
+    ///
+    /// # Safety
+    /// `D` must be the step and have [input sums](Step::HAS_INPUT_SUMS), and any tokens must be staged for it.
+    unsafe fn subtract<D: Step>(&mut self, minimums: __m512);
 }
 
 #[derive(Clone, Copy)]
@@ -159,16 +176,13 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
         // SAFETY: the row has these weights, and the caller staged the tokens.
         unsafe {
             for _ in 0..columns / D::STEP {
-                let upcoming = blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks);
-                (0..bytes.div_ceil(CACHE_LINE))
-                    .for_each(|line| prefetch(upcoming.codes.wrapping_add(line * CACHE_LINE)));
-                prefetch(upcoming.scales);
-                D::add_step(blocks, D::STEP, &mut accumulators);
+                prefetch_step::<D>(blocks.skip(PREFETCH_DISTANCE / bytes * step_blocks), D::STEP);
+                D::add_step(simd.base(), blocks, D::STEP, &mut accumulators);
                 blocks = blocks.skip(step_blocks);
                 accumulators.tokens.iter_mut().for_each(|token| *token = token.add(Self::WORDS));
             }
             if D::STEP < MAX_STEP && !columns.is_multiple_of(D::STEP) {
-                D::add_step(blocks, columns % D::STEP, &mut accumulators);
+                D::add_step(simd.base(), blocks, columns % D::STEP, &mut accumulators);
             }
         }
         Chains::totals(simd, accumulators.chains)
@@ -176,19 +190,15 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
 }
 
 /// Each token's current step, and its accumulators so far.
-pub(crate) struct Accumulators<const TOKENS: usize> {
-    pub simd: Set,
-    pub tokens: [*const f32; TOKENS],
-    pub chains: [Chains<Set>; TOKENS],
+struct Accumulators<const TOKENS: usize> {
+    simd: Set,
+    tokens: [*const f32; TOKENS],
+    chains: [Chains<Set>; TOKENS],
 }
 
-impl<const TOKENS: usize> Accumulators<TOKENS> {
-    /// Adds `scales` times the dot products of `terms`: each is the index of a vector of the step, and its codes.
-    ///
-    /// # Safety
-    /// The tokens must have those vectors.
+impl<const TOKENS: usize> Products for Accumulators<TOKENS> {
     #[inline(always)]
-    pub unsafe fn add<const TERMS: usize>(&mut self, terms: [(usize, __m512i); TERMS], scales: __m512) {
+    unsafe fn add<const TERMS: usize>(&mut self, terms: [(usize, __m512i); TERMS], scales: __m512) {
         for (chains, token) in self.chains.iter_mut().zip(self.tokens) {
             let mut sum = self.simd.splat(0.0);
             for (vector, codes) in terms {
@@ -197,6 +207,15 @@ impl<const TOKENS: usize> Accumulators<TOKENS> {
                 sum = self.simd.dot_bf16(bytemuck::cast(codes), inputs, sum);
             }
             chains.push(self.simd.multiply_add(sum, scales, chains.next()));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn subtract<D: Step>(&mut self, minimums: __m512) {
+        for (chains, token) in self.chains.iter_mut().zip(self.tokens) {
+            // SAFETY: the caller's promise.
+            let sums = unsafe { self.simd.load(token.add(D::STEP / 2)) };
+            chains.push(self.simd.multiply_add(minimums, sums, chains.next()));
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The reduction lies along the lanes, so none is idle however few the tokens are. This module has the loops that every
 //! [`Kernel`] shares: it stages the tokens, walks the rows, adds up the lanes and calls the epilogue.
+//! Quantised weights whose rows are inputs have loops of their own, in [`transposed`].
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) mod avx2_neon;
@@ -9,15 +10,16 @@ pub(crate) mod avx2_neon;
 pub(crate) mod avx512_bf16;
 mod dense;
 pub(crate) mod quantized;
-pub(crate) mod transposed;
+mod transposed;
 
 use std::ops::Range;
 
 use crate::Cpu;
-use crate::formats::{self, SUB_BLOCK};
+use crate::formats::{self, Blocks, Decoder, SUB_BLOCK};
 use crate::gemm::operand::Operand;
 use crate::gemm::{BUFFER_FLOATS, CHUNK, MAX_WEIGHT_ROWS, Product, Tile, epilogue};
-use crate::simd::{MAX_LANES, Simd, outlined, with_simd};
+use crate::memory::CACHE_LINE;
+use crate::simd::{MAX_LANES, Simd, outlined, prefetch, with_simd};
 
 /// With more rows than this, the GEMM is faster.
 const MAX_ROWS: usize = 8;
@@ -34,7 +36,8 @@ const PREFETCH_DISTANCE: usize = 4096;
 pub(crate) fn suits(product: &Product<'_>) -> bool {
     let inputs = product.x.inputs();
     let is_row_major = product.x.has_stored_lines() && product.all_weights(Operand::has_stored_lines);
-    product.rows.len() <= MAX_ROWS && inputs <= MAX_INPUTS && inputs.is_multiple_of(SUB_BLOCK) && is_row_major
+    let fits = product.rows.len() <= MAX_ROWS && inputs <= MAX_INPUTS && inputs.is_multiple_of(SUB_BLOCK);
+    (fits && is_row_major) || transposed::suits(product)
 }
 
 /// Computes `tile` of `product`.
@@ -64,6 +67,28 @@ pub(crate) struct Task<'a> {
     product: &'a Product<'a>,
     tile: &'a Tile,
     halves: Range<usize>,
+}
+
+impl Task<'_> {
+    /// Whether it is one for the [`transposed`] GEMV.
+    fn is_transposed(&self) -> bool {
+        self.product.weights.transposed_blocks().is_some()
+    }
+
+    /// Offsets that are summed apart from the codes cancel part of the result. That costs more bits than f32 tokens can
+    /// spare.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    fn may_sum_offsets_apart(&self) -> bool {
+        self.product.x.matrix.dtype() != moe_core::DType::F32
+    }
+}
+
+/// Prefetches the codes and the scales of a `step` of weights, which is whole blocks.
+#[inline(always)]
+fn prefetch_step<D: Decoder>(blocks: Blocks, step: usize) {
+    let bytes = step / const { D::FORMAT.block() } * const { D::FORMAT.code_bytes() };
+    (0..bytes.div_ceil(CACHE_LINE)).for_each(|line| prefetch(blocks.codes.wrapping_add(line * CACHE_LINE)));
+    prefetch(blocks.scales);
 }
 
 /// The floats from one staged token to the next. The last cache line keeps them out of each other's cache sets.

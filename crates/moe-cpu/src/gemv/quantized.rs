@@ -30,6 +30,10 @@ pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, task: &Task<'_>, buffer: &mu
     if D::AVX2_NEON_GEMV.is_some_and(|tuned| unsafe { tuned(cpu, task, buffer) }) {
         return;
     }
+    if task.is_transposed() {
+        // SAFETY: as above.
+        return unsafe { super::transposed::compute::<D>(cpu, task, buffer) };
+    }
     let operands =
         Operands { product: task.product, weights: weights_of::<D>(task.product, task.halves.start) };
     if D::FUSES_SEVERAL_TOKENS || task.tile.rows.len() == 1 {
@@ -49,8 +53,7 @@ pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, task: &Task<'_>, buffer: &mu
 #[inline]
 pub(super) fn weights_of<'a, D: Decoder>(product: &'a Product<'a>, half: usize) -> &'a QuantizedMatrix<'a> {
     let weights = product.half(half).0.quantized.as_ref().expect("only quantised weights have a decoder");
-    assert!(weights.format() == D::FORMAT && weights.splits_nibbles() == D::SPLITS_NIBBLES);
-    assert!(weights.columns() == product.x.inputs());
+    assert!(weights.is_for::<D>() && weights.columns() == product.x.inputs());
     weights
 }
 
@@ -161,6 +164,8 @@ impl<S: Simd> Kernel<S> for Buffered<'_> {
     fn for_half(self, _: S, half: usize) -> Self {
         let weights =
             self.operands.product.half(half).0.quantized.as_ref().expect("the halves are stored alike");
+        // `dot` reads as many staged inputs as a row has weights.
+        assert!(weights.columns() == self.operands.product.x.inputs());
         Self { operands: Operands { weights, ..self.operands }, ..self }
     }
 
