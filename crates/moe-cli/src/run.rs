@@ -55,7 +55,7 @@ fn run_on<B: Backend + Measure>(device: &B, job: &Job, heading: &str, out: &mut 
     let (tokens, dtype) = (job.tokens.count(), job.dtype.unwrap_or(layer.dtype()));
     let mut workspace =
         layer.workspace(tokens, dtype).map_err(|error| format!("cannot run {tokens} tokens: {error}"))?;
-    let Input { x, dy } = job.tokens.load(device, layer.experts().hidden(), dtype)?;
+    let Input { x, dy } = job.tokens.load(device, layer.hidden(), dtype)?;
     let mut y = Tensor::empty(device, dtype, x.shape())?;
 
     let backward = dy.map(|dy| input_gradient(&layer, &x, &dy)).transpose()?;

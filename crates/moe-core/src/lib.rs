@@ -29,7 +29,7 @@ pub use contract::Backend;
 pub use error::{Error, ErrorKind, Result};
 pub use experts::gradients::{Gradients, Parameter};
 pub use experts::{Experts, ExpertsPass, experts, experts_into};
-pub use layer::{Layer, LayerGradients, Tape, Workspace};
+pub use layer::{Layer, LayerGradients, NormPlace, RoutedLayer, Tape, Workspace};
 pub use ops::activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};
 pub use ops::convert::{convert, convert_into};
 pub use ops::counting::{

@@ -69,12 +69,21 @@ impl ActivationKernel {
         match nonlinearity {
             Nonlinearity::Silu => each!(|x| silu(simd, x, 1.0)),
             Nonlinearity::ClampedSilu => {
-                each!(|x| clamped_silu(simd, x, limit, alpha), |up| clamped_up(up, limit))
+                each!(|x| clamped_silu(simd, x, limit, alpha), |up| raised(clamped_up(up, limit)))
             }
             Nonlinearity::Gelu => each!(|x| gelu(simd, x)),
             Nonlinearity::GeluTanh => each!(|x| gelu_tanh(simd, x)),
             Nonlinearity::Relu => each!(|x| relu(x)),
             Nonlinearity::ReluSquared => each!(|x| relu_squared(x)),
+            Nonlinearity::PreClampedSilu => {
+                each!(|x| clamped_silu(simd, x, limit, 1.0), |up| clamped_up(up, limit))
+            }
+            Nonlinearity::PostClampedSilu => {
+                each!(|x| at_most(silu(simd, x, 1.0), limit), |up| clamped_up(up, limit))
+            }
+            Nonlinearity::SoftCappedSilu => {
+                each!(|x| soft_capped_silu(simd, x, alpha), |up| soft_cap(simd, up, limit))
+            }
         }
         (values, [grad_gates, grad_ups])
     }
@@ -113,11 +122,42 @@ fn clamped_silu(simd: impl Simd, x: f32, limit: f32, alpha: f32) -> Point {
     Point { stops_gradient: !is_within, ..silu(simd, if x > limit { limit } else { x }, alpha) }
 }
 
-/// The up value that goes with [`clamped_silu`].
+/// The up value that goes with a clamped gate value.
 #[inline(always)]
 fn clamped_up(up: f32, limit: f32) -> Point {
     let (is_within, clamped) = (up.abs() <= limit, if up.abs() > limit { limit.copysign(up) } else { up });
-    Point { value: clamped + 1.0, derivative: 1.0, stops_gradient: !is_within }
+    Point { value: clamped, derivative: 1.0, stops_gradient: !is_within }
+}
+
+#[inline(always)]
+fn raised(point: Point) -> Point {
+    Point { value: point.value + 1.0, ..point }
+}
+
+#[inline(always)]
+fn at_most(point: Point, limit: f32) -> Point {
+    let stops_gradient = point.value > limit;
+    Point { value: if stops_gradient { limit } else { point.value }, stops_gradient, ..point }
+}
+
+/// `cap * tanh(x / cap)`.
+#[inline(always)]
+fn soft_cap(simd: impl Simd, x: f32, cap: f32) -> Point {
+    // Near zero the sigmoid's form cancels, so there the Taylor series takes over.
+    const SERIES: [f32; 5] = [62.0 / 2835.0, -17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
+    let ratio = x / cap;
+    let near =
+        ratio * SERIES.iter().fold(0.0, |sum, &factor| simd.multiply_add_one(sum, ratio * ratio, factor));
+    let far = 2.0 * sigmoid(simd, 2.0 * ratio) - 1.0;
+    let tanh = if ratio.abs() < 0.25 { near } else { far };
+    Point::smooth(cap * tanh, 1.0 - tanh * tanh)
+}
+
+#[inline(always)]
+fn soft_capped_silu(simd: impl Simd, x: f32, cap: f32) -> Point {
+    let (capped, share) = (soft_cap(simd, x, cap), sigmoid(simd, x));
+    let value = capped.value * share;
+    Point::smooth(value, capped.derivative * share + value * (1.0 - share))
 }
 
 /// `(1 + tanh(u)) / 2` is `sigmoid(2u)`, which keeps its digits where the tanh is near -1.

@@ -39,12 +39,18 @@ fn assert_gradient<D: Dimension>(
 #[test]
 fn experts_with_each_activation() {
     use Activation::*;
-    let clamped = ClampedSwiGlu { limit: 0.9, alpha: 1.702 };
     // One id is invalid, one repeats, one expert has no pairs, and one has too many.
     let plan =
         reference::plan(arr2(&[[0, 1], [1, 1], [-1, 3], [1, 0]]).view(), RoutingSpec::new(4).capacity(3))
             .unwrap();
-    for activation in [SwiGlu, GeGlu, GeGluTanh, clamped, Gelu, GeluTanh, Relu, ReluSquared] {
+    let limited = [
+        ClampedSwiGlu { limit: 0.9, alpha: 1.702 },
+        PreClampedSwiGlu { limit: 0.9 },
+        PostClampedSwiGlu { limit: 0.9 },
+        SoftCappedSwiGlu { gate_cap: 0.9, up_cap: 1.5 },
+    ];
+    for activation in [SwiGlu, GeGlu, GeGluTanh, Gelu, GeluTanh, Relu, ReluSquared].into_iter().chain(limited)
+    {
         let projected = 2 * activation.operands();
         let (x, weights, gradient) =
             (values((4, 3), 0.0, 1.5), values((4, 2), 100.0, 1.0), values((4, 3), 200.0, 1.0));
@@ -80,7 +86,7 @@ fn experts_with_each_activation() {
 fn each_router() {
     let (logits, gradient, bias) =
         (values((5, 8), 0.0, 3.0), values((5, 3), 100.0, 1.0), values(8, 200.0, 0.3));
-    for plain in [Gate::softmax(3), Gate::sigmoid(3)] {
+    for plain in [Gate::softmax(3), Gate::sigmoid(3), Gate::sqrt_softplus(3)] {
         for gate in
             [plain, plain.renormalize(), plain.groups(4, 2, GroupScore::BestTwo).renormalize().scale(2.5)]
         {
@@ -94,9 +100,22 @@ fn each_router() {
 }
 
 #[test]
+fn the_norm() {
+    let (x, weight, gradient) = (values((3, 5), 0.0, 2.0), values(5, 100.0, 1.0), values((3, 5), 200.0, 1.0));
+    let [grad_x, terms] =
+        reference::rms_norm_backward(gradient.view(), x.view(), weight.view(), 0.25).unwrap();
+    assert_gradient(&grad_x, &x, |x| {
+        (reference::rms_norm(x.view(), weight.view(), 0.25).unwrap() * &gradient).sum()
+    });
+    assert_gradient(&terms.sum_axis(ndarray::Axis(0)), &weight, |weight| {
+        (reference::rms_norm(x.view(), weight.view(), 0.25).unwrap() * &gradient).sum()
+    });
+}
+
+#[test]
 fn both_losses() {
     let (logits, mask) = (values((5, 4), 0.0, 3.0), arr1(&[true, true, false, true, true]));
-    for gate in [Gate::softmax(2), Gate::sigmoid(2)] {
+    for gate in [Gate::softmax(2), Gate::sigmoid(2), Gate::sqrt_softplus(2)] {
         let ids = arr2(&[[0, 1], [0, 2], [3, 2], [0, -1], [1, 0]]);
         let losses = |logits: &Array2<f64>| {
             reference::router_losses(logits.view(), ids.view(), mask.view(), gate).unwrap()

@@ -1,7 +1,7 @@
 //! Test data on the host: f64 arrays whose values some dtype holds exactly.
 
 use moe_core::internal::{self, ElementType};
-use moe_core::{Activation, DType, F8E4M3, F8E5M2, bf16, f16};
+use moe_core::{Activation, DType, F8E4M3, F8E5M2, Gate, bf16, f16};
 use ndarray::{Array, Array2, Dimension, ShapeBuilder};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -13,17 +13,27 @@ pub const FLOATS: [DType; 5] = [DType::F32, DType::F16, DType::BF16, DType::F8E4
 
 /// Its limit is low enough for values near one to reach.
 pub const CLAMPED: Activation = Activation::ClampedSwiGlu { limit: 1.5, alpha: 1.702 };
-/// The core's list of every activation, with that limit.
+pub const PRE_CLAMPED: Activation = Activation::PreClampedSwiGlu { limit: 1.5 };
+pub const POST_CLAMPED: Activation = Activation::PostClampedSwiGlu { limit: 1.5 };
+pub const SOFT_CAPPED: Activation = Activation::SoftCappedSwiGlu { gate_cap: 1.25, up_cap: 2.5 };
+/// The core's list of every activation, with such limits.
 pub const ACTIVATIONS: [Activation; internal::ACTIVATIONS.len()] = {
     let (mut all, mut index) = (internal::ACTIVATIONS, 0);
     while index < all.len() {
-        if matches!(all[index], Activation::ClampedSwiGlu { .. }) {
-            all[index] = CLAMPED;
-        }
+        all[index] = match all[index] {
+            Activation::ClampedSwiGlu { .. } => CLAMPED,
+            Activation::PreClampedSwiGlu { .. } => PRE_CLAMPED,
+            Activation::PostClampedSwiGlu { .. } => POST_CLAMPED,
+            Activation::SoftCappedSwiGlu { .. } => SOFT_CAPPED,
+            other => other,
+        };
         index += 1;
     }
     all
 };
+
+/// A gate of each score, from the number of its choices.
+pub const GATES: [fn(usize) -> Gate; 3] = [Gate::softmax, Gate::sigmoid, Gate::sqrt_softplus];
 
 /// `N` dtypes: half the time all the same, which is what fast kernels take.
 pub fn dtypes<const N: usize>(from: &'static [DType]) -> impl Strategy<Value = [DType; N]> {

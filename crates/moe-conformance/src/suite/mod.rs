@@ -1,6 +1,7 @@
 //! The list of tests for a back end, and the runner.
 
 mod backward;
+mod block_parts;
 mod bounded;
 mod cases;
 mod compare;
@@ -102,6 +103,7 @@ impl Suite {
     fn add_dense<B: Backend>(&mut self, device: &B) {
         self.add_case(device, cases::TopK::check);
         self.add_case(device, cases::TopKBackward::check);
+        self.add_case(device, cases::WeighChoices::check);
         self.add_case(device, cases::Losses::check);
         self.add_case(device, cases::Plan::check);
         self.add_case(device, cases::Maps::check);
@@ -116,6 +118,7 @@ impl Suite {
         self.add_case(device, cases::Megablox::check);
         self.add_case(device, cases::PackedMatmul::check);
         self.add_case(device, cases::Activate::check);
+        self.add_case(device, cases::Norm::check);
         self.add_case(device, cases::Experts::check);
         self.add_case(device, cases::Composite::check);
         self.add_case(device, cases::Repacked::check);
@@ -130,6 +133,7 @@ impl Suite {
         }
         self.add_scenarios(device, "known", known::all());
         self.add_scenarios(device, "families", families::all());
+        self.add_scenarios(device, "block_parts", block_parts::all());
         self.add_scenarios(device, "refusals", refusals::all());
         self.add_scenarios(device, "misuse", misuse::all());
         self.add_scenarios(device, "sharing", sharing::all());

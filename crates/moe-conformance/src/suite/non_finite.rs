@@ -13,7 +13,7 @@ use ndarray::{Array, Array1, Array2, ArrayD, Dimension, arr1};
 
 use super::cases::{Ids, Plan};
 use super::compare::{expect_close, expect_equal};
-use super::data::{ACTIVATIONS, WIDE_FLOATS, round};
+use super::data::{ACTIVATIONS, GATES, WIDE_FLOATS, round};
 use super::operands::Operands;
 use super::placed::{download, upload};
 use super::quantized::Quantization;
@@ -208,11 +208,8 @@ impl SpoiledExperts {
 
 /// The gradient of the choice, and the losses with theirs.
 fn router<B: Backend>(device: &B) -> Outcome {
-    let gates =
-        [Gate::softmax(2), Gate::softmax(2).renormalize(), Gate::sigmoid(2), Gate::sigmoid(2).renormalize()];
-    gates
-        .into_iter()
-        .try_for_each(|gate| one_router(device, gate).map_err(|error| format!("{gate:?}: {error}").into()))
+    let mut gates = GATES.into_iter().flat_map(|gate| [gate(2), gate(2).renormalize()]);
+    gates.try_for_each(|gate| one_router(device, gate).map_err(|error| format!("{gate:?}: {error}").into()))
 }
 
 fn one_router<B: Backend>(device: &B, gate: Gate) -> Outcome {

@@ -9,7 +9,9 @@ use moe_sparse::contract::*;
 use ndarray::{Array2, Axis};
 
 use crate::simple::host::*;
-use crate::simple::{Simple, activation, index, losses, matmul, permute, quantized, routing, sparse};
+use crate::simple::{
+    Simple, activation, block_parts, index, losses, matmul, permute, quantized, routing, sparse,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -38,6 +40,10 @@ pub enum Fault {
     NeverAdds,
     BiasGradientUnweighted,
     GeluGradientByTanh,
+    ClampInTheWrongPlace,
+    SoftCapsSwapped,
+    SoftplusAsSigmoid,
+    EpsilonIgnored,
     NanGradientDropped,
     LossGradientLost,
     PaddingCounted,
@@ -129,6 +135,7 @@ impl RoutingOps for Faulty {
     shrinkable! {
         routing::limit_sequences(SequencesRequest) => out;
         routing::groups(GroupsRequest) => lengths;
+        block_parts::weigh_choices(WeighChoicesRequest) => weights;
     }
 
     fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
@@ -137,6 +144,9 @@ impl RoutingOps for Faulty {
         })?;
         let mut request: TopKRequest<'_, Self> = request;
         request.logits = tilted.as_ref().map_or(request.logits, Tensor::view);
+        if (self.0, request.rule.score) == (Fault::SoftplusAsSigmoid, Score::SqrtSoftplus) {
+            request.rule.score = Score::Sigmoid;
+        }
         routing::top_k(&mut request)?;
         self.finish("top_k", &mut request.weights)
     }
@@ -325,7 +335,27 @@ impl MatmulOps for Faulty {
 }
 
 impl ActivationOps for Faulty {
+    shrinkable! { block_parts::rms_norm(RmsNormRequest) => out; }
+
+    fn rms_norm_backward(&self, mut request: RmsNormBackwardRequest<'_, Self>) -> Result<()> {
+        request.add &= self.0 != Fault::NeverAdds;
+        if self.0 == Fault::EpsilonIgnored {
+            request.norm.epsilon = 0.0;
+        }
+        block_parts::rms_norm_backward(&mut request)?;
+        request.weight_terms.iter_mut().try_for_each(|out| self.finish("weight_terms", out))?;
+        request.out.iter_mut().try_for_each(|out| self.finish("rms_norm_backward", out))
+    }
+
     fn activate(&self, mut request: ActivateRequest<'_, Self>) -> Result<()> {
+        use Activation::{PostClampedSwiGlu, PreClampedSwiGlu, SoftCappedSwiGlu};
+        request.activation = match (self.0, request.activation) {
+            (Fault::ClampInTheWrongPlace, PostClampedSwiGlu { limit }) => PreClampedSwiGlu { limit },
+            (Fault::SoftCapsSwapped, SoftCappedSwiGlu { gate_cap, up_cap }) => {
+                SoftCappedSwiGlu { gate_cap: up_cap, up_cap: gate_cap }
+            }
+            (_, activation) => activation,
+        };
         activation::activate(&mut request)?;
         self.finish("activate", &mut request.out)?;
         if self.0 == Fault::WritesPastTheEnd {

@@ -32,7 +32,9 @@ fn expect_caught<F: AsRef<str>>(trials: impl IntoIterator<Item = (Fault, F, &'st
 
 #[test]
 fn no_fault_gives_no_failure() {
-    for filter in ["::experts::random", "::layer::random"] {
+    for filter in
+        ["::experts::random", "::layer::random", "::norm::random", "::losses::deepseek_v4", "::block_parts::"]
+    {
         assert_eq!(failures(Suite::without_sparse("right", Ok(Faulty(Fault::None))), filter).next(), None);
     }
 }
@@ -43,6 +45,7 @@ fn a_tenth_less_is_caught_in_each_op_and_dtype() {
     let ops = [
         ("top_k", &[F32][..], "top_k", "`weights`"),
         ("top_k_backward", WIDE, "top_k_backward", "`out`"),
+        ("weigh_choices", &[F32], "weigh_choices", "`weights`"),
         ("plan", &[I32], "plan", "`counts`"),
         ("losses", &[F32], "losses", "_loss`"),
         ("losses_backward", WIDE, "losses", "the logits' gradient"),
@@ -66,6 +69,10 @@ fn a_tenth_less_is_caught_in_each_op_and_dtype() {
         ("reorder_columns", WIDE, "composite", "`out`"),
         ("activate", WIDE, "activate", "`out`"),
         ("activate_backward", WIDE, "activate", "the input's gradient"),
+        ("rms_norm", WIDE, "norm", "`out`"),
+        ("rms_norm_backward", WIDE, "norm", "the input's gradient"),
+        ("weight_terms", WIDE, "norm", "`weight_terms`"),
+        ("rms_norm", &[F32, BF16], "block_parts", "`logits`"),
         ("combine", WIDE, "experts", "`out`"),
         ("activate_backward", WIDE, "experts", "gradient Input"),
         ("weights_gradient", WIDE, "experts", "gradient RoutingWeights"),
@@ -151,6 +158,11 @@ fn each_fault_is_caught() {
         (Fault::CausalByBlocks, "sparse_attention::causal_blocks", "`probabilities`"),
         (Fault::DecodedToBf16, "packed::q4_k_each_weight", "`out`"),
         (Fault::NeverAdds, "families::gated_shared_expert", "`y`"),
+        (Fault::ClampInTheWrongPlace, "experts::post_clamped", "`out`"),
+        (Fault::SoftCapsSwapped, "experts::soft_capped", "`out`"),
+        (Fault::SoftplusAsSigmoid, "top_k::deepseek_v4", "expected"),
+        (Fault::EpsilonIgnored, "norm::random", "the input's gradient"),
+        (Fault::NeverAdds, "norm::random", "the added gradient"),
         (Fault::NoF16, "::matmul::random", "no f16"),
     ];
     expect_caught(faults);

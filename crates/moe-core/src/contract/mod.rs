@@ -19,7 +19,10 @@ mod memory;
 mod permute;
 mod routing;
 
-pub use activation::{ActivateBackwardRequest, ActivateRequest, ActivationOps, RoutedRows};
+pub use activation::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, RmsNorm, RmsNormBackwardRequest, RmsNormRequest,
+    RoutedRows,
+};
 pub use experts::{
     ExpertsBackwardRequest, ExpertsGradients, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
     PreActivationGradientRequest,
@@ -38,6 +41,7 @@ pub use permute::{
 pub use routing::{
     Bounds, Choices, ExpertGroups, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule,
     RouterRequest, RoutingOps, Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
+    WeighChoicesRequest,
 };
 
 /// The longest axis in a request. Indices are 32-bit, and this leaves room to round one up to a tile.

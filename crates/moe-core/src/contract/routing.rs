@@ -1,7 +1,7 @@
 //! The routing contract: choosing experts, and sorting pairs by them.
 
 use super::{Device, MatmulOps, MatmulRequest};
-use crate::{GroupScore, Result, View, ViewMut};
+use crate::{Error, ErrorKind, GroupScore, Result, View, ViewMut};
 
 /// The router and the planner.
 pub trait RoutingOps: Device {
@@ -10,6 +10,14 @@ pub trait RoutingOps: Device {
 
     /// See [`top_k_backward_into`](crate::top_k_backward_into).
     fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()>;
+
+    /// The weights that [`top_k`](Self::top_k) would give if it had made these choices.
+    ///
+    /// [`Layer::routed_by`](crate::Layer::routed_by) is unsupported without this.
+    fn weigh_choices(&self, request: WeighChoicesRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "weigh_choices", "this back end does not have it"))
+    }
 
     /// The i32 elements of scratch that [`plan`](Self::plan) needs for up to `pairs` pairs.
     fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize;
@@ -50,6 +58,8 @@ pub enum Score {
     Softmax,
     /// The sigmoid.
     Sigmoid,
+    /// `sqrt(ln(1 + exp(logit)))`. In all else it is treated as a sigmoid is.
+    SqrtSoftplus,
 }
 
 /// Consecutive groups of experts, of which only the best compete. The lower group wins a tie.
@@ -72,7 +82,7 @@ pub struct GateRule {
     pub score: Score,
     /// `K`, from 1 to `E`.
     pub top_k: usize,
-    /// A softmax then runs over the chosen logits alone; sigmoids are divided by their sum plus 1e-20.
+    /// A softmax then runs over the chosen logits alone; other scores are divided by their sum plus 1e-20.
     pub renormalize: bool,
     /// The last factor of the weights.
     pub scale: f32,
@@ -182,6 +192,21 @@ pub struct TopKBackwardRequest<'a, B: Device> {
     /// i32 `[T, K]`. One outside `0..E` counts as a logit of -inf, and one that repeats counts each time.
     pub experts: View<'a, B>,
     /// How the weights were made.
+    pub rule: GateRule,
+}
+
+/// The arguments of [`RoutingOps::weigh_choices`].
+#[non_exhaustive]
+pub struct WeighChoicesRequest<'a, B: Device> {
+    /// Output: i32 `[T, K]`, which is `ids` with -1 for each that is outside `0..E`.
+    pub experts: ViewMut<'a, B>,
+    /// Output: f32 `[T, K]`.
+    pub weights: ViewMut<'a, B>,
+    /// f32, f16 or bf16 `[T, E]`.
+    pub logits: View<'a, B>,
+    /// i32 or i64 `[T, K]`. One outside `0..E` counts as a logit of -inf, and one that repeats counts each time.
+    pub ids: View<'a, B>,
+    /// How to weigh. Its groups have no effect.
     pub rule: GateRule,
 }
 

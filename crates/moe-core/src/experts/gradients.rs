@@ -26,6 +26,20 @@ pub enum Parameter {
     SharedGateUp,
     /// Its second projection.
     SharedDown,
+    /// `[L, H]`, the projection to the latent size that the experts work in.
+    ToLatent,
+    /// `[H, L]`, the projection back.
+    FromLatent,
+    /// `[H]`, the weight of the norm at [`NormPlace::Router`](crate::NormPlace::Router).
+    RouterNorm,
+    /// `[H]`, that at [`NormPlace::ExpertsInput`](crate::NormPlace::ExpertsInput).
+    ExpertsInputNorm,
+    /// `[H]` or `[L]`, that at [`NormPlace::ExpertsOutput`](crate::NormPlace::ExpertsOutput).
+    ExpertsOutputNorm,
+    /// `[H]`, that at [`NormPlace::Output`](crate::NormPlace::Output).
+    OutputNorm,
+    /// `[E]`, each expert's factor on its routing weights.
+    ExpertScales,
 }
 
 impl Parameter {
@@ -47,6 +61,13 @@ impl Parameter {
             Self::SharedGate => "shared_gate",
             Self::SharedGateUp => "shared_gate_up",
             Self::SharedDown => "shared_down",
+            Self::ToLatent => "to_latent",
+            Self::FromLatent => "from_latent",
+            Self::RouterNorm => "router_norm",
+            Self::ExpertsInputNorm => "experts_input_norm",
+            Self::ExpertsOutputNorm => "experts_output_norm",
+            Self::OutputNorm => "output_norm",
+            Self::ExpertScales => "expert_scales",
         }
     }
 }

@@ -1,19 +1,14 @@
 //! A layer's backward pass.
 
+use super::chain::{Destination, back_through_after, back_through_before};
 use super::{CHECK, Layer, Tape};
-use crate::contract::{
-    BiasGradientRequest, Device, ExpertsBackwardRequest, MatmulRequest, Runs, TopKBackwardRequest,
-    WeightGradientRequest,
-};
+use crate::contract::{Device, ExpertsBackwardRequest};
 use crate::internal::check::{WIDE_FLOATS, is};
+use crate::tensor::scratch::Buffers;
 use crate::{
-    Backend, DType, ExpertsPass, Gradients, Layout, OutputMode, Parameter, Result, Scratch, Tensor, View,
-    ViewMut, convert_into,
+    Backend, DType, ExpertsPass, Gradients, Layout, Parameter, Result, Scratch, Tensor, View, ViewMut,
+    convert_into,
 };
-
-/// The router's gradient is a few tiles, each summed over every token. Cutting the tokens into parts fills a GPU.
-const TOKENS_PER_PART: usize = 512;
-const MAX_PARTS: usize = 16;
 
 /// The result of [`Layer::backward`], each in the shape and dtype of what it is the gradient of.
 #[derive(Debug)]
@@ -39,9 +34,7 @@ impl<B: Backend> Layer<B> {
     /// Scratch for both passes on up to `tokens` tokens of `dtype`. Layers of one shape can share it.
     pub fn training_scratch(&self, tokens: usize, dtype: DType) -> Result<Scratch<B>> {
         let mut uses = self.forward_scratch(tokens, dtype)?;
-        for branch in self.branches() {
-            uses.push(branch.backward_scratch(tokens, dtype)?);
-        }
+        uses.extend(self.backward_scratch(tokens, dtype)?);
         Scratch::allocate(self.device(), &uses)
     }
 
@@ -86,157 +79,93 @@ impl<B: Backend> Layer<B> {
         self.refuse_shard()?;
         let inputs @ [_, x] =
             self.check_backward(&gradients, gradient.into(), logits_gradient, x.into(), tape)?;
-        for branch in self.branches() {
-            scratch.views(self.device(), CHECK.0, branch.backward_scratch(x.shape()[0], x.dtype())?)?;
+        for layouts in self.backward_scratch(x.shape()[0], x.dtype())? {
+            scratch.views(self.device(), CHECK.0, layouts)?;
         }
-        let (shared_gradients, mut grad_x) =
-            (gradients.take_shared(), gradients.input.take().map(ViewMut::flatten_rows).transpose()?);
+        let grad_x = gradients.input.take().map(ViewMut::flatten_rows).transpose()?;
         self.device().batch(|| {
-            let first = (grad_x.as_mut().map(ViewMut::view_mut), false);
-            self.run_backward(gradients, first, inputs, logits_gradient, tape, scratch)?;
-            match (&self.shared, &tape.shared) {
-                (Some(shared), Some(tape)) => {
-                    shared.run_backward(shared_gradients, (grad_x, true), inputs, None, tape, scratch)
-                }
-                _ => Ok(()),
-            }
+            self.run_backward(gradients, (grad_x, false), inputs, logits_gradient, tape, scratch.buffers())
         })
     }
 
-    /// One branch. The tokens' gradient goes to `grad_x`, whose old values stay in the sum if `add` is set.
+    /// The pass on checked arguments. The tokens' gradient is added to its destination only for a shared expert.
     pub(super) fn run_backward(
         &self,
         mut gradients: Gradients<'_, B>,
-        (mut grad_x, add): (Option<ViewMut<'_, B>>, bool),
+        (mut grad_x, add): Destination<'_, B>,
         [gradient, x]: [View<'_, B>; 2],
         logits_gradient: Option<View<'_, B>>,
         tape: &Tape<B>,
-        scratch: &mut Scratch<B>,
+        buffers: Buffers<'_, B>,
     ) -> Result<()> {
-        let (device, experts) = (self.device(), self.experts());
-        let inputs = ExpertsPass::new(device, x, &experts, tape.routing_weights(), tape.routing())?.inputs;
-        let mut scratch = scratch.views(device, CHECK.0, self.backward_scratch(x.shape()[0], x.dtype())?)?;
-        let mut own = || scratch.pop().expect("`backward_scratch` ends with these three");
-        let (parts, grad_logits, mut grad_weights) = (own(), own(), own());
+        let (device, experts, tokens, dtype) = (self.device(), self.experts(), x.shape()[0], x.dtype());
+        let (scratch, mut buffers) =
+            buffers.split(device, CHECK.0, self.transforms_scratch(tokens, dtype)?)?;
+        let mut steps = self.transforms.backward_steps(&tape.transformed, &mut gradients, scratch)?;
+        let shared_gradients = gradients.take_shared();
+        let (mut scratch, _) =
+            buffers.reborrow().split(device, CHECK.0, self.branch_scratch(tokens, dtype)?)?;
+        let mut own = || scratch.pop().expect("`branch_scratch` ends with these five");
+        let (parts, grad_logits, by_row, by_pair, mut grad_weights) = (own(), own(), own(), own(), own());
 
-        let request = ExpertsBackwardRequest {
-            gradients: gradients.take_experts(
-                grad_x.as_mut().map(ViewMut::view_mut),
-                add,
-                Some(grad_weights.view_mut()),
-            ),
-            gradient,
-            pre_activation: tape.pre_activation(),
-            inputs,
-            scratch,
-        };
-        experts.backward(device, request)?;
-        if !self.has_router {
-            return Ok(());
-        }
-        self.router_backward(
-            gradients,
-            grad_x,
-            [grad_weights.view(), x],
-            logits_gradient,
-            tape,
-            [grad_logits, parts],
-        )
-    }
-
-    /// From the gradient of the routing weights to those of the router. Its share of the tokens' is added to `grad_x`.
-    pub(super) fn router_backward(
-        &self,
-        mut gradients: Gradients<'_, B>,
-        grad_x: Option<ViewMut<'_, B>>,
-        [grad_weights, x]: [View<'_, B>; 2],
-        logits_gradient: Option<View<'_, B>>,
-        tape: &Tape<B>,
-        [mut grad_logits, parts]: [ViewMut<'_, B>; 2],
-    ) -> Result<()> {
-        let device = self.device();
-        if let Some(out) = gradients.routing_weights.take() {
-            convert_into(device, out, grad_weights)?;
-        }
-        device.top_k_backward(TopKBackwardRequest {
-            out: grad_logits.view_mut(),
-            base: logits_gradient,
-            gradient: grad_weights,
-            logits: tape.logits(),
-            experts: tape.expert_ids(),
-            rule: self.gate.0,
+        let grad_sum = back_through_after(&mut steps.after_all, gradient)?;
+        let gradient = back_through_after(&mut steps.after_experts, grad_sum)?;
+        let destination = (grad_x.as_mut().map(ViewMut::view_mut), add);
+        back_through_before(&mut steps.before_experts, x, destination, |x, (grad_x, add)| {
+            let request = ExpertsBackwardRequest {
+                gradients: gradients.take_experts(grad_x, add, Some(grad_weights.view_mut())),
+                gradient,
+                pre_activation: tape.pre_activation(),
+                inputs: ExpertsPass::new(device, x, &experts, tape.routing_weights(), tape.routing())?.inputs,
+                scratch,
+            };
+            experts.backward(device, request)
         })?;
-        if let Some(out) = grad_x {
-            let product = MatmulRequest::linear(out, grad_logits.view(), self.router().transpose(0, 1)?)?;
-            device.grouped_matmul(MatmulRequest { mode: OutputMode::Add, ..product })?;
+        if self.has_router {
+            if let Some(out) = gradients.routing_weights.take() {
+                convert_into(device, out, grad_weights.view())?;
+            }
+            let mut products = [by_pair, by_row];
+            let grad_weights =
+                self.scales_backward(&mut gradients, grad_weights.view(), tape, &mut products)?;
+            let destination = (grad_x.as_mut().map(ViewMut::view_mut), true);
+            back_through_before(&mut steps.before_router, x, destination, |x, grad_x| {
+                self.router_backward(
+                    gradients,
+                    grad_x,
+                    [grad_weights, x],
+                    logits_gradient,
+                    tape,
+                    [grad_logits, parts],
+                )
+            })?;
         }
-        self.router_gradients(gradients, grad_logits.view(), x, parts)
+        let (Some(shared), Some(tape)) = (&self.shared, &tape.shared) else { return Ok(()) };
+        shared.run_backward(shared_gradients, (grad_x, true), [grad_sum, x], None, tape, buffers)
     }
 
-    /// `parts` is f32 `[E, parts, more than H]`, for the sums over each part of the tokens. Column `H` is the bias's.
-    fn router_gradients(
-        &self,
-        mut gradients: Gradients<'_, B>,
-        grad_logits: View<'_, B>,
-        x: View<'_, B>,
-        mut parts: ViewMut<'_, B>,
-    ) -> Result<()> {
-        let (device, add) = (self.device(), gradients.accumulate);
-        let (experts, count, hidden) = (parts.shape()[0], parts.shape()[1], x.shape()[1]);
-        let token_groups = Runs::Even { rows: x.shape()[0], count };
-        if let Some(out) = gradients.take(Parameter::Router) {
-            let mut parts = parts.view_mut().narrow(2, 0, hidden)?;
-            device.weight_gradient(WeightGradientRequest::new(
-                parts.view_mut().transpose(0, 1)?,
-                [grad_logits, x],
-                token_groups,
-                false,
-            ))?;
-            let part_groups = Runs::Even { rows: experts * count, count: experts };
-            device.bias_gradient(BiasGradientRequest::new(
-                out,
-                parts.view().flatten_rows()?,
-                part_groups,
-                add,
-            ))?;
-        }
-        if let Some(out) = gradients.take(Parameter::RouterBias) {
-            let mut parts = parts.transpose(0, 2)?.select(hidden)?;
-            device.bias_gradient(BiasGradientRequest::new(
-                parts.view_mut(),
-                grad_logits,
-                token_groups,
-                false,
-            ))?;
-            let part_groups = Runs::Even { rows: count, count: 1 };
-            device.bias_gradient(BiasGradientRequest::new(
-                out.flatten_rows()?,
-                parts.view(),
-                part_groups,
-                add,
-            ))?;
-        }
-        Ok(())
+    /// That of each branch. The transforms' comes first in both, since the shared expert's gradient may lie in it.
+    fn backward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Vec<Layout>>> {
+        let own = |branch: &Self| {
+            let layouts = branch.branch_scratch(tokens, dtype)?;
+            Ok([self.transforms_scratch(tokens, dtype)?, layouts].concat())
+        };
+        self.branches().map(own).collect()
     }
 
-    /// The experts' scratch, and then the gradients of the weights and of the logits, and the router's parts.
-    fn backward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let mut layouts = self.experts().backward_scratch(self.device(), self.rows(tokens, dtype)?, dtype)?;
+    fn transforms_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
+        let each = self.transforms.iter().map(|transform| transform.backward_scratch(tokens, dtype));
+        Ok(each.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// The experts' scratch, and then the gradient of the weights, and the scratch of the scales and of the router.
+    fn branch_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
+        let rows = self.rows(tokens, dtype)?;
+        let mut layouts = self.experts().backward_scratch(self.device(), rows, dtype)?;
         layouts.push(Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?);
+        layouts.extend(self.scales_scratch(tokens, rows)?);
         layouts.extend(self.router_scratch(tokens, dtype)?);
         Ok(layouts)
-    }
-
-    /// That of [`router_backward`](Self::router_backward).
-    pub(super) fn router_scratch(&self, tokens: usize, dtype: DType) -> Result<[Layout; 2]> {
-        let hidden = self.router.shape()[1];
-        let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
-        CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
-        Ok([
-            // It meets both the tokens and the router in a matmul, which is fast when all agree.
-            Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
-            Layout::contiguous(DType::F32, &[experts, parts, (hidden + 1).next_multiple_of(4)])?,
-        ])
     }
 
     /// Returns `gradient` and `x` as `[T, H]`.

@@ -1,18 +1,24 @@
 //! A layer's forward pass.
 
-use super::{Layer, Tape, Workspace};
+use super::chain::{run_after, run_before};
+use super::{CHECK, Layer, Tape, Workspace};
 use crate::contract::{RouterRequest, SequencesRequest};
+use crate::internal::check::{INDICES, is};
+use crate::routing::top_k::weigh_choices_into;
 use crate::{Backend, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, ViewMut};
+
+/// A layer with the experts that each token of a call goes to, from [`Layer::routed_by`].
+#[derive(Debug)]
+pub struct RoutedLayer<'a, B: Backend> {
+    layer: &'a Layer<B>,
+    /// Without them, the router chooses.
+    ids: Option<View<'a, B>>,
+}
 
 impl<B: Backend> Layer<B> {
     /// The block's output for `x`, `[..., H]`, in the same shape and dtype.
     pub fn forward<'a>(&self, x: impl Into<View<'a, B>>) -> Result<Tensor<B>> {
-        self.with_even_rows("x", x.into(), |x| {
-            let mut workspace = self.workspace(self.token_rows("x", x)?.shape()[0], x.dtype())?;
-            let mut out = Tensor::empty(self.device(), x.dtype(), x.shape())?;
-            self.forward_into(&mut out, x, &mut workspace)?;
-            Ok(out)
-        })
+        self.with_ids(None).forward(x)
     }
 
     /// [`forward`](Self::forward) into `out`. Afterwards `workspace` holds the routing.
@@ -25,21 +31,12 @@ impl<B: Backend> Layer<B> {
         x: impl Into<View<'x, B>>,
         workspace: &mut Workspace<B>,
     ) -> Result<()> {
-        let Workspace { tape, scratch, .. } = workspace;
-        self.device().batch(|| self.run(out.into(), x.into(), tape, scratch, false))
+        self.with_ids(None).forward_into(out, x, workspace)
     }
 
     /// [`forward`](Self::forward), with what [`backward`](Self::backward) needs.
     pub fn forward_taped<'a>(&self, x: impl Into<View<'a, B>>) -> Result<(Tensor<B>, Tape<B>)> {
-        let device = self.device();
-        self.with_even_rows("x", x.into(), |x| {
-            let tokens = self.token_rows("x", x)?.shape()[0];
-            let mut tape = self.tape(tokens, x.dtype())?;
-            let mut scratch = Scratch::allocate(device, &self.forward_scratch(tokens, x.dtype())?)?;
-            let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
-            self.forward_taped_into(&mut out, x, &mut tape, &mut scratch)?;
-            Ok((out, tape))
-        })
+        self.with_ids(None).forward_taped(x)
     }
 
     /// [`forward_taped`](Self::forward_taped) into `out` and `tape`, with `scratch` from
@@ -51,7 +48,79 @@ impl<B: Backend> Layer<B> {
         tape: &mut Tape<B>,
         scratch: &mut Scratch<B>,
     ) -> Result<()> {
-        self.device().batch(|| self.run(out.into(), x.into(), tape, scratch, true))
+        self.with_ids(None).forward_taped_into(out, x, tape, scratch)
+    }
+
+    /// The forward passes with the caller's own choice of experts: `ids` is i32 or i64 `[T, K]`. The router still gives
+    /// their weights, and [`backward`](Self::backward) takes the tape as it does any other.
+    ///
+    /// An id outside `0..E` names no expert, and has the weight zero. A layer with a sequence capacity is refused.
+    pub fn routed_by<'a>(&'a self, ids: impl Into<View<'a, B>>) -> RoutedLayer<'a, B> {
+        self.with_ids(Some(ids.into()))
+    }
+
+    /// Refuses any forward pass but those of [`routed_by`](Self::routed_by). This is for a layer whose router was never
+    /// trained to choose, such as those of DeepSeek-V4 that route by token id.
+    #[must_use]
+    pub fn requiring_ids(self) -> Self {
+        Self { requires_ids: true, ..self }
+    }
+
+    /// Whether this layer runs only through [`routed_by`](Self::routed_by).
+    pub fn requires_ids(&self) -> bool {
+        self.requires_ids
+    }
+
+    pub(super) fn with_ids<'a>(&'a self, ids: Option<View<'a, B>>) -> RoutedLayer<'a, B> {
+        RoutedLayer { layer: self, ids }
+    }
+}
+
+impl<B: Backend> RoutedLayer<'_, B> {
+    /// See [`Layer::forward`].
+    pub fn forward<'a>(&self, x: impl Into<View<'a, B>>) -> Result<Tensor<B>> {
+        let layer = self.layer;
+        layer.with_even_rows("x", x.into(), |x| {
+            let mut workspace = layer.workspace(layer.token_rows("x", x)?.shape()[0], x.dtype())?;
+            let mut out = Tensor::empty(layer.device(), x.dtype(), x.shape())?;
+            self.forward_into(&mut out, x, &mut workspace)?;
+            Ok(out)
+        })
+    }
+
+    /// See [`Layer::forward_into`].
+    pub fn forward_into<'o, 'x>(
+        &self,
+        out: impl Into<ViewMut<'o, B>>,
+        x: impl Into<View<'x, B>>,
+        workspace: &mut Workspace<B>,
+    ) -> Result<()> {
+        let Workspace { tape, scratch, .. } = workspace;
+        self.layer.device().batch(|| self.run(out.into(), x.into(), tape, scratch, false))
+    }
+
+    /// See [`Layer::forward_taped`].
+    pub fn forward_taped<'a>(&self, x: impl Into<View<'a, B>>) -> Result<(Tensor<B>, Tape<B>)> {
+        let (layer, device) = (self.layer, self.layer.device());
+        layer.with_even_rows("x", x.into(), |x| {
+            let tokens = layer.token_rows("x", x)?.shape()[0];
+            let mut tape = layer.tape(tokens, x.dtype())?;
+            let mut scratch = Scratch::allocate(device, &layer.forward_scratch(tokens, x.dtype())?)?;
+            let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
+            self.forward_taped_into(&mut out, x, &mut tape, &mut scratch)?;
+            Ok((out, tape))
+        })
+    }
+
+    /// See [`Layer::forward_taped_into`].
+    pub fn forward_taped_into<'o, 'x>(
+        &self,
+        out: impl Into<ViewMut<'o, B>>,
+        x: impl Into<View<'x, B>>,
+        tape: &mut Tape<B>,
+        scratch: &mut Scratch<B>,
+    ) -> Result<()> {
+        self.layer.device().batch(|| self.run(out.into(), x.into(), tape, scratch, true))
     }
 
     fn run(
@@ -62,26 +131,40 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
         saves: bool,
     ) -> Result<()> {
-        self.refuse_shard()?;
-        let rows = self.token_rows("x", x)?;
-        let tokens = self.rows_like("out", out.view(), x)?.shape()[0];
-        self.check_tape(if saves { "tape" } else { "workspace" }, tape, rows)?;
+        let layer = self.layer;
+        layer.refuse_shard()?;
+        let rows = layer.token_rows("x", x)?;
+        let tokens = layer.rows_like("out", out.view(), x)?.shape()[0];
+        self.check_ids(tokens)?;
+        layer.check_tape(if saves { "tape" } else { "workspace" }, tape, rows)?;
         // Asked for now, so that a refusal leaves the tape as it was.
-        for layouts in self.forward_scratch(tokens, x.dtype())? {
-            scratch.views(self.device(), "layer", layouts)?;
+        for layouts in layer.forward_scratch(tokens, x.dtype())? {
+            scratch.views(layer.device(), CHECK.0, layouts)?;
         }
-
-        let (mut out, mut next) = (out.flatten_rows()?, Some(tape));
-        for (index, branch) in self.branches().enumerate() {
-            let tape = next.expect("the tape was checked to have each branch");
-            branch.run_branch((out.view_mut(), index > 0), x, tape, scratch, saves)?;
-            next = tape.shared.as_deref_mut();
-        }
-        Ok(())
+        self.run_checked((out.flatten_rows()?, false), x, tape, scratch, saves)
     }
 
-    /// One branch. The old values of `out`, `[T, H]`, stay in the sum if `add` is set.
-    pub(super) fn run_branch(
+    fn check_ids(&self, tokens: usize) -> Result<()> {
+        let layer = self.layer;
+        let Some(ids) = self.ids else {
+            return CHECK.that(!layer.requires_ids, || {
+                "this layer routes by token id, so it needs each token's experts: pass them to `routed_by`".into()
+            });
+        };
+        CHECK.that(layer.sequence_capacity.is_none(), || {
+            "`ids` are given, but the layer has a sequence capacity".into()
+        })?;
+        CHECK.tensor(
+            "ids",
+            ids.layout(),
+            INDICES,
+            [is("tokens", tokens), is("top_k", layer.gate.top_k())],
+        )?;
+        layer.device().check_memory(CHECK.0, "ids", ids.memory())
+    }
+
+    /// The old values of `out`, `[T, H]`, stay in the sum if `add` is set, which it is only for a shared expert.
+    pub(super) fn run_checked(
         &self,
         (out, add): (ViewMut<'_, B>, bool),
         x: View<'_, B>,
@@ -89,35 +172,54 @@ impl<B: Backend> Layer<B> {
         scratch: &mut Scratch<B>,
         saves: bool,
     ) -> Result<()> {
-        let tokens = out.shape()[0];
-        self.route(x, self.spec(tokens)?, tape)?;
-        let Tape { top, routing, pre_activation, .. } = tape;
-        let (experts, weights) = (self.experts(), top.weights.view().narrow(0, 0, tokens)?);
+        let (layer, tokens) = (self.layer, out.shape()[0]);
+        self.route(x, layer.spec(tokens)?, tape)?;
+        layer.scale_weights(tape)?;
+        let Tape { top, scaled, routing, pre_activation, transformed, shared, .. } = tape;
+        let weights =
+            scaled.as_ref().map_or(&top.weights, |[_, scaled]| scaled).view().narrow(0, 0, tokens)?;
         let saved = saves.then(|| pre_activation.view_mut().narrow(0, 0, routing.rows())).transpose()?;
-        ExpertsPass::new(self.device(), x.flatten_rows()?, &experts, weights, routing)?
-            .forward(out, add, saved, scratch)
+        let (experts, transforms) = (layer.experts(), &layer.transforms);
+        let input =
+            run_before(&transforms.before_experts, &mut transformed.before_experts, x.flatten_rows()?)?;
+        let pass = ExpertsPass::new(layer.device(), input, &experts, weights, routing)?;
+        run_after(&transforms.after_all, &mut transformed.after_all, out, |mut sum| {
+            run_after(&transforms.after_experts, &mut transformed.after_experts, sum.view_mut(), |out| {
+                pass.forward(out, add, saved, scratch)
+            })?;
+            let (Some(expert), Some(tape)) = (&layer.shared, shared) else { return Ok(()) };
+            expert.with_ids(None).run_checked((sum, true), x, tape, scratch, saves)
+        })
     }
 
     /// Fills the logits, the choices and the routing of `tape`, for `x` of `[..., S, H]`.
     pub(super) fn route(&self, x: View<'_, B>, spec: RoutingSpec, tape: &mut Tape<B>) -> Result<()> {
         let (sequence, x) = (x.shape().iter().rev().nth(1).copied().unwrap_or(1), x.flatten_rows()?);
-        let (device, tokens, experts) = (self.device(), x.shape()[0], self.router.shape()[0]);
-        let Tape { logits, top, kept_ids, routing, .. } = tape;
+        let layer = self.layer;
+        let (device, tokens, experts) = (layer.device(), x.shape()[0], layer.router.shape()[0]);
+        let Tape { logits, top, kept_ids, routing, transformed, .. } = tape;
         let mut router = RouterRequest {
             logits: logits.view_mut().narrow(0, 0, tokens)?,
             experts: top.experts.view_mut().narrow(0, 0, tokens)?,
             weights: top.weights.view_mut().narrow(0, 0, tokens)?,
-            x,
-            router: self.router(),
-            router_bias: self.router_bias.as_ref().map(Tensor::view),
-            selection_bias: self.selection_bias.as_ref().map(Tensor::view),
-            rule: self.gate.0,
+            x: run_before(&layer.transforms.before_router, &mut transformed.before_router, x)?,
+            router: layer.router(),
+            router_bias: layer.router_bias.as_ref().map(Tensor::view),
+            selection_bias: layer.selection_bias.as_ref().map(Tensor::view),
+            rule: layer.gate.0,
         };
-        let pairs = sequence.saturating_mul(self.gate.top_k());
-        let Some(capacity) = self.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0) else {
-            return routing.route(router, self.has_router, spec);
+        if let Some(ids) = self.ids {
+            device.grouped_matmul(router.product()?)?;
+            let outputs = [router.experts.view_mut(), router.weights.view_mut()];
+            weigh_choices_into(device, outputs, router.logits.view(), ids, layer.gate)?;
+            return routing.replan_as(router.experts.view(), spec);
+        }
+        let pairs = sequence.saturating_mul(layer.gate.top_k());
+        let Some(capacity) = layer.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0)
+        else {
+            return routing.route(router, layer.has_router, spec);
         };
-        if self.has_router {
+        if layer.has_router {
             device.grouped_matmul(router.product()?)?;
         }
         device.top_k(router.top_k())?;

@@ -1,16 +1,24 @@
 //! A whole MoE block: the router and its experts.
 
 mod backward;
+mod chain;
+mod expert_scales;
 mod forward;
 mod parameters;
 mod precompile;
+mod router_backward;
 pub(crate) mod steps;
 mod tape;
+mod transforms;
 
 use std::ops::Range;
 
 pub use backward::LayerGradients;
+pub use forward::RoutedLayer;
 pub use tape::{Tape, Workspace};
+pub use transforms::NormPlace;
+
+use chain::{Chains, Transform};
 
 use crate::contract::{Device, MAX_EXTENT};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS, any, is};
@@ -21,7 +29,7 @@ use crate::{
 
 const CHECK: Check = Check("layer");
 
-/// A router and its experts, with their weights. The norm and the residual are outside it.
+/// A router and its experts, with their weights. The model's norm before the block, and the residual, are outside it.
 ///
 /// ```
 /// # use moe_cpu as moekit;
@@ -48,7 +56,9 @@ pub struct Layer<B: Device> {
     has_router: bool,
     router_bias: Option<Tensor<B>>,
     selection_bias: Option<Tensor<B>>,
+    expert_scales: Option<Tensor<B>>,
     gate: Gate,
+    requires_ids: bool,
     capacity_factor: Option<f64>,
     sequence_capacity: Option<usize>,
     /// The router's number for the first of the experts below. A shard has only some.
@@ -59,6 +69,8 @@ pub struct Layer<B: Device> {
     biases: Option<[Tensor<B>; 2]>,
     activation: Activation,
     weighs_inputs: bool,
+    /// The norms and the latent projections.
+    transforms: Chains<Transform<B>>,
     /// A layer of one expert, whose output is added.
     shared: Option<Box<Self>>,
 }
@@ -72,7 +84,7 @@ impl<B: Backend> Layer<B> {
         down: impl Into<OwnedWeights<B>>,
         activation: Activation,
     ) -> Result<Self> {
-        Self::build(router, gate, [gate_up.into(), down.into()], activation, None)
+        Self::build(router, gate, [gate_up.into(), down.into()], activation, None, None)
     }
 
     /// [`new`](Self::new) for one rank of expert parallelism: the router is whole, but `gate_up` and `down` hold only
@@ -87,20 +99,22 @@ impl<B: Backend> Layer<B> {
         activation: Activation,
         first_expert: usize,
     ) -> Result<Self> {
-        Self::build(router, gate, [gate_up.into(), down.into()], activation, Some(first_expert))
+        Self::build(router, gate, [gate_up.into(), down.into()], activation, Some(first_expert), None)
     }
 
+    /// `hidden` is the length of a token, if that is not the experts' own.
     fn build(
         router: Tensor<B>,
         gate: Gate,
         [gate_up, down]: [OwnedWeights<B>; 2],
         activation: Activation,
         first_expert: Option<usize>,
+        hidden: Option<usize>,
     ) -> Result<Self> {
         let experts = Experts::new(&gate_up, &down, activation)?;
         let held = experts.count();
         let rows = if first_expert.is_some() { any("experts") } else { is("experts", held) };
-        let shape = [rows, is("hidden", experts.hidden())];
+        let shape = [rows, is("hidden", hidden.unwrap_or(experts.hidden()))];
         let [all, _] = CHECK.tensor("router", router.view().layout(), WIDE_FLOATS, shape)?;
         let first_expert = first_expert.unwrap_or(0);
         CHECK.that(first_expert.saturating_add(held) <= all, || {
@@ -113,7 +127,9 @@ impl<B: Backend> Layer<B> {
             has_router: true,
             router_bias: None,
             selection_bias: None,
+            expert_scales: None,
             gate,
+            requires_ids: false,
             capacity_factor: None,
             sequence_capacity: None,
             first_expert,
@@ -122,6 +138,7 @@ impl<B: Backend> Layer<B> {
             biases: None,
             activation,
             weighs_inputs: false,
+            transforms: Chains::default(),
             shared: None,
         })
     }
@@ -165,7 +182,7 @@ impl<B: Backend> Layer<B> {
         down: impl Into<OwnedWeights<B>>,
         gate: Option<Tensor<B>>,
     ) -> Result<Self> {
-        let (down, hidden, has_router) = (down.into(), self.router.shape()[1], gate.is_some());
+        let (down, hidden, has_router) = (down.into(), self.hidden(), gate.is_some());
         let [one, inputs] = [is("experts", 1), is("hidden", hidden)];
         Weights::from(&down).shape(CHECK, "down", [one, inputs, any("width")])?;
         let router = gate.map_or_else(|| Tensor::zeros(self.device(), DType::F32, &[1, hidden]), Ok)?;
@@ -174,6 +191,15 @@ impl<B: Backend> Layer<B> {
         let rule = if has_router { Gate::sigmoid(1) } else { Gate::softmax(1) };
         let shared = Self { has_router, ..Self::new(router, rule, gate_up, down, self.activation)? };
         Ok(Self { shared: Some(Box::new(shared)), ..self })
+    }
+
+    /// Gives the shared expert an activation of its own, which must take as many operands as the one that it has.
+    pub fn with_shared_activation(mut self, activation: Activation) -> Result<Self> {
+        let shared =
+            self.shared.as_mut().ok_or_else(|| CHECK.error("there is no shared expert for `activation`"))?;
+        Experts::new(&shared.gate_up, &shared.down, activation)?;
+        shared.activation = activation;
+        Ok(self)
     }
 
     /// Lets each expert take only its first `capacity` pairs of each sequence, as Switch does. Inputs are then
@@ -205,6 +231,11 @@ impl<B: Backend> Layer<B> {
     /// the router's, and any 16-bit inputs are fast.
     pub fn dtype(&self) -> DType {
         Weights::from(&self.gate_up).dense().map_or(self.router.dtype(), |weights| weights.dtype())
+    }
+
+    /// `H`, the length of a token. In a [`latent`](Self::latent) layer, that of the experts is another.
+    pub fn hidden(&self) -> usize {
+        self.router.shape()[1]
     }
 
     /// The router's weight, `[E, H]`.
@@ -281,7 +312,7 @@ impl<B: Backend> Layer<B> {
     }
 
     fn check_tokens(&self, name: &str, x: View<'_, B>) -> Result<()> {
-        let hidden = self.router.shape()[1];
+        let hidden = self.hidden();
         CHECK.dtype(name, x.dtype(), WIDE_FLOATS)?;
         CHECK.that(x.shape().last() == Some(&hidden), || {
             format!("`{name}` has shape {:?}, expected [..., hidden = {hidden}]", x.shape())

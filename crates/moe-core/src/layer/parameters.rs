@@ -24,8 +24,10 @@ impl<B: Backend> Layer<B> {
             (Parameter::GateUpBias, gate_up_bias),
             (Parameter::Down, Weights::from(&self.down).dense()),
             (Parameter::DownBias, down_bias),
+            (Parameter::ExpertScales, self.expert_scales.as_ref().map(Tensor::view)),
         ];
-        with_shared(own, self.shared.as_deref().map(Self::listed))
+        let transforms = self.transforms.iter().map(|own| (own.parameter, Some(own.weight.view())));
+        with_shared(own.into_iter().chain(transforms), self.shared.as_deref().map(Self::listed))
     }
 
     fn listed_mut(&mut self) -> Vec<(Parameter, &mut Tensor<B>)> {
@@ -38,8 +40,10 @@ impl<B: Backend> Layer<B> {
             (Parameter::GateUpBias, gate_up_bias),
             (Parameter::Down, self.down.dense_mut()),
             (Parameter::DownBias, down_bias),
+            (Parameter::ExpertScales, self.expert_scales.as_mut()),
         ];
-        with_shared(own, self.shared.as_deref_mut().map(Self::listed_mut))
+        let transforms = self.transforms.iter_mut().map(|own| (own.parameter, Some(&mut own.weight)));
+        with_shared(own.into_iter().chain(transforms), self.shared.as_deref_mut().map(Self::listed_mut))
     }
 }
 

@@ -3,7 +3,7 @@
 //! The real passes are called for every number of tokens, while the device only notes what they would launch. So the
 //! list cannot drift from the rules that choose kernels.
 
-use super::Layer;
+use super::{Layer, RoutedLayer};
 use crate::contract::Rehearsal;
 use crate::{Backend, DType, Gradients, Result, Tensor};
 
@@ -16,9 +16,9 @@ impl<B: Backend> Layer<B> {
         self.rehearse(tokens, dtype, &|| {
             let ([x, mut y], mut workspace) =
                 (self.empty_tokens(tokens, dtype)?, self.workspace(tokens, dtype)?);
-            self.for_each_shape(tokens, |count, shape| {
+            self.for_each_shape(tokens, |layer, count, shape| {
                 let out = y.view_mut().narrow(0, 0, count)?.reshape(shape)?;
-                self.forward_into(out, x.view().narrow(0, 0, count)?.reshape(shape)?, &mut workspace)
+                layer.forward_into(out, x.view().narrow(0, 0, count)?.reshape(shape)?, &mut workspace)
             })
         })
     }
@@ -29,10 +29,10 @@ impl<B: Backend> Layer<B> {
             let ([x, mut y], mut tape) = (self.empty_tokens(tokens, dtype)?, self.tape(tokens, dtype)?);
             let (mut all, mut scratch) =
                 (self.empty_gradients(x.view())?, self.training_scratch(tokens, dtype)?);
-            self.for_each_shape(tokens, |count, shape| {
+            self.for_each_shape(tokens, |layer, count, shape| {
                 let x = x.view().narrow(0, 0, count)?.reshape(shape)?;
                 let mut y = y.view_mut().narrow(0, 0, count)?.reshape(shape)?;
-                self.forward_taped_into(y.view_mut(), x, &mut tape, &mut scratch)?;
+                layer.forward_taped_into(y.view_mut(), x, &mut tape, &mut scratch)?;
                 let mut gradients = Gradients::from(&mut all);
                 gradients.input =
                     gradients.input.take().map(|all| all.narrow(0, 0, count)?.reshape(shape)).transpose()?;
@@ -49,7 +49,7 @@ impl<B: Backend> Layer<B> {
     }
 
     fn empty_tokens(&self, tokens: usize, dtype: DType) -> Result<[Tensor<B>; 2]> {
-        let empty = || Tensor::empty(self.device(), dtype, &[tokens, self.router.shape()[1]]);
+        let empty = || Tensor::empty(self.device(), dtype, &[tokens, self.hidden()]);
         Ok([empty()?, empty()?])
     }
 
@@ -57,14 +57,19 @@ impl<B: Backend> Layer<B> {
     fn for_each_shape(
         &self,
         tokens: usize,
-        mut visit: impl FnMut(usize, &[usize]) -> Result<()>,
+        mut visit: impl FnMut(&RoutedLayer<'_, B>, usize, &[usize]) -> Result<()>,
     ) -> Result<()> {
-        let hidden = self.router.shape()[1];
+        let hidden = self.hidden();
+        let ids = self
+            .requires_ids
+            .then(|| Tensor::empty(self.device(), DType::I32, &[tokens, self.gate.top_k()]))
+            .transpose()?;
         for count in 0..=tokens {
-            visit(count, &[count, hidden])?;
+            let layer = self.with_ids(ids.as_ref().map(|ids| ids.view().narrow(0, 0, count)).transpose()?);
+            visit(&layer, count, &[count, hidden])?;
             // Short sequences may be within their capacity, and then skip the step that enforces it.
             if self.sequence_capacity.is_some() {
-                visit(count, &[count, 1, hidden])?;
+                visit(&layer, count, &[count, 1, hidden])?;
             }
         }
         Ok(())

@@ -2,7 +2,9 @@
 
 use super::{CHECK, Layer, LayerGradients, Tape};
 use crate::internal::{format_name, stored_views};
-use crate::{Backend, Gradients, Parameter, Result, RoutingSpec, Scratch, Tensor, View, ViewMut, Weights};
+use crate::{
+    Backend, Gradients, Parameter, Result, RoutingSpec, Scratch, Tensor, View, ViewMut, Weights, convert_into,
+};
 
 /// The steps that every rank takes on its own tokens.
 pub struct LayerSteps<'a, B: Backend>(pub &'a Layer<B>);
@@ -22,6 +24,17 @@ pub struct Destinations<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> LayerSteps<'a, B> {
+    /// A part of the layer that these steps would leave out, if it has one.
+    pub fn missing_part(&self) -> Option<&'static str> {
+        let layer = self.0;
+        let parts = [
+            (layer.transforms.iter().next().is_some(), "a norm or latent projections"),
+            (layer.expert_scales.is_some(), "a scale for each expert"),
+            (layer.requires_ids, "routing by token id"),
+        ];
+        parts.into_iter().find_map(|(is_present, name)| is_present.then_some(name))
+    }
+
     /// All that decides a result, but for the weights' values, in words.
     pub fn settings(&self) -> Vec<(&'static str, String)> {
         let (layer, experts) = (self.0, self.0.experts());
@@ -36,6 +49,10 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
             (
                 "the shared expert's width",
                 optional(layer.shared_expert().map(|shared| shared.width().to_string())),
+            ),
+            (
+                "the shared expert's activation",
+                optional(layer.shared_expert().map(|shared| format!("{:?}", shared.activation()))),
             ),
             ("the gate", format!("{:?}", layer.gate.0)),
             ("the activation", format!("{:?}", layer.activation)),
@@ -66,7 +83,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         let (layer, spec) = (self.0, RoutingSpec::new(self.0.router.shape()[0]));
         let rows = layer.token_rows("x", x)?;
         let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, saves)?;
-        layer.route(x, spec, &mut tape)?;
+        layer.with_ids(None).route(x, spec, &mut tape)?;
         Ok((rows, tape))
     }
 
@@ -81,7 +98,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         let (Some(shared), Some(tape)) = (&self.0.shared, &mut tape.shared) else { return Ok(()) };
         let mut scratch =
             Scratch::allocate(shared.device(), &shared.forward_scratch(x.shape()[0], x.dtype())?)?;
-        shared.run_branch((out, true), x, tape, &mut scratch, saves)
+        shared.with_ids(None).run_checked((out, true), x, tape, &mut scratch, saves)
     }
 
     /// A copy of the argument `name`, `[..., H]`, if its rows are not evenly spaced, as the steps need them to be.
@@ -132,10 +149,13 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         let mut scratch = Scratch::allocate(layer.device(), std::slice::from_ref(&layouts))?;
         let views = scratch.views(layer.device(), CHECK.0, layouts)?;
         let views = views.try_into().unwrap_or_else(|_| unreachable!("there are two layouts"));
-        let own = grad_x.as_mut().map(ViewMut::view_mut);
+        if let Some(out) = gradients.routing_weights.take() {
+            convert_into(layer.device(), out, grad_weights)?;
+        }
+        let own = (grad_x.as_mut().map(ViewMut::view_mut), true);
         layer.router_backward(gradients, own, [grad_weights, x], logits_gradient, tape, views)?;
         let (Some(shared), Some(tape)) = (&layer.shared, &tape.shared) else { return Ok(()) };
         let mut scratch = shared.training_scratch(tokens, dtype)?;
-        shared.run_backward(shared_gradients, (grad_x, true), inputs, None, tape, &mut scratch)
+        shared.run_backward(shared_gradients, (grad_x, true), inputs, None, tape, scratch.buffers())
     }
 }

@@ -1,9 +1,10 @@
 //! What a call of a layer leaves behind.
 
+use super::chain::Chains;
 use super::{CHECK, Layer};
 use crate::contract::Device;
 use crate::internal::check::WIDE_FLOATS;
-use crate::{Backend, DType, Layout, Result, Routing, RoutingSpec, Scratch, Tensor, TopK, View};
+use crate::{Backend, DType, Layout, Parameter, Result, Routing, RoutingSpec, Scratch, Tensor, TopK, View};
 
 /// What a forward pass saves for the backward one: the router's results and the experts' pre-activation.
 #[derive(Debug)]
@@ -11,6 +12,10 @@ pub struct Tape<B: Device> {
     made_for: Sizes,
     pub(super) logits: Tensor<B>,
     pub(super) top: TopK<B>,
+    /// If the experts have scales: that of each choice, and the weights times those.
+    pub(super) scaled: Option<[Tensor<B>; 2]>,
+    /// A matrix for each norm and each latent projection.
+    pub(super) transformed: Chains<Tensor<B>>,
     /// The choices that a capacity for each sequence leaves. It has no rows without one.
     pub(super) kept_ids: Tensor<B>,
     pub(super) routing: Routing<B>,
@@ -27,7 +32,7 @@ pub struct Workspace<B: Device> {
 }
 
 /// What layers must agree on to share a tape or a workspace.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct Sizes {
     hidden: usize,
     width: usize,
@@ -38,6 +43,8 @@ struct Sizes {
     limits_sequences: bool,
     has_router: bool,
     shared_width: Option<usize>,
+    has_expert_scales: bool,
+    transforms: Vec<(Parameter, usize)>,
 }
 
 impl<B: Backend> Layer<B> {
@@ -85,8 +92,8 @@ impl<B: Backend> Layer<B> {
         let logits = if self.has_router { Tensor::empty } else { Tensor::zeros };
         let shared =
             self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, saves_shared).map(Box::new));
+        let by_pair = || Tensor::empty(device, DType::F32, &[tokens, self.gate.top_k()]);
         Ok(Tape {
-            made_for: sizes,
             routing: Routing::with_room(device, [tokens, sizes.top_k], spec)?,
             logits: logits(device, DType::F32, &[tokens, sizes.experts])?,
             top: TopK::empty(device, tokens, sizes.top_k)?,
@@ -96,7 +103,12 @@ impl<B: Backend> Layer<B> {
                 &[if sizes.limits_sequences { tokens } else { 0 }, sizes.top_k],
             )?,
             pre_activation: Tensor::empty(device, dtype, &[rows, sizes.projected])?,
+            scaled: if sizes.has_expert_scales { Some([by_pair()?, by_pair()?]) } else { None },
+            transformed: self
+                .transforms
+                .try_map(|transform| Tensor::empty(device, dtype, &[tokens, transform.width()]))?,
             shared: shared.transpose()?,
+            made_for: sizes,
         })
     }
 
@@ -112,6 +124,12 @@ impl<B: Backend> Layer<B> {
             limits_sequences: self.sequence_capacity.is_some(),
             has_router: self.has_router,
             shared_width: self.shared_expert().map(|shared| shared.width()),
+            has_expert_scales: self.expert_scales.is_some(),
+            transforms: self
+                .transforms
+                .iter()
+                .map(|transform| (transform.parameter, transform.width()))
+                .collect(),
         }
     }
 
@@ -121,8 +139,8 @@ impl<B: Backend> Layer<B> {
         CHECK.that(tokens <= room && x.dtype() == dtype, || {
             format!("`x` has {tokens} tokens of {}, but `{name}` is for {room} of {dtype}", x.dtype())
         })?;
-        let (made_for, needed) = (tape.made_for, self.sizes());
-        CHECK.that(made_for == needed, || {
+        let (made_for, needed) = (&tape.made_for, self.sizes());
+        CHECK.that(*made_for == needed, || {
             format!("`{name}` is for {made_for:?}, but the layer has {needed:?}")
         })?;
         self.device().check_memory(CHECK.0, name, tape.logits.view().memory())?;
@@ -141,14 +159,17 @@ impl<B: Device> Tape<B> {
         first_rows(&self.logits, self.routing.tokens())
     }
 
-    /// The last call's choices: i32 `[T, K]`, best first.
+    /// The last call's choices: i32 `[T, K]`, best first unless the caller made them.
     pub fn expert_ids(&self) -> View<'_, B> {
         first_rows(&self.top.experts, self.routing.tokens())
     }
 
     /// The weights of those choices: f32 `[T, K]`.
     pub fn routing_weights(&self) -> View<'_, B> {
-        first_rows(&self.top.weights, self.routing.tokens())
+        first_rows(
+            self.scaled.as_ref().map_or(&self.top.weights, |[_, scaled]| scaled),
+            self.routing.tokens(),
+        )
     }
 
     /// The last call's first projection, with a row for each of the routing's. Unused rows hold anything.
@@ -160,9 +181,10 @@ impl<B: Device> Tape<B> {
     pub fn byte_count(&self) -> usize {
         let tensors =
             [&self.logits, &self.top.experts, &self.top.weights, &self.kept_ids, &self.pre_activation];
+        let tensors = tensors.into_iter().chain(self.scaled.iter().flatten()).chain(self.transformed.iter());
         self.routing.byte_count()
             + self.shared.as_ref().map_or(0, |shared| shared.byte_count())
-            + tensors.iter().map(|tensor| tensor.view().layout().byte_end()).sum::<usize>()
+            + tensors.map(|tensor| tensor.view().layout().byte_end()).sum::<usize>()
     }
 }
 

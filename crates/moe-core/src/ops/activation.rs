@@ -1,5 +1,7 @@
 //! The function between an expert's two projections.
 
+use std::ops::RangeInclusive;
+
 use crate::contract::{ActivateBackwardRequest, ActivateRequest, Device};
 use crate::internal::check::{Check, WIDE_FLOATS, any, is};
 use crate::{Backend, Result, Tensor, View, ViewMut};
@@ -36,10 +38,27 @@ pub enum Activation {
     Relu,
     /// `max(x, 0)^2`.
     ReluSquared,
+    /// DeepSeek-V4's `silu(min(gate, limit)) * clamp(up, -limit, limit)`.
+    PreClampedSwiGlu {
+        /// Above zero.
+        limit: f32,
+    },
+    /// Step-3.7's `min(silu(gate), limit) * clamp(up, -limit, limit)`.
+    PostClampedSwiGlu {
+        /// Above zero.
+        limit: f32,
+    },
+    /// Kimi-K3's SiTU: `cap(gate, gate_cap) * sigmoid(gate) * cap(up, up_cap)`, with `cap(x, c) = c * tanh(x / c)`.
+    SoftCappedSwiGlu {
+        /// From 1e-18 to 1e18.
+        gate_cap: f32,
+        /// From 1e-18 to 1e18.
+        up_cap: f32,
+    },
 }
 
 /// One activation of each kind, for tests and for compiling every kernel.
-pub const ACTIVATIONS: [Activation; 8] = [
+pub const ACTIVATIONS: [Activation; 11] = [
     Activation::SwiGlu,
     Activation::GeGlu,
     Activation::GeGluTanh,
@@ -48,7 +67,13 @@ pub const ACTIVATIONS: [Activation; 8] = [
     Activation::GeluTanh,
     Activation::Relu,
     Activation::ReluSquared,
+    Activation::PreClampedSwiGlu { limit: 7.0 },
+    Activation::PostClampedSwiGlu { limit: 7.0 },
+    Activation::SoftCappedSwiGlu { gate_cap: 4.0, up_cap: 25.0 },
 ];
+
+/// A soft cap divides its operand, and within these bounds a fast division is as good as an exact one.
+const SOFT_CAPS: RangeInclusive<f32> = 1e-18..=1e18;
 
 /// The function that an activation applies to a gate value, or to its only operand. Each back end has it once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,12 +90,27 @@ pub enum Nonlinearity {
     Relu,
     /// `max(x, 0)^2`.
     ReluSquared,
+    /// The SiLU of `min(x, limit)`. The up value is clamped to the limit too.
+    PreClampedSilu,
+    /// The lesser of the SiLU of `x` and `limit`. The up value is clamped to the limit too.
+    PostClampedSilu,
+    /// `alpha * tanh(x / alpha) * sigmoid(x)`. The up value becomes `limit * tanh(up / limit)`.
+    SoftCappedSilu,
 }
 
 impl Nonlinearity {
     /// Every nonlinearity, in the order of the enum.
-    pub const ALL: &[Self] =
-        &[Self::Silu, Self::ClampedSilu, Self::Gelu, Self::GeluTanh, Self::Relu, Self::ReluSquared];
+    pub const ALL: &[Self] = &[
+        Self::Silu,
+        Self::ClampedSilu,
+        Self::Gelu,
+        Self::GeluTanh,
+        Self::Relu,
+        Self::ReluSquared,
+        Self::PreClampedSilu,
+        Self::PostClampedSilu,
+        Self::SoftCappedSilu,
+    ];
 }
 
 /// An [`Activation`] as a back end computes it.
@@ -80,9 +120,9 @@ pub struct ActivationParts {
     pub nonlinearity: Nonlinearity,
     /// Whether the result is multiplied by an up value.
     pub is_gated: bool,
-    /// The clamp's limit, which is infinite where there is no clamp.
+    /// The limit of a clamp or of the up value's soft cap. It is infinite where there is neither.
     pub limit: f32,
-    /// The factor inside the sigmoid, which is one except in [`Nonlinearity::ClampedSilu`].
+    /// The factor inside the sigmoid of [`Nonlinearity::ClampedSilu`], or the gate value's soft cap. Otherwise it is one.
     pub alpha: f32,
 }
 
@@ -103,6 +143,15 @@ impl ActivationParts {
             Activation::GeluTanh => plain(Nonlinearity::GeluTanh, false),
             Activation::Relu => plain(Nonlinearity::Relu, false),
             Activation::ReluSquared => plain(Nonlinearity::ReluSquared, false),
+            Activation::PreClampedSwiGlu { limit } => {
+                Self { limit, ..plain(Nonlinearity::PreClampedSilu, true) }
+            }
+            Activation::PostClampedSwiGlu { limit } => {
+                Self { limit, ..plain(Nonlinearity::PostClampedSilu, true) }
+            }
+            Activation::SoftCappedSwiGlu { gate_cap, up_cap } => {
+                Self { limit: up_cap, alpha: gate_cap, ..plain(Nonlinearity::SoftCappedSilu, true) }
+            }
         }
     }
 }
@@ -115,6 +164,11 @@ impl Activation {
 
     pub(crate) fn validate(self, check: Check) -> Result<()> {
         let ActivationParts { limit, alpha, .. } = ActivationParts::of(self);
+        if let Self::SoftCappedSwiGlu { gate_cap, up_cap } = self {
+            return check.that(SOFT_CAPS.contains(&gate_cap) && SOFT_CAPS.contains(&up_cap), || {
+                format!("`activation` has the caps {gate_cap} and {up_cap}, expected both in {SOFT_CAPS:?}")
+            });
+        }
         check.that(limit > 0.0 && alpha.is_finite(), || {
             format!("`activation` has limit {limit} and alpha {alpha}, expected one above 0 and one finite")
         })

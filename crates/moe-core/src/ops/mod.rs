@@ -6,6 +6,7 @@ pub(crate) mod counting;
 pub(crate) mod linear;
 pub(crate) mod matmul;
 pub(crate) mod matmul_options;
+pub(crate) mod norm;
 pub(crate) mod pair_values;
 pub(crate) mod permute;
 pub(crate) mod permute_backward;

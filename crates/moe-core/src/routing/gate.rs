@@ -29,6 +29,11 @@ impl Gate {
         Self(GateRule { score: Score::Sigmoid, ..Self::softmax(top_k).0 })
     }
 
+    /// Weights are `sqrt(softplus(logit))` for each of the `top_k` chosen logits, as in DeepSeek-V4.
+    pub fn sqrt_softplus(top_k: usize) -> Self {
+        Self(GateRule { score: Score::SqrtSoftplus, ..Self::softmax(top_k).0 })
+    }
+
     /// Divides a token's weights by their sum. For a softmax, that is the softmax of the chosen logits.
     #[must_use]
     pub fn renormalize(self) -> Self {

@@ -34,7 +34,7 @@ pub struct RouterLosses<B: Device> {
 }
 
 impl<B: Backend> RouterLosses<B> {
-    /// The losses of no tokens. Probabilities are the softmax over all experts or, if `gate` takes sigmoids, those
+    /// The losses of no tokens. Probabilities are the softmax over all experts or, if `gate` has other scores, those
     /// divided by their sum.
     pub fn new(device: &B, experts: usize, gate: Gate) -> Result<Self> {
         gate.validate(CHECK, CHECK.extent("`experts`", experts)?)?;

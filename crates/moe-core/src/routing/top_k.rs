@@ -1,7 +1,7 @@
 //! The router's choice.
 
-use crate::contract::{Device, TopKBackwardRequest, TopKRequest};
-use crate::internal::check::{Check, WIDE_FLOATS, any, is};
+use crate::contract::{Device, TopKBackwardRequest, TopKRequest, WeighChoicesRequest};
+use crate::internal::check::{Check, INDICES, WIDE_FLOATS, any, is};
 use crate::{Backend, BiasedGate, DType, Gate, Result, Tensor, View, ViewMut};
 
 const CHECK: Check = Check("top_k");
@@ -98,6 +98,22 @@ pub fn top_k_backward_into<'o, 'g, 'l, 'e, B: Backend>(
     BACKWARD.tensor("experts", experts.layout(), &[DType::I32], [tokens, is("top_k", gate.top_k())])?;
     BACKWARD.tensor("out", out.layout(), WIDE_FLOATS, [tokens, is("experts", logits.shape()[1])])?;
     device.top_k_backward(TopKBackwardRequest { out, base: None, gradient, logits, experts, rule: gate.0 })
+}
+
+/// The weights of the caller's own choices `ids`. See [`WeighChoicesRequest`].
+pub fn weigh_choices_into<B: Backend>(
+    device: &B,
+    [experts, weights]: [ViewMut<'_, B>; 2],
+    logits: View<'_, B>,
+    ids: View<'_, B>,
+    gate: Gate,
+) -> Result<()> {
+    const CHECK: Check = Check("weigh_choices");
+    let shape = [is("tokens", check_inputs(CHECK, logits, &gate.into())?), is("top_k", gate.top_k())];
+    CHECK.tensor("ids", ids.layout(), INDICES, shape)?;
+    CHECK.tensor("experts", experts.layout(), &[DType::I32], shape)?;
+    CHECK.tensor("weights", weights.layout(), &[DType::F32], shape)?;
+    device.weigh_choices(WeighChoicesRequest { experts, weights, logits, ids, rule: gate.0 })
 }
 
 fn check_inputs<B: Device>(check: Check, logits: View<'_, B>, gate: &BiasedGate<'_, B>) -> Result<usize> {

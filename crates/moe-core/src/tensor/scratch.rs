@@ -51,21 +51,45 @@ impl<B: Device> Scratch<B> {
         op: &'static str,
         layouts: Vec<Layout>,
     ) -> Result<Vec<ViewMut<'_, B>>> {
-        self.buffers
-            .iter()
-            .try_for_each(|buffer| device.check_memory(op, "scratch", buffer.view().memory()))?;
+        self.buffers().split(device, op, layouts).map(|(views, _)| views)
+    }
+
+    pub(crate) fn buffers(&mut self) -> Buffers<'_, B> {
+        Buffers(&mut self.buffers)
+    }
+}
+
+/// The buffers of a [`Scratch`] that are not in use.
+pub(crate) struct Buffers<'a, B: Device>(&'a mut [Tensor<B>]);
+
+impl<'a, B: Device> Buffers<'a, B> {
+    /// The same buffers for a shorter time.
+    pub fn reborrow(&mut self) -> Buffers<'_, B> {
+        Buffers(self.0)
+    }
+
+    /// [`Scratch::views`], and the buffers that are left.
+    pub fn split(
+        self,
+        device: &B,
+        op: &'static str,
+        layouts: Vec<Layout>,
+    ) -> Result<(Vec<ViewMut<'a, B>>, Self)> {
+        self.0.iter().try_for_each(|buffer| device.check_memory(op, "scratch", buffer.view().memory()))?;
         let fits = |(buffer, layout): (&Tensor<B>, &Layout)| layout.byte_end() <= buffer.shape()[0];
-        if self.buffers.len() < layouts.len() || !self.buffers.iter().zip(&layouts).all(fits) {
-            let present: Vec<_> = self.buffers.iter().map(|buffer| buffer.shape()[0]).collect();
+        if self.0.len() < layouts.len() || !self.0.iter().zip(&layouts).all(fits) {
+            let present: Vec<_> = self.0.iter().map(|buffer| buffer.shape()[0]).collect();
             let needed: Vec<_> = layouts.iter().map(Layout::byte_end).collect();
             let message =
                 format!("`scratch` has buffers of {present:?} bytes, but this call needs {needed:?}");
             return Err(Error::invalid(op, message));
         }
-        scratch_buffers(self)
+        let (used, rest) = self.0.split_at_mut(layouts.len());
+        let views = used
+            .iter_mut()
             .zip(layouts)
-            .map(|(bytes, layout)| ViewMut::new(bytes.into_memory(), layout))
-            .collect()
+            .map(|(bytes, layout)| ViewMut::new(bytes.view_mut().into_memory(), layout));
+        Ok((views.collect::<Result<_>>()?, Self(rest)))
     }
 }
 

@@ -1,7 +1,9 @@
 //! Activations and their gradients, as passes of their own.
 
 use moe_core::Result;
-use moe_core::contract::{ActivateBackwardRequest, ActivateRequest, ActivationOps};
+use moe_core::contract::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, RmsNormBackwardRequest, RmsNormRequest,
+};
 
 use crate::Cpu;
 use crate::activation::{ActivationKernel, LINE, Line};
@@ -70,6 +72,14 @@ impl Backward<'_> {
 }
 
 impl ActivationOps for Cpu {
+    fn rms_norm(&self, request: RmsNormRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm(self, request)
+    }
+
+    fn rms_norm_backward(&self, request: RmsNormBackwardRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm_backward(self, request)
+    }
+
     fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()> {
         let kernel = ActivationKernel::new(request.activation);
         let (out, x) = (MatrixMut::new(request.out), Matrix::new(request.x));

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::matrix::{Matrix, MatrixMut, elements, elements_mut};
 use crate::memory::zeroed;
-use crate::ops::routing::scores::{is_sigmoid, long_sum, sigmoid, sigmoid_divisor, softmax};
+use crate::ops::routing::scores::{Pointwise, divisor_of, long_sum, softmax};
 use crate::parallel::try_for_each_range;
 use crate::simd::Portable;
 use crate::{Cpu, unsupported};
@@ -17,13 +17,13 @@ const PARTS: usize = 32;
 struct Tokens<'a> {
     logits: Matrix<'a>,
     mask: Option<Matrix<'a>>,
-    is_sigmoid: bool,
+    pointwise: Option<Pointwise>,
 }
 
 /// One token's scores.
 struct Scores {
     softmax: Vec<f32>,
-    /// The sigmoids, or the softmax again. Over `divisor`, they are the probabilities.
+    /// The pointwise scores, or the softmax again. Over `divisor`, they are the probabilities.
     shares: Vec<f32>,
     divisor: f32,
     log_sum: f32,
@@ -31,8 +31,8 @@ struct Scores {
 
 impl<'a> Tokens<'a> {
     fn new(tokens: ScoredTokens<'a, Cpu>) -> Result<Self> {
-        let is_sigmoid = is_sigmoid("router_losses", tokens.score)?;
-        Ok(Self { logits: Matrix::new(tokens.logits), mask: tokens.mask.map(Matrix::new), is_sigmoid })
+        let pointwise = Pointwise::of("router_losses", tokens.score)?;
+        Ok(Self { logits: Matrix::new(tokens.logits), mask: tokens.mask.map(Matrix::new), pointwise })
     }
 
     fn counts(&self, token: usize) -> bool {
@@ -47,10 +47,10 @@ impl<'a> Tokens<'a> {
     fn score(&self, token: usize, scores: &mut Scores) {
         self.logits.read(Portable, token, 0, &mut scores.softmax);
         scores.log_sum = softmax(&mut scores.softmax);
-        if self.is_sigmoid {
+        if let Some(pointwise) = self.pointwise {
             self.logits.read(Portable, token, 0, &mut scores.shares);
-            sigmoid(&mut scores.shares);
-            scores.divisor = sigmoid_divisor(&scores.shares);
+            pointwise.apply(&mut scores.shares);
+            scores.divisor = divisor_of(&scores.shares);
         } else {
             scores.shares.copy_from_slice(&scores.softmax);
         }
@@ -117,8 +117,9 @@ impl LossOps for Cpu {
                         shares.iter().enumerate().map(|(expert, share)| share / *divisor * pull(expert)),
                     );
                     for (expert, (result, &share)) in softmax.iter_mut().zip(&*shares).enumerate() {
-                        let derivative =
-                            if tokens.is_sigmoid { share / *divisor * (1.0 - share) } else { share };
+                        let derivative = tokens
+                            .pointwise
+                            .map_or(share, |own| share / *divisor * own.log_derivative(share));
                         // A logit of -inf has no part in the z-loss, even if that is infinite.
                         let grad_z = if *result == 0.0 { 0.0 } else { 2.0 * z / total * *log_sum * *result };
                         *result = derivative * (pull(expert) - mean) + grad_z;

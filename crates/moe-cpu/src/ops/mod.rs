@@ -7,6 +7,7 @@ mod experts;
 mod index;
 mod losses;
 mod matmul;
+mod norm;
 mod permute;
 mod reorder;
 mod routing;

@@ -62,6 +62,13 @@ fn evaluate(parts: ActivationParts, x: f64, up: f64) -> Evaluated {
         value: value * up,
         derivatives: [(positive != 0.0).then_some(derivative * up), Some(value)],
     };
+    let (limit, alpha) = (f64::from(parts.limit), f64::from(parts.alpha));
+    let clamp = |value: f64| if value > limit { limit } else { value };
+    let clamped_up = -clamp(-clamp(up));
+    let stopped = |gate_passes: bool, Evaluated { value, derivatives: [by_gate, by_up] }| Evaluated {
+        value,
+        derivatives: [by_gate.filter(|_| gate_passes), by_up.filter(|_| up.abs() <= limit)],
+    };
     match parts.nonlinearity {
         Nonlinearity::Silu => with_sigmoid(x, x, 1.0, up),
         Nonlinearity::Gelu => {
@@ -72,13 +79,24 @@ fn evaluate(parts: ActivationParts, x: f64, up: f64) -> Evaluated {
             with_sigmoid(x, twice * (x + 0.044715 * x.powi(3)), twice * (1.0 + 3.0 * 0.044715 * x * x), up)
         }
         Nonlinearity::ClampedSilu => {
-            let (limit, alpha) = (f64::from(parts.limit), f64::from(parts.alpha));
-            let clamp = |value: f64| if value > limit { limit } else { value };
-            let Evaluated { value, derivatives: [by_gate, by_up] } =
-                with_sigmoid(clamp(x), alpha * clamp(x), alpha, -clamp(-clamp(up)) + 1.0);
+            stopped(x <= limit, with_sigmoid(clamp(x), alpha * clamp(x), alpha, clamped_up + 1.0))
+        }
+        Nonlinearity::PreClampedSilu => {
+            stopped(x <= limit, with_sigmoid(clamp(x), clamp(x), 1.0, clamped_up))
+        }
+        Nonlinearity::PostClampedSilu if x * sigmoid(x) > limit => {
+            stopped(false, Evaluated { value: limit * clamped_up, derivatives: [None, Some(limit)] })
+        }
+        Nonlinearity::PostClampedSilu => stopped(true, with_sigmoid(x, x, 1.0, clamped_up)),
+        Nonlinearity::SoftCappedSilu => {
+            let cap = |value: f64, cap: f64| (cap * (value / cap).tanh(), (value / cap).cosh().powi(-2));
+            let ((gate, by_gate), (up, by_up)) = (cap(x, alpha), cap(up, limit));
             Evaluated {
-                value,
-                derivatives: [by_gate.filter(|_| x <= limit), by_up.filter(|_| up.abs() <= limit)],
+                value: gate * sigmoid(x) * up,
+                derivatives: [
+                    Some((by_gate + gate * sigmoid(-x)) * sigmoid(x) * up),
+                    Some(gate * sigmoid(x) * by_up),
+                ],
             }
         }
         Nonlinearity::Relu => rectified(positive, 1.0),

@@ -5,7 +5,7 @@ use moe_core::{Gate, Result};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2};
 use num_traits::Float;
 
-use super::top_k::{sigmoid, softmax, sum};
+use super::top_k::{log_derivative, scores_of, softmax, sum};
 use super::{constant, expect_shape};
 
 /// See [`moe_core::RouterLosses`]. To pool layers, join their tokens.
@@ -34,7 +34,7 @@ pub fn router_losses<F: Float>(
     gate: Gate,
 ) -> Result<RouterLosses<F>> {
     let (tokens, experts) = logits.dim();
-    let takes_sigmoids = gate.rule(experts)?.score == Score::Sigmoid;
+    let score = gate.rule(experts)?.score;
     expect_shape("router_losses", "ids", ids.shape(), &[tokens, ids.ncols()])?;
     expect_shape("router_losses", "mask", mask.shape(), &[tokens])?;
     let counted: Vec<usize> = (0..tokens).filter(|&token| mask[token]).collect();
@@ -57,17 +57,13 @@ pub fn router_losses<F: Float>(
 
     for token in counted {
         let row = logits.row(token).to_vec();
-        let (shares, sigmoids) = (softmax(&row), row.iter().map(|&z| sigmoid(z)).collect::<Vec<_>>());
+        let (shares, scores) = (softmax(&row), scores_of(score, &row));
         let largest = row.iter().fold(F::neg_infinity(), |largest, &z| largest.max(z));
         let log_sum = largest
             - shares.iter().fold(F::zero(), |best, &share| if share <= best { best } else { share }).ln();
         let log_sum = if largest.is_finite() || row.iter().any(|z| z.is_nan()) { log_sum } else { largest };
-        let divisor = sum(&sigmoids) + constant(1e-20);
-        let probabilities = if takes_sigmoids {
-            sigmoids.iter().map(|&share| share / divisor).collect()
-        } else {
-            shares.clone()
-        };
+        let divisor = if score == Score::Softmax { F::one() } else { sum(&scores) + constant(1e-20) };
+        let probabilities = Vec::from_iter(scores.iter().map(|&score| score / divisor));
         let own_loss = sum(&probabilities
             .iter()
             .zip(&factors)
@@ -76,7 +72,7 @@ pub fn router_losses<F: Float>(
         losses.balance_loss = losses.balance_loss + own_loss;
         losses.z_loss = losses.z_loss + log_sum * log_sum / total;
         for (expert, &probability) in probabilities.iter().enumerate() {
-            let derivative = if takes_sigmoids { probability * sigmoid(-row[expert]) } else { probability };
+            let derivative = probability * log_derivative(score, row[expert]);
             losses.probability_sums[expert] = losses.probability_sums[expert] + probability;
             losses.balance_gradient[[token, expert]] = derivative * (factors[expert] - own_loss);
             if !shares[expert].is_zero() {

@@ -9,6 +9,7 @@ mod experts;
 mod index;
 mod losses;
 mod matmul;
+mod norm;
 mod packed;
 mod permute;
 mod plan;
@@ -24,10 +25,11 @@ pub use experts::{Experts, ExpertsGradients};
 pub use index::{cumsum, histogram, replicate, replicate_backward, round_up, sort};
 pub use losses::{RouterLosses, router_losses};
 pub use matmul::{bias_gradient, grouped_matmul, linear, weight_gradient};
+pub use norm::{rms_norm, rms_norm_backward};
 pub use packed::unpack;
 pub use permute::{combine, gather, pair_dot};
 pub use plan::{Plan, plan, plan_from_indices};
-pub use top_k::{top_k, top_k_backward};
+pub use top_k::{top_k, top_k_backward, weigh_choices};
 
 fn constant<F: Float>(value: f64) -> F {
     F::from(value).unwrap_or_else(F::nan)

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use moe_core::contract::Score;
+use moe_core::contract::{GateRule, Score};
 use moe_core::{Gate, GroupScore, Result};
 use ndarray::{Array2, ArrayView1, ArrayView2};
 use num_traits::Float;
@@ -22,11 +22,7 @@ pub fn top_k<F: Float>(
 
     for (token, logits) in logits.rows().into_iter().enumerate() {
         let logits = logits.to_vec();
-        let scores = if rule.score == Score::Softmax {
-            softmax(&logits)
-        } else {
-            logits.iter().map(|&z| sigmoid(z)).collect()
-        };
+        let scores = scores_of(rule.score, &logits);
         let adds_scores = rule.groups.is_some_and(|groups| groups.score == GroupScore::BestTwo);
         // Scores rise with logits, but can round to a tie; so logits decide unless scores are added to.
         let keys: Vec<F> = match bias {
@@ -47,20 +43,42 @@ pub fn top_k<F: Float>(
         }
         chosen.truncate(rule.top_k);
 
-        let pick = |values: &[F]| chosen.iter().map(|&expert| values[expert]).collect::<Vec<_>>();
-        let mut picked = pick(&scores);
-        if rule.renormalize && rule.score == Score::Softmax {
-            picked = softmax(&pick(&logits));
-        } else if rule.renormalize {
-            let total = sum(&picked) + constant(1e-20);
-            picked.iter_mut().for_each(|weight| *weight = *weight / total);
-        }
+        let picked = weigh(rule, &logits, &Vec::from_iter(chosen.iter().copied().map(Some)));
         for (choice, (&expert, weight)) in chosen.iter().zip(picked).enumerate() {
-            ids[[token, choice]] = expert as i64;
-            weights[[token, choice]] = weight * constant(rule.scale.into());
+            (ids[[token, choice]], weights[[token, choice]]) = (expert as i64, weight);
         }
     }
     Ok((ids, weights))
+}
+
+/// The weights of the caller's own choices. See [`moe_core::contract::WeighChoicesRequest`].
+pub fn weigh_choices<F: Float>(
+    logits: ArrayView2<'_, F>,
+    ids: ArrayView2<'_, i64>,
+    gate: Gate,
+) -> Result<Array2<F>> {
+    let (tokens, experts) = logits.dim();
+    let rule = gate.rule(experts)?;
+    expect_shape("weigh_choices", "ids", ids.shape(), &[tokens, rule.top_k])?;
+    let known = |&id: &i64| usize::try_from(id).ok().filter(|&id| id < experts);
+    let weights = Vec::from_iter((0..tokens).map(|token| {
+        weigh(rule, &logits.row(token).to_vec(), &Vec::from_iter(ids.row(token).iter().map(known)))
+    }));
+    Ok(Array2::from_shape_fn(ids.dim(), |(token, choice)| weights[token][choice]))
+}
+
+/// One token's weights. A choice of no expert has the logit -inf, and so the score zero.
+fn weigh<F: Float>(rule: GateRule, logits: &[F], chosen: &[Option<usize>]) -> Vec<F> {
+    let pick =
+        |values: &[F], absent: F| Vec::from_iter(chosen.iter().map(|id| id.map_or(absent, |id| values[id])));
+    let mut picked = pick(&scores_of(rule.score, logits), F::zero());
+    if rule.renormalize && rule.score == Score::Softmax {
+        picked = softmax(&pick(logits, F::neg_infinity()));
+    } else if rule.renormalize {
+        let total = sum(&picked) + constant(1e-20);
+        picked.iter_mut().for_each(|weight| *weight = *weight / total);
+    }
+    picked.into_iter().map(|weight| weight * constant(rule.scale.into())).collect()
 }
 
 /// The gradient of the logits, from that of the weights of `ids`. See [`moe_core::top_k_backward`].
@@ -84,9 +102,8 @@ pub fn top_k_backward<F: Float>(
         let members: Vec<usize> =
             if spans_all { (0..experts).collect() } else { chosen.iter().map(|&(id, _)| id).collect() };
         let own: Vec<F> = members.iter().map(|&expert| logits[[token, expert]]).collect();
-        let mut scores = softmax(&own);
-        if rule.score == Score::Sigmoid {
-            scores = own.iter().map(|&z| sigmoid(z)).collect();
+        let mut scores = scores_of(rule.score, &own);
+        if rule.score != Score::Softmax {
             let divisor = if rule.renormalize { sum(&scores) + constant(1e-20) } else { F::one() };
             scores.iter_mut().for_each(|score| *score = *score / divisor);
         }
@@ -96,9 +113,11 @@ pub fn top_k_backward<F: Float>(
                 let is_own = if other == place { F::one() } else { F::zero() };
                 let derivative = match rule.score {
                     Score::Softmax => scores[place] * (is_own - scores[other]),
-                    _ if rule.renormalize => scores[place] * (is_own - scores[other]) * sigmoid(-own[other]),
-                    _ if other == place => scores[place] * sigmoid(-own[other]),
-                    // A plain sigmoid depends on no other logit, so not even NaN passes between them.
+                    _ if rule.renormalize => {
+                        scores[place] * (is_own - scores[other]) * log_derivative(rule.score, own[other])
+                    }
+                    _ if other == place => scores[place] * log_derivative(rule.score, own[other]),
+                    // A score that is not renormalised depends on no other logit, so not even NaN passes between them.
                     _ => continue,
                 };
                 out[[token, expert]] =
@@ -120,6 +139,31 @@ fn best_first<F: Float>(values: &[F]) -> Vec<usize> {
 
 pub(super) fn sum<F: Float>(values: &[F]) -> F {
     values.iter().fold(F::zero(), |total, &value| total + value)
+}
+
+fn softplus<F: Float>(z: F) -> F {
+    if z > F::zero() { z + (-z).exp().ln_1p() } else { z.exp().ln_1p() }
+}
+
+pub(super) fn scores_of<F: Float>(score: Score, logits: &[F]) -> Vec<F> {
+    match score {
+        Score::Softmax => softmax(logits),
+        Score::Sigmoid => logits.iter().map(|&z| sigmoid(z)).collect(),
+        Score::SqrtSoftplus => logits.iter().map(|&z| softplus(z).sqrt()).collect(),
+        _ => unreachable!("the reference has every score of the core"),
+    }
+}
+
+/// The derivative of the logarithm of a score, before any division by a sum.
+pub(super) fn log_derivative<F: Float>(score: Score, z: F) -> F {
+    match score {
+        Score::Softmax => F::one(),
+        Score::Sigmoid => sigmoid(-z),
+        // This is the limit, which even f64 has reached, of a quotient that would underflow.
+        Score::SqrtSoftplus if z < constant(-40.0) => constant(0.5),
+        Score::SqrtSoftplus => sigmoid(z) / (softplus(z) + softplus(z)),
+        _ => unreachable!("the reference has every score of the core"),
+    }
 }
 
 pub(super) fn sigmoid<F: Float>(z: F) -> F {

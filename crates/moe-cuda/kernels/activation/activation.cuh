@@ -2,7 +2,7 @@
 #pragma once
 #include "common/math.cuh"
 
-// The part of an activation that is passed at run time. Only ClampedSilu reads it.
+// The part of an activation that is passed at run time. Only the clamps and the soft caps read it.
 struct ActivationConstants {
     float limit, alpha;
 };
@@ -30,7 +30,7 @@ template <Nonlinearity KIND, bool HAS_GATE> struct Activation {
     // reference, since a loss scaler looks for them. fminf and fmaxf drop NaN, so clamps are comparisons.
     template <bool FAST> static Activated apply(const ActivationConstants& constants, float x, float up) {
         auto share_of = [](float inner) { return FAST ? fast_sigmoid(inner) : sigmoid(inner); };
-        float value = x, derivative = 1;
+        float value = x, derivative = 1, up_derivative = 1;
         bool passes = true, up_passes = true;
         if constexpr (KIND == Nonlinearity::Silu) {
             const float share = share_of(x);
@@ -57,10 +57,31 @@ template <Nonlinearity KIND, bool HAS_GATE> struct Activation {
         } else if constexpr (KIND == Nonlinearity::ReluSquared) {
             const float positive = x < 0 ? 0 : x;
             value = positive * positive, derivative = 2 * positive, passes = !(x <= 0);
+        } else if constexpr (KIND == Nonlinearity::PreClampedSilu) {
+            const float& limit = constants.limit;
+            const float gate = x > limit ? limit : x, share = share_of(gate);
+            value = gate * share, derivative = share + value * (1 - share);
+            passes = x <= limit, up_passes = fabsf(up) <= limit;
+            if (fabsf(up) > limit) up = copysignf(limit, up);
+        } else if constexpr (KIND == Nonlinearity::PostClampedSilu) {
+            const float& limit = constants.limit;
+            const float share = share_of(x);
+            value = x * share, derivative = share + value * (1 - share);
+            passes = !(value > limit), up_passes = fabsf(up) <= limit;
+            if (value > limit) value = limit;
+            if (fabsf(up) > limit) up = copysignf(limit, up);
+        } else if constexpr (KIND == Nonlinearity::SoftCappedSilu) {
+            // An exact division is a subroutine call, which the Hopper GEMM's epilogue must not make.
+            const float &gate_cap = constants.alpha, &up_cap = constants.limit;
+            const float gate_tanh = tanhf(__fdividef(x, gate_cap)), up_tanh = tanhf(__fdividef(up, up_cap));
+            const float share = share_of(x);
+            value = gate_cap * gate_tanh * share;
+            derivative = (1 - gate_tanh * gate_tanh) * share + value * (1 - share);
+            up = up_cap * up_tanh, up_derivative = 1 - up_tanh * up_tanh;
         } else {
             static_assert(KIND == Nonlinearity::Identity, "this nonlinearity needs a branch here");
         }
-        if constexpr (GATED) return {value * up, {derivative * up, passes}, {value, up_passes}};
+        if constexpr (GATED) return {value * up, {derivative * up, passes}, {value * up_derivative, up_passes}};
         else return {value, {derivative, passes}, {0}};
     }
 };

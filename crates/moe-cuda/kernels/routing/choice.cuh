@@ -62,8 +62,8 @@ void choose(const Matrix& ids, const Matrix& weights, int64 token, Logit logit, 
             KeyCache& cache, Announce announce) {
     const int lane = threadIdx.x % TEAM;
     Softmax<TEAM> softmax;
-    if (!gate.is_sigmoid && !(gate.renormalize && gate.ranks_by_logit)) softmax.measure(gate.experts, logit);
-    auto score = [&](float value) { return gate.is_sigmoid ? sigmoid(value) : softmax(value); };
+    if (!gate.is_pointwise() && !(gate.renormalize && gate.ranks_by_logit)) softmax.measure(gate.experts, logit);
+    auto score = [&](float value) { return gate.is_pointwise() ? pointwise_score(gate.score, value) : softmax(value); };
 
     auto logit_key = [&](int expert) { return key_of(logit(expert)); };
     auto score_key = [&](int expert) {
@@ -115,9 +115,9 @@ void choose(const Matrix& ids, const Matrix& weights, int64 token, Logit logit, 
     const float first_logit = logit(first_choice);
     auto chosen_logit = [&](int place) { return place < 32 ? first_logit : logit(*(const int*)ids.at(token, place)); };
     float divisor = 1;
-    if (gate.renormalize && gate.is_sigmoid) {
+    if (gate.renormalize && gate.is_pointwise()) {
         float partial = 0;
-        for (int place = lane; place < gate.top_k; place += 32) partial += sigmoid(chosen_logit(place));
+        for (int place = lane; place < gate.top_k; place += 32) partial += score(chosen_logit(place));
         divisor = warp_sum<TEAM>(partial) + 1e-20f;
     } else if (gate.renormalize) {
         softmax.measure(gate.top_k, chosen_logit);

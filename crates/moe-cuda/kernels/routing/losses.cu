@@ -7,7 +7,7 @@ constexpr int ROUND = 32;
 
 struct Tokens {
     Matrix logits, mask;
-    int count, experts, is_sigmoid;
+    int count, experts, score;
 
     bool counts(int64 token) const { return token < count && (!mask.data || *(const uint8*)mask.at(0, token)); }
     float logit(int64 token, int expert) const { return load_wide(logits.at(token, expert), logits.dtype); }
@@ -20,16 +20,16 @@ struct Scores {
 
     void measure(const Tokens& tokens, int64 token) {
         softmax.measure(tokens.experts, [&](int expert) { return tokens.logit(token, expert); });
-        if (!tokens.is_sigmoid) return;
+        if (tokens.score == SOFTMAX) return;
         float partial = 0;
 #pragma unroll 1
         for (int expert = lane_index(); expert < tokens.experts; expert += 32) {
-            partial += sigmoid(tokens.logit(token, expert));
+            partial += pointwise_score(tokens.score, tokens.logit(token, expert));
         }
         divisor = warp_sum(partial) + 1e-20f;
     }
     float probability(const Tokens& tokens, float logit) const {
-        return tokens.is_sigmoid ? sigmoid(logit) / divisor : softmax(logit);
+        return tokens.score == SOFTMAX ? softmax(logit) : pointwise_score(tokens.score, logit) / divisor;
     }
 };
 
@@ -121,7 +121,9 @@ losses_backward(const Matrix out, const Tokens tokens, const int64* counts, cons
 #pragma unroll 1
         for (int expert = lane_index(); expert < tokens.experts; expert += 32) {
             const float logit = tokens.logit(token, expert), share = scores.softmax(logit);
-            const float derivative = scores.probability(tokens, logit) * (tokens.is_sigmoid ? 1 - sigmoid(logit) : 1);
+            float derivative = scores.probability(tokens, logit);
+            if (tokens.score != SOFTMAX)
+                derivative *= log_derivative(tokens.score, pointwise_score(tokens.score, logit));
             // A logit of -inf has no part in the z-loss, even if that is infinite.
             const float grad_z = share == 0 ? 0 : 2 * z / total * scores.softmax.log_sum() * share;
             store_float(out.at(token, expert), out.dtype, derivative * (pull(expert) - mean) + grad_z);

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 top_k_backward(const Matrix out, const Matrix base, const Matrix gradient, const Matrix logits, const Matrix ids,
                const Gate gate, const int tokens) {
     const int lane = threadIdx.x % TEAM;
-    const bool spans_all = !gate.is_sigmoid && !gate.renormalize;
+    const bool spans_all = !gate.is_pointwise() && !gate.renormalize;
     wait_for_earlier_kernels();
 
     for_each_token<TEAM>(tokens, [&](int64 token) {
@@ -20,12 +20,13 @@ top_k_backward(const Matrix out, const Matrix base, const Matrix gradient, const
         auto chosen_logit = [&](int place) { return is_valid(place) ? logit(id(place)) : -infinity(); };
         auto gradient_of = [&](int place) { return gate.scale * load_wide(gradient.at(token, place), gradient.dtype); };
         Softmax<TEAM> softmax;
-        if (!gate.is_sigmoid) {
+        if (!gate.is_pointwise()) {
             softmax.measure(spans_all ? gate.experts : gate.top_k,
                             [&](int index) { return spans_all ? logit(index) : chosen_logit(index); });
         }
         auto score = [&](int place) {
-            return gate.is_sigmoid ? sigmoid(chosen_logit(place)) : softmax(chosen_logit(place));
+            return gate.is_pointwise() ? pointwise_score(gate.score, chosen_logit(place))
+                                       : softmax(chosen_logit(place));
         };
 
         // Raising one logit lowers the weights that share its divisor, by their mean gradient.
@@ -37,7 +38,7 @@ top_k_backward(const Matrix out, const Matrix base, const Matrix gradient, const
             const float added = fmaf(own, gradient_of(place), mean);
             divisor += own, mean = is_valid(place) ? added : mean;
         }
-        divisor = gate.is_sigmoid && gate.renormalize ? warp_sum<TEAM>(divisor) + 1e-20f : 1;
+        divisor = gate.is_pointwise() && gate.renormalize ? warp_sum<TEAM>(divisor) + 1e-20f : 1;
         mean = warp_sum<TEAM>(mean) / divisor;
         // A token that chose no expert has no gradient, even if its logits are NaN. A sum of zero makes every share
         // zero.
@@ -50,7 +51,8 @@ top_k_backward(const Matrix out, const Matrix base, const Matrix gradient, const
             for (int top = 0; top < gate.top_k; top += TEAM) {
                 // Each lane works out one choice's term, and then all look for those of their own experts.
                 const int place = min(top + lane, gate.top_k - 1), own_id = id(place);
-                const float own = score(place), derivative = gate.is_sigmoid ? own / divisor * (1 - own) : own;
+                const float own = score(place);
+                const float derivative = gate.is_pointwise() ? own / divisor * log_derivative(gate.score, own) : own;
                 const float own_term = derivative * (gradient_of(place) - (gate.renormalize ? mean : 0));
                 for (int owner = 0; owner < min(TEAM, gate.top_k - top); ++owner) {
                     const int expert = __shfl_sync(ALL_LANES, own_id, owner, TEAM);

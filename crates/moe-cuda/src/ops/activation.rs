@@ -2,7 +2,9 @@
 
 use std::ffi::CStr;
 
-use moe_core::contract::{ActivateBackwardRequest, ActivateRequest, ActivationOps};
+use moe_core::contract::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, RmsNormBackwardRequest, RmsNormRequest,
+};
 use moe_core::internal::{ActivationParts, Nonlinearity};
 use moe_core::{Activation, Result};
 
@@ -99,6 +101,14 @@ impl Kernel for ActivateBackward {
 }
 
 impl ActivationOps for Cuda {
+    fn rms_norm(&self, request: RmsNormRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm(self, request)
+    }
+
+    fn rms_norm_backward(&self, request: RmsNormBackwardRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm_backward(self, request)
+    }
+
     fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()> {
         let arguments = self.arguments("activate");
         let (kind, constants) = ActivationKind::split(request.activation);

@@ -8,6 +8,7 @@ mod gemm;
 mod index;
 mod losses;
 mod measure;
+mod norm;
 mod permute;
 mod routing;
 
@@ -24,6 +25,7 @@ pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Pro
         index::programs(),
         losses::programs(),
         measure::programs(target),
+        norm::programs(),
         permute::programs(),
         routing::programs(),
         routing::router::programs(target),

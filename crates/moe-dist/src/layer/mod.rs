@@ -48,6 +48,10 @@ impl<B: Backend> ParallelLayer<B> {
         const STEP: &str = "`ParallelLayer::new`";
         let (held, steps) = (shard.held_experts(), LayerSteps(&shard));
         let statement = || {
+            if let Some(part) = steps.missing_part() {
+                let message = format!("the layer has {part}, which expert parallelism does not take");
+                return Err(Error::new(ErrorKind::Unsupported, OP, message));
+            }
             let top_k = shard.gate().top_k();
             if top_k > plan::MAX_TOP_K {
                 let message =

@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use moe_core::{Activation, Backend, DType, Error, ErrorKind, Gate, Gradients, Layer, Result, Tensor};
+use moe_core::{
+    Activation, Backend, DType, Error, ErrorKind, Gate, Gradients, Layer, NormPlace, Result, Tensor,
+};
 use moe_cpu::Cpu;
 use moe_dist::{Collectives, ParallelLayer, SingleRank, agree, agree_on};
 
@@ -38,6 +40,9 @@ pub fn ranks_that_disagree<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>
             "expected each of 7 once, in order",
         );
     }
+    let shard = Case::PLAIN.layer(device, ranks.share(7));
+    let normed = shard.with_norm(NormPlace::Output, Tensor::zeros(device, DType::F32, &[24]).unwrap(), 0.1);
+    fails(ParallelLayer::new(normed.unwrap(), world.clone()), "which expert parallelism does not take");
     fails(agree_on(ranks, "the input", is_odd_one), "the input: rank 0 has false, but rank 1 has true");
 }
 

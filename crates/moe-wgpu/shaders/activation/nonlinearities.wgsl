@@ -67,14 +67,47 @@ fn times_up(gate: Activated, up: vec4<f32>) -> Activated {
 }
 
 // NaN passes a clamp, but its gradient does not.
-fn clamped_swiglu(x: vec4<f32>, up: vec4<f32>) -> Activated {
+fn clamped_silu(x: vec4<f32>, alpha: f32) -> Activated {
     let limit = vec4(arguments.limit);
-    let is_gate_clamped = exceeds(x, limit);
-    let is_up_clamped = exceeds(abs(up), limit);
-    let gate = silu(select(x, limit, is_gate_clamped), arguments.alpha);
-    var result = times_up(gate, select(up, sign(up) * limit, is_up_clamped) + 1.0);
-    result.stops = is_gate_clamped | are_nan(x);
-    result.up_stops = is_up_clamped | are_nan(up);
+    let is_clamped = exceeds(x, limit);
+    var result = silu(select(x, limit, is_clamped), alpha);
+    result.stops = is_clamped | are_nan(x);
+    return result;
+}
+
+fn silu_then_clamp(x: vec4<f32>) -> Activated {
+    let limit = vec4(arguments.limit);
+    var result = silu(x, 1.0);
+    result.stops = exceeds(result.values, limit);
+    result.values = select(result.values, limit, result.stops);
+    return result;
+}
+
+// `offset` is added to the up value after its clamp.
+fn times_clamped_up(gate: Activated, up: vec4<f32>, offset: f32) -> Activated {
+    let limit = vec4(arguments.limit);
+    let is_clamped = exceeds(abs(up), limit);
+    var result = times_up(gate, select(up, sign(up) * limit, is_clamped) + offset);
+    result.up_stops = is_clamped | are_nan(up);
+    return result;
+}
+
+// `cap * tanh(x / cap)`. Near zero the sigmoid's form cancels, so there the Taylor series takes over.
+fn soft_cap(x: vec4<f32>, cap: f32) -> Activated {
+    let ratio = x / cap;
+    let square = ratio * ratio;
+    let near = ratio * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * (17.0 / 315.0 - square * (62.0 / 2835.0)))));
+    let squashed = select(2.0 * sigmoids(2.0 * ratio) - 1.0, near, abs(ratio) < vec4(0.25));
+    return ungated(cap * squashed, 1.0 - squashed * squashed);
+}
+
+fn soft_capped_swiglu(x: vec4<f32>, up: vec4<f32>) -> Activated {
+    let gate = soft_cap(x, arguments.alpha);
+    let capped_up = soft_cap(up, arguments.limit);
+    let sigmoid = sigmoids(x);
+    let values = gate.values * sigmoid;
+    var result = times_up(ungated(values, gate.derivatives * sigmoid + values * (1.0 - sigmoid)), capped_up.values);
+    result.up_derivatives *= capped_up.derivatives;
     return result;
 }
 
@@ -82,11 +115,14 @@ fn activate(x: vec4<f32>, up: vec4<f32>) -> Activated {
     var result: Activated;
     switch arguments.nonlinearity {
         case Nonlinearity_Silu: { result = times_up(silu(x, 1.0), up); }
-        case Nonlinearity_ClampedSilu: { result = clamped_swiglu(x, up); }
+        case Nonlinearity_ClampedSilu: { result = times_clamped_up(clamped_silu(x, arguments.alpha), up, 1.0); }
         case Nonlinearity_Gelu: { result = times_up(gelu(x), up); }
         case Nonlinearity_GeluTanh: { result = times_up(gelu_tanh(x), up); }
         case Nonlinearity_Relu: { result = times_up(relu(x), up); }
         case Nonlinearity_ReluSquared: { result = times_up(relu_squared(x), up); }
+        case Nonlinearity_PreClampedSilu: { result = times_clamped_up(clamped_silu(x, 1.0), up, 0.0); }
+        case Nonlinearity_PostClampedSilu: { result = times_clamped_up(silu_then_clamp(x), up, 0.0); }
+        case Nonlinearity_SoftCappedSilu: { result = soft_capped_swiglu(x, up); }
         // WGSL demands a default. A test checks that every nonlinearity has a case.
         default: { result = ungated(nans(), nans()); }
     }

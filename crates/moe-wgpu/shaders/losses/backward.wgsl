@@ -13,7 +13,7 @@ fn run(item: u32) {
 
     for (var expert = thread; expert < arguments.expert_count; expert += THREADS) {
         let own = softmax_of(scores.softmax, logit(expert));
-        let derivative = probability(scores, expert) * select(1.0, 1.0 - sigmoid(logit(expert)), bool(arguments.is_sigmoid));
+        let derivative = probability(scores, expert) * log_derivative(logit(expert));
         // A logit of -inf has no part in the z-loss, even if that is infinite.
         let grad_z = select(2.0 * arguments.z / tokens * log_sum_exp(scores.softmax) * own, 0.0, bitcast<u32>(own) == 0);
         out_set_float(out_at(token, expert), select(0.0, derivative * (grad_probability(expert, tokens) - mean) + grad_z, tokens > 0.0 && is_token_counted()));

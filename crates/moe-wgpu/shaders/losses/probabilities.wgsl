@@ -12,19 +12,15 @@ fn is_token_counted() -> bool { return !mask_exists() || mask_bits(mask_at(0, to
 
 fn token_scores() -> Scores {
     let softmax = softmax_statistics(false, arguments.expert_count);
-    if !bool(arguments.is_sigmoid) { return Scores(softmax, 1.0); }
+    if !is_pointwise() { return Scores(softmax, 1.0); }
     var partial = 0.0;
-    for (var expert = thread; expert < arguments.expert_count; expert += THREADS) { partial += sigmoid(logit(expert)); }
+    for (var expert = thread; expert < arguments.expert_count; expert += THREADS) { partial += pointwise_score(logit(expert)); }
     return Scores(softmax, workgroup_sum(partial) + 1e-20);
 }
 
 fn probability(scores: Scores, expert: u32) -> f32 { return score(scores.softmax, logit(expert)) / scores.divisor; }
 
-// The built-in logarithm's error near one is absolute, so there this takes a series in (sum - 1) / (sum + 1).
-// The series also carries a NaN through, which the built-in need not.
+// The series carries a NaN through, which the built-in logarithm need not.
 fn log_sum_exp(softmax: Softmax) -> f32 {
-    let ratio = (softmax.sum - 1.0) / (softmax.sum + 1.0);
-    var series = 0.0;
-    for (var odd = 15; odd > 0; odd -= 2) { series = series * ratio * ratio + 2.0 / f32(odd); }
-    return softmax.largest + select(log(softmax.sum), ratio * series, softmax.sum < 2.0 || is_nan(softmax.sum));
+    return softmax.largest + select(log(softmax.sum), log_of_one_plus(softmax.sum - 1.0), softmax.sum < 2.0 || is_nan(softmax.sum));
 }

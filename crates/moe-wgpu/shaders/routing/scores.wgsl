@@ -36,7 +36,36 @@ fn softmax_of(softmax: Softmax, value: f32) -> f32 {
     return select(shifted_exponential(softmax.largest, value) / softmax.sum, 0.0, bitcast<u32>(softmax.sum) == 0);
 }
 
+// Any score but the softmax depends on its own logit alone.
+fn is_pointwise() -> bool { return arguments.score != Score_Softmax; }
+
+// The logarithm of 1 + `value`, for values from zero to one. The built-in's error near one is absolute, so this is
+// a series in value / (2 + value).
+fn log_of_one_plus(value: f32) -> f32 {
+    let ratio = value / (2.0 + value);
+    var series = 0.0;
+    for (var odd = 15; odd > 0; odd -= 2) { series = series * ratio * ratio + 2.0 / f32(odd); }
+    return ratio * series;
+}
+
+fn softplus(value: f32) -> f32 { return max(value, 0.0) + log_of_one_plus(exponential(-abs(value))); }
+
+fn pointwise_score(value: f32) -> f32 {
+    if arguments.score == Score_Sigmoid { return sigmoid(value); }
+    // `sqrt` need not be right for zero, infinity or NaN, which are their own roots.
+    let square = softplus(value);
+    return select(square, sqrt(square), are_finite(vec4(square)).x && square > 0.0);
+}
+
+// The derivative of the logarithm of a score, before any division by a sum, by its logit `value`.
+fn log_derivative(value: f32) -> f32 {
+    if !is_pointwise() { return 1.0; }
+    if arguments.score == Score_Sigmoid { return 1.0 - sigmoid(value); }
+    // Far below zero the quotient has reached its limit, and would end as 0 / 0.
+    return select(sigmoid(value) / (2.0 * softplus(value)), 0.5, value < -20.0);
+}
+
 fn score(softmax: Softmax, value: f32) -> f32 {
-    if bool(arguments.is_sigmoid) { return sigmoid(value); }
+    if is_pointwise() { return pointwise_score(value); }
     return softmax_of(softmax, value);
 }

@@ -64,9 +64,8 @@ fn next_best(are_groups: bool, count: u32, last: Rank) -> Rank {
 
 fn run(item: u32) {
     token = item;
-    let is_sigmoid = bool(arguments.is_sigmoid);
     let renormalize = bool(arguments.renormalize);
-    if !is_sigmoid && !(renormalize && bool(arguments.ranks_by_logit)) { full_softmax = softmax_statistics(false, arguments.expert_count); }
+    if !is_pointwise() && !(renormalize && bool(arguments.ranks_by_logit)) { full_softmax = softmax_statistics(false, arguments.expert_count); }
     for (var expert = thread; expert < min(arguments.expert_count, CACHED_EXPERTS); expert += THREADS) {
         expert_keys[expert] = compute_expert_key(expert);
     }
@@ -87,9 +86,9 @@ fn run(item: u32) {
 
     var softmax = full_softmax;
     var divisor = 1.0;
-    if renormalize && is_sigmoid {
+    if renormalize && is_pointwise() {
         var partial = 0.0;
-        for (var place = thread; place < arguments.top_k; place += THREADS) { partial += sigmoid(chosen_logit(place)); }
+        for (var place = thread; place < arguments.top_k; place += THREADS) { partial += pointwise_score(chosen_logit(place)); }
         divisor = workgroup_sum(partial) + 1e-20;
     } else if renormalize {
         softmax = softmax_statistics(true, arguments.top_k);

@@ -1,6 +1,8 @@
 //! Activations and their gradients.
 
-use moe_core::contract::{ActivateBackwardRequest, ActivateRequest, ActivationOps, Device};
+use moe_core::contract::{
+    ActivateBackwardRequest, ActivateRequest, ActivationOps, Device, RmsNormBackwardRequest, RmsNormRequest,
+};
 use moe_core::internal::{ActivationParts, Nonlinearity};
 use moe_core::{Activation, Result, ViewMut};
 
@@ -26,6 +28,14 @@ pub(crate) fn is_gated(activation: Option<Activation>) -> bool {
 }
 
 impl ActivationOps for Wgpu {
+    fn rms_norm(&self, request: RmsNormRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm(self, request)
+    }
+
+    fn rms_norm_backward(&self, request: RmsNormBackwardRequest<'_, Self>) -> Result<()> {
+        super::norm::rms_norm_backward(self, request)
+    }
+
     fn activate(&self, request: ActivateRequest<'_, Self>) -> Result<()> {
         let (rows, width) = (request.out.shape()[0], request.out.shape()[1]);
         self.launch("activate", sources!["activation/forward"])

@@ -6,5 +6,6 @@ mod experts;
 mod index;
 mod losses;
 mod matmul;
+mod norm;
 mod permute;
 mod routing;

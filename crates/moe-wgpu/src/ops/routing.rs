@@ -2,13 +2,13 @@
 
 use moe_core::contract::{
     Bounds, Choices, Device, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, SequencesRequest,
-    TopKBackwardRequest, TopKRequest,
+    TopKBackwardRequest, TopKRequest, WeighChoicesRequest,
 };
 use moe_core::{GroupScore, Result, RoutingSpec, View};
 
 use crate::launch::{Launch, THREADS};
 use crate::ops::counting_sort::{CountingSort, histograms_length};
-use crate::shader::sources;
+use crate::shader::{ShaderEnum, sources};
 use crate::{Wgpu, unsupported};
 
 /// Whether a routing's scratch starts with the lists of permute/pairs.wgsl. Skipping a few dropped pairs costs less.
@@ -19,11 +19,11 @@ pub(crate) fn has_lists(top_k: usize) -> bool {
 impl<'a> Launch<'a> {
     /// Adds scores.wgsl.
     pub(crate) fn with_scores(self, op: &'static str, logits: View<'a, Wgpu>, score: Score) -> Result<Self> {
-        if !matches!(score, Score::Softmax | Score::Sigmoid) {
+        if !Score::ALL.contains(&score) {
             return Err(unsupported(op, "this score"));
         }
         let launch = self.with(sources!["routing/scores"]).with_reductions().input("logits", logits);
-        Ok(launch.number("expert_count", logits.shape()[1]).flag("is_sigmoid", score == Score::Sigmoid))
+        Ok(launch.number("expert_count", logits.shape()[1]).with_enum::<Score>().bits("score", score.code()))
     }
 
     fn with_gate_rule(self, rule: GateRule) -> Self {
@@ -63,6 +63,17 @@ impl RoutingOps for Wgpu {
             .input("gradient", request.gradient)
             .input("logits_gradient", request.base)
             .output("out", request.out.view())
+            .run(request.logits.shape()[0])
+    }
+
+    fn weigh_choices(&self, request: WeighChoicesRequest<'_, Self>) -> Result<()> {
+        const OP: &str = "weigh_choices";
+        self.launch(OP, sources!["routing/weigh_choices"])
+            .with_scores(OP, request.logits, request.rule.score)?
+            .with_gate_rule(request.rule)
+            .input("ids", request.ids)
+            .output("experts", request.experts.view())
+            .output("weights", request.weights.view())
             .run(request.logits.shape()[0])
     }
 

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::hash::{Hash, Hasher};
 
 use moe_core::DType;
+use moe_core::contract::Score;
 use moe_core::internal::{ElementType, Nonlinearity};
 
 pub(crate) trait ShaderEnum: Copy + Debug + 'static {
@@ -26,6 +27,15 @@ impl ShaderEnum for DType {
 impl ShaderEnum for Nonlinearity {
     const NAME: &'static str = "Nonlinearity";
     const ALL: &'static [Self] = Self::ALL;
+
+    fn code(self) -> u32 {
+        self as u32
+    }
+}
+
+impl ShaderEnum for Score {
+    const NAME: &'static str = "Score";
+    const ALL: &'static [Self] = &[Self::Softmax, Self::Sigmoid, Self::SqrtSoftplus];
 
     fn code(self) -> u32 {
         self as u32

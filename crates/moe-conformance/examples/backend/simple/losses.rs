@@ -3,9 +3,28 @@
 use moe_core::contract::*;
 use moe_core::*;
 use moe_cpu::reference;
-use ndarray::{Array1, Array2, Axis, arr1, arr2};
+use ndarray::{Array1, Array2, ArrayView1, Axis, arr1, arr2};
 
 use super::host::*;
+
+/// One choice by `score`, which is not renormalised.
+fn plain_gate(score: Score) -> Result<Gate> {
+    let mut rule = Gate::softmax(1).rule(1)?;
+    rule.score = score;
+    Ok(rule.into())
+}
+
+/// The derivative of the logarithm of each score of a token, before any division by a sum.
+fn log_derivatives(logits: ArrayView1<'_, f64>, score: Score) -> Result<Array1<f64>> {
+    if score == Score::Softmax {
+        return Ok(Array1::ones(logits.len()));
+    }
+    // Any other score depends on its own logit alone, so each can pass for a token with one expert.
+    let (alone, gate) = (logits.insert_axis(Axis(1)), plain_gate(score)?);
+    let (ids, scores) = reference::top_k(alone, gate, None)?;
+    let reciprocals = scores.mapv(|score| score.max(f64::MIN_POSITIVE).recip());
+    Ok(reference::top_k_backward(reciprocals.view(), alone, ids.view(), gate)?.remove_axis(Axis(1)))
+}
 
 /// The reference's losses, and the number of tokens in them.
 fn losses_of<B: Host>(
@@ -16,12 +35,11 @@ fn losses_of<B: Host>(
         Some(mask) => integers(mask).into_iter().map(|byte| byte != 0).collect(),
         None => Array1::from_elem(ids.nrows(), true),
     };
-    let gate = if tokens.score == Score::Softmax { Gate::softmax(1) } else { Gate::sigmoid(1) };
     let losses = reference::router_losses(
         floats(tokens.logits).mapv(f64::from).view(),
         ids.view(),
         mask.view(),
-        gate,
+        plain_gate(tokens.score)?,
     )?;
     Ok((losses, mask.mapv(i64::from).sum()))
 }
@@ -59,10 +77,8 @@ pub fn losses_backward<B: Host>(request: &mut LossesBackwardRequest<'_, B>) -> R
     };
     out.fill(0.0);
     for token in (0..logits.nrows()).filter(|&token| mask[token] != 0 && total > 0.0) {
-        let is_softmax = request.tokens.score == Score::Softmax;
-        let own = alone(token, if is_softmax { Gate::softmax(1) } else { Gate::sigmoid(1) })?;
-        let derivatives =
-            logits.row(token).mapv(|logit| if is_softmax { 1.0 } else { 1.0 / (1.0 + logit.exp()) });
+        let own = alone(token, plain_gate(request.tokens.score)?)?;
+        let derivatives = log_derivatives(logits.row(token), request.tokens.score)?;
         let grad_balance =
             (&factors - factors.dot(&own.probability_sums)) * own.probability_sums * derivatives;
         out.row_mut(token).assign(

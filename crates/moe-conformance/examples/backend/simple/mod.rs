@@ -4,6 +4,7 @@
 //! below: a function that reads the inputs into arrays, computes, and stores the result. Replace them one at a time.
 
 pub mod activation;
+pub mod block_parts;
 pub mod host;
 pub mod index;
 pub mod losses;
@@ -54,6 +55,11 @@ impl RoutingOps for Simple {
 
     fn top_k_backward(&self, mut request: TopKBackwardRequest<'_, Self>) -> Result<()> {
         routing::top_k_backward(&mut request)
+    }
+
+    /// Optional. Without it, only `Layer::routed_by` fails.
+    fn weigh_choices(&self, mut request: WeighChoicesRequest<'_, Self>) -> Result<()> {
+        block_parts::weigh_choices(&mut request)
     }
 
     fn plan_scratch_length(&self, _pairs: usize, _experts: usize) -> usize {
@@ -173,6 +179,15 @@ impl ActivationOps for Simple {
 
     fn activate_backward(&self, mut request: ActivateBackwardRequest<'_, Self>) -> Result<()> {
         activation::activate_backward(&mut request)
+    }
+
+    /// Optional, like the next. Without them, only a layer with a norm fails.
+    fn rms_norm(&self, mut request: RmsNormRequest<'_, Self>) -> Result<()> {
+        block_parts::rms_norm(&mut request)
+    }
+
+    fn rms_norm_backward(&self, mut request: RmsNormBackwardRequest<'_, Self>) -> Result<()> {
+        block_parts::rms_norm_backward(&mut request)
     }
 }
 

@@ -9,7 +9,9 @@ use super::plan::{Ids, Plan};
 use crate::packed::{packings, whole_blocks};
 use crate::random::Random;
 use crate::suite::backward::{Backward, Expected, Target};
-use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, dtypes, extent};
+use crate::suite::data::{
+    ACTIVATIONS, CLAMPED, POST_CLAMPED, PRE_CLAMPED, SOFT_CAPPED, WIDE_FLOATS, dtypes, extent,
+};
 use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, poison, run_twice};
 use crate::suite::quantized::Quantization;
@@ -62,6 +64,8 @@ impl Case for Experts {
         let (f32, f16, bf16) = (DType::F32, DType::F16, DType::BF16);
         let added = Backward { accumulate: true, ..Backward::all(f32) };
         let medium = || case(Plan::packed(400, 2, 3, Ids::SomeInvalid), 264, 264, bf16);
+        let limited =
+            |activation| Self { activation, ..case(Plan::packed(300, 2, 3, Ids::Skewed), 64, 72, bf16) };
         vec![
             ("decoding", case(Plan::packed(16, 4, 12, Ids::Skewed), 320, 192, bf16)),
             ("decoding_f16", case(Plan::packed(45, 2, 4, Ids::Skewed), 128, 72, f16)),
@@ -140,6 +144,13 @@ impl Case for Experts {
                 case(Plan::packed(700, 2, 4, Ids::Skewed).laid_out(|spec| spec.capacity(300)), 64, 64, bf16),
             ),
             ("clamped_with_biases", Self { activation: CLAMPED, biased: true, ..medium() }),
+            ("pre_clamped", limited(PRE_CLAMPED)),
+            ("post_clamped", limited(POST_CLAMPED)),
+            ("soft_capped", limited(SOFT_CAPPED)),
+            (
+                "soft_capped_one_token",
+                Self { activation: SOFT_CAPPED, ..case(Plan::packed(1, 3, 5, Ids::Uniform), 128, 64, bf16) },
+            ),
             ("no_gate_added_in_f32", Self { activation: Activation::Gelu, backward: added, ..medium() }),
             ("frozen", Self { backward: Backward { frozen: !0b11, ..Backward::all(bf16) }, ..medium() }),
         ]

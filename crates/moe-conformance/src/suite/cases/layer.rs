@@ -11,7 +11,7 @@ use crate::random::Random;
 use crate::suite::backward::{Backward, Expected, Target};
 use crate::suite::bounded::Bounded;
 use crate::suite::compare::{FUNCTION_ERROR, expect_close, expect_equal, sum_error};
-use crate::suite::data::{ACTIVATIONS, CLAMPED, WIDE_FLOATS, extent};
+use crate::suite::data::{ACTIVATIONS, CLAMPED, GATES, WIDE_FLOATS, extent};
 use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, download, poison, run_twice, upload};
 use crate::suite::{Case, Outcome};
@@ -92,12 +92,13 @@ impl Case for Layer {
 
     fn strategy() -> impl Strategy<Value = Self> {
         let choice = (1..12usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(4)));
-        let options = (select(&ACTIVATIONS), any::<[bool; 4]>(), prop::option::weighted(0.3, 0.0..2.0));
+        let options =
+            (select(&ACTIVATIONS), select(&GATES), any::<[bool; 3]>(), prop::option::weighted(0.3, 0.0..2.0));
         let memory = (select(&WIDE_FLOATS), Placement::strategy(), Backward::strategy());
         ([extent(64), extent(64), extent(64)], choice, options, memory, any::<u64>()).prop_map(
             |([tokens, hidden, width], (experts, top_k), options, (dtype, placements, backward), seed)| {
-                let (activation, [is_sigmoid, renormalize, biased, has_loss], capacity_factor) = options;
-                let gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                let (activation, gate, [renormalize, biased, has_loss], capacity_factor) = options;
+                let gate = gate(top_k);
                 let (sizes, gate) =
                     ([tokens, hidden, width, experts], if renormalize { gate.renormalize() } else { gate });
                 Self {

@@ -6,7 +6,7 @@ use proptest::sample::select;
 
 use crate::random::Random;
 use crate::suite::compare::{FUNCTION_ERROR, expect_close, expect_equal, sum_error};
-use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
+use crate::suite::data::{GATES, WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, download, run_twice};
 use crate::suite::{Case, Outcome};
 
@@ -49,6 +49,10 @@ impl Case for Losses {
             ("no_tokens", case(0, 4, 2, None)),
             ("all_padding", case(9, 4, 2, Some(100))),
             ("many_tokens", case(20_001, 16, 4, Some(10))),
+            (
+                "deepseek_v4",
+                Self { gate: Gate::sqrt_softplus(6).renormalize().scale(1.5), ..case(70, 40, 6, Some(10)) },
+            ),
             ("many_experts", case(40, 5000, 8, None)),
         ]
     }
@@ -56,17 +60,17 @@ impl Case for Losses {
     fn strategy() -> impl Strategy<Value = Self> {
         let choice = (1..150usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(8)));
         let memory = (dtypes(&WIDE_FLOATS), Placement::strategy(), select(&[DType::I32, DType::I64]));
-        (extent(200), choice, any::<[bool; 2]>(), prop::option::of(0..100usize), memory, any::<u64>())
+        (
+            extent(200),
+            choice,
+            (select(&GATES), any::<bool>()),
+            prop::option::of(0..100usize),
+            memory,
+            any::<u64>(),
+        )
             .prop_map(
-                |(
-                    tokens,
-                    (experts, top_k),
-                    [is_sigmoid, pooled],
-                    padding,
-                    (dtypes, placements, index),
-                    seed,
-                )| {
-                    let gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                |(tokens, (experts, top_k), (gate, pooled), padding, (dtypes, placements, index), seed)| {
+                    let gate = gate(top_k);
                     Self { tokens, experts, gate, padding, pooled, dtypes, placements, index, seed }
                 },
             )

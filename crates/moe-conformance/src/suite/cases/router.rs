@@ -7,7 +7,7 @@ use proptest::sample::select;
 use super::plan::expect_plan;
 use crate::random::Random;
 use crate::suite::compare::{FUNCTION_ERROR, expect, expect_close, expect_equal, sum_error};
-use crate::suite::data::{WIDE_FLOATS, extent};
+use crate::suite::data::{GATES, WIDE_FLOATS, extent};
 use crate::suite::placed::{Placed, Placement, download, upload};
 use crate::suite::{Case, Outcome};
 
@@ -56,6 +56,13 @@ impl Case for Router {
             ),
             ("deepseek_v2", Self { dtype: DType::F16, ..case([11, 288, 160], deepseek_v2) }),
             ("deepseek_v3", Self { biased: [false, true], ..case([27, 1056, 256], deepseek_v3) }),
+            (
+                "deepseek_v4",
+                Self {
+                    biased: [false, true],
+                    ..case([7, 1024, 256], Gate::sqrt_softplus(6).renormalize().scale(1.5))
+                },
+            ),
             ("qwen3_next", case([13, 128, 512], Gate::softmax(10).renormalize())),
             ("one_expert", Self { placement: Placement::Pitched, ..case([9, 32, 1], Gate::sigmoid(1)) }),
             ("many_choices", case([6, 32, 70], Gate::softmax(40).renormalize())),
@@ -78,11 +85,11 @@ impl Case for Router {
             .prop_flat_map(|(count, size, keep)| (Just([count, size, keep]), 1..=(keep * size).min(18)));
         let grouping = select(&[None, None, Some(GroupScore::Best), Some(GroupScore::BestTwo)]);
         let hidden = prop_oneof![3 => (1..12usize).prop_map(|steps| 32 * steps), 1 => 1..100usize];
-        let options = (grouping, any::<[bool; 5]>(), prop::option::weighted(0.2, 0.0..2.0));
+        let options = (grouping, select(&GATES), any::<[bool; 4]>(), prop::option::weighted(0.2, 0.0..2.0));
         (extent(48), hidden, choice, options, select(&WIDE_FLOATS), Placement::strategy(), any::<u64>())
             .prop_map(|(tokens, hidden, ([count, size, keep], top_k), options, dtype, [placement], seed)| {
-                let (grouping, [is_sigmoid, renormalize, hostile, biased @ ..], capacity_factor) = options;
-                let mut gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                let (grouping, gate, [renormalize, hostile, biased @ ..], capacity_factor) = options;
+                let mut gate = gate(top_k);
                 gate = if renormalize { gate.renormalize() } else { gate };
                 gate = grouping.map_or(gate, |score| gate.groups(count, keep, score));
                 let sizes = [tokens, hidden, count * size];

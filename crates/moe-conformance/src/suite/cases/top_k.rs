@@ -6,7 +6,7 @@ use proptest::sample::select;
 
 use crate::random::Random;
 use crate::suite::compare::{F32_STEP, FUNCTION_ERROR, expect_close, expect_equal, sum_error};
-use crate::suite::data::{WIDE_FLOATS, extent};
+use crate::suite::data::{GATES, WIDE_FLOATS, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
 use crate::suite::{Case, Outcome};
 
@@ -40,6 +40,15 @@ impl Case for TopK {
                 case(100, 160, Gate::softmax(6).groups(8, 3, GroupScore::Best).scale(16.0), false),
             ),
             ("deepseek_v3", case(100, 256, deepseek_v3, true)),
+            ("deepseek_v4", case(100, 256, Gate::sqrt_softplus(6).renormalize().scale(1.5), true)),
+            (
+                "deepseek_v4_many_tokens",
+                case(2203, 70, Gate::sqrt_softplus(6).renormalize().scale(1.5), true),
+            ),
+            (
+                "deepseek_v4_non_finite",
+                Self { hostile: true, ..case(200, 37, Gate::sqrt_softplus(5), false) },
+            ),
             ("many_tokens_biased", case(2203, 70, Gate::sigmoid(12).renormalize(), true)),
             ("many_tokens_with_ties", Self { hostile: true, ..case(2203, 37, Gate::softmax(5), false) }),
             ("every_expert", case(9, 70, Gate::softmax(70).renormalize(), false)),
@@ -62,15 +71,15 @@ impl Case for TopK {
             extent(40),
             choice,
             grouping,
-            any::<[bool; 5]>(),
+            (select(&GATES), any::<[bool; 4]>()),
             select(&WIDE_FLOATS),
             Placement::strategy(),
             any::<u64>(),
         )
             .prop_map(
                 |(tokens, ([count, size, keep], top_k), grouping, flags, dtype, placements, seed)| {
-                    let [is_sigmoid, renormalize, scaled, biased, hostile] = flags;
-                    let mut gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                    let (gate, [renormalize, scaled, biased, hostile]) = flags;
+                    let mut gate = gate(top_k);
                     gate = if renormalize { gate.renormalize() } else { gate };
                     gate = grouping.map_or(gate, |score| gate.groups(count, keep, score));
                     gate = gate.scale(if scaled { 2.5 } else { 1.0 });

@@ -2,11 +2,12 @@ use moe_core::{Backend, DType, Gate, top_k_backward_into};
 use moe_cpu::reference;
 use ndarray::{Array2, Axis, Ix2};
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use crate::random::Random;
 use crate::suite::bounded::Bounded;
 use crate::suite::compare::{FUNCTION_ERROR, expect_close, sum_error};
-use crate::suite::data::{WIDE_FLOATS, dtypes, extent};
+use crate::suite::data::{GATES, WIDE_FLOATS, dtypes, extent};
 use crate::suite::placed::{Placed, Placement, run_twice};
 use crate::suite::{Case, Outcome};
 
@@ -71,6 +72,8 @@ impl Case for TopKBackward {
             ("olmoe", case(2203, 64, Gate::softmax(8))),
             ("many_tokens", case(2203, 37, Gate::sigmoid(12).renormalize())),
             ("deepseek_v3", case(100, 256, Gate::sigmoid(8).renormalize().scale(2.5))),
+            ("deepseek_v4", case(100, 256, Gate::sqrt_softplus(6).renormalize().scale(1.5))),
+            ("deepseek_v4_hostile", Self { hostile: true, ..case(2203, 37, Gate::sqrt_softplus(6)) }),
             ("every_expert", case(9, 70, Gate::softmax(70).renormalize())),
             ("many_experts", case(2, 5000, Gate::softmax(40))),
         ]
@@ -78,17 +81,24 @@ impl Case for TopKBackward {
 
     fn strategy() -> impl Strategy<Value = Self> {
         let choice = (1..150usize).prop_flat_map(|experts| (Just(experts), 1..=experts.min(40)));
-        (extent(20), choice, any::<[bool; 4]>(), dtypes(&WIDE_FLOATS), Placement::strategy(), any::<u64>())
+        (
+            extent(20),
+            choice,
+            (select(&GATES), any::<[bool; 3]>()),
+            dtypes(&WIDE_FLOATS),
+            Placement::strategy(),
+            any::<u64>(),
+        )
             .prop_map(
                 |(
                     tokens,
                     (experts, top_k),
-                    [is_sigmoid, renormalize, scaled, hostile],
+                    (gate, [renormalize, scaled, hostile]),
                     dtypes,
                     placements,
                     seed,
                 )| {
-                    let gate = if is_sigmoid { Gate::sigmoid(top_k) } else { Gate::softmax(top_k) };
+                    let gate = gate(top_k);
                     let gate = if renormalize { gate.renormalize() } else { gate }.scale(if scaled {
                         2.5
                     } else {

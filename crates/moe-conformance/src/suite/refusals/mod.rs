@@ -1,5 +1,6 @@
 //! Bad input gives an error that names the argument, and leaves the output untouched.
 
+mod block_parts;
 mod packed;
 mod training;
 
@@ -22,7 +23,7 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("layer", bad_layer),
         ("memory", bad_memory),
     ];
-    [own, packed::all(), training::all()].concat()
+    [own, block_parts::all(), packed::all(), training::all()].concat()
 }
 
 pub fn expect_refusal<T>(result: Result<T>, words: &str) -> Outcome {

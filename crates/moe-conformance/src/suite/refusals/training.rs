@@ -24,6 +24,14 @@ fn bad_single_gradients<B: Backend>(device: &B) -> Outcome {
             "`activation` has limit",
         )?;
     }
+    expect_refusal(activate(device, &x, Activation::PreClampedSwiGlu { limit: 0.0 }), "has limit 0")?;
+    expect_refusal(activate(device, &x, Activation::PostClampedSwiGlu { limit: -1.0 }), "has limit -1")?;
+    for (gate_cap, up_cap) in [(0.0, 1.0), (1.0, f32::INFINITY), (f32::NAN, 1.0)] {
+        expect_refusal(
+            activate(device, &x, Activation::SoftCappedSwiGlu { gate_cap, up_cap }),
+            "has the caps",
+        )?;
+    }
     refuses(device, &[3, 4], "`gradient` has shape [3, 2]", |out| {
         activate_backward_into(device, out, &pairs, &x, Activation::Relu)
     })?;

@@ -4,10 +4,12 @@ mod plan;
 pub(crate) mod scores;
 mod top_k;
 mod top_k_backward;
+mod weigh_choices;
 
 use moe_core::Result;
 use moe_core::contract::{
     Bounds, GroupsRequest, PlanRequest, RoutingOps, SequencesRequest, TopKBackwardRequest, TopKRequest,
+    WeighChoicesRequest,
 };
 
 use crate::Cpu;
@@ -21,6 +23,10 @@ impl RoutingOps for Cpu {
 
     fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
         top_k_backward::top_k_backward(self, request)
+    }
+
+    fn weigh_choices(&self, request: WeighChoicesRequest<'_, Self>) -> Result<()> {
+        weigh_choices::weigh_choices(request)
     }
 
     fn plan_scratch_length(&self, pairs: usize, experts: usize) -> usize {

@@ -1,9 +1,9 @@
 //! The router: scores, the group mask, the choice and the weights.
 
-use moe_core::contract::{ExpertGroups, GateRule, Score, TopKRequest};
+use moe_core::contract::{ExpertGroups, GateRule, TopKRequest};
 use moe_core::{GroupScore, Result};
 
-use super::scores::{is_sigmoid, sigmoid, sigmoid_divisor, softmax};
+use super::scores::{Pointwise, softmax, weigh};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::memory::zeroed;
 use crate::parallel::try_for_each_range;
@@ -52,6 +52,7 @@ fn select(ranks: &mut [u64], best: &mut [u64]) {
 /// One thread's buffers for routing a token.
 struct Router {
     rule: GateRule,
+    pointwise: Option<Pointwise>,
     ranks_by_logit: bool,
     logits: Vec<f32>,
     scores: Vec<f32>,
@@ -65,9 +66,15 @@ struct Router {
 }
 
 impl Router {
-    fn new(rule: GateRule, ranks_by_logit: bool, experts: usize) -> Result<Self> {
+    fn new(
+        rule: GateRule,
+        pointwise: Option<Pointwise>,
+        ranks_by_logit: bool,
+        experts: usize,
+    ) -> Result<Self> {
         Ok(Self {
             rule,
+            pointwise,
             ranks_by_logit,
             logits: zeroed(experts)?,
             scores: zeroed(experts)?,
@@ -83,13 +90,12 @@ impl Router {
     /// Fills `chosen` and `weights`.
     #[inline(always)]
     fn route(&mut self, simd: impl Simd, logits: &Matrix<'_>, bias: Option<Matrix<'_>>, token: usize) {
-        let is_sigmoid = self.rule.score == Score::Sigmoid;
-        let weighs_by_scores = !is_sigmoid && !self.rule.renormalize;
+        let weighs_by_scores = self.pointwise.is_none() && !self.rule.renormalize;
         logits.read(simd, token, 0, &mut self.logits);
         if weighs_by_scores || !self.ranks_by_logit {
             self.scores.copy_from_slice(&self.logits);
-            if is_sigmoid {
-                sigmoid(&mut self.scores);
+            if let Some(pointwise) = self.pointwise {
+                pointwise.apply(&mut self.scores);
             } else {
                 softmax(&mut self.scores);
             }
@@ -111,13 +117,7 @@ impl Router {
             .iter_mut()
             .zip(&self.chosen)
             .for_each(|(weight, &rank)| *weight = source[index_of(rank)]);
-        if is_sigmoid {
-            sigmoid(&mut self.weights);
-            let divisor = if self.rule.renormalize { sigmoid_divisor(&self.weights) } else { 1.0 };
-            self.weights.iter_mut().for_each(|weight| *weight /= divisor);
-        } else if self.rule.renormalize {
-            softmax(&mut self.weights);
-        }
+        weigh(self.pointwise, self.rule.renormalize, &mut self.weights);
     }
 
     #[inline(always)]
@@ -144,14 +144,14 @@ pub(super) fn top_k(cpu: &Cpu, request: TopKRequest<'_, Cpu>) -> Result<()> {
     let (rule, ranks_by_logit) = (request.rule, request.ranks_by_logit());
     let known_groups =
         rule.groups.is_none_or(|groups| matches!(groups.score, GroupScore::Best | GroupScore::BestTwo));
-    is_sigmoid("top_k", rule.score)?;
+    let pointwise = Pointwise::of("top_k", rule.score)?;
     if !known_groups {
         return Err(unsupported("top_k", "this score"));
     }
     let (ids, weights) = (MatrixMut::new(request.experts), MatrixMut::new(request.weights));
     let (logits, bias) = (Matrix::new(request.logits), request.bias.map(Matrix::new));
     try_for_each_range(logits.rows(), 32 * logits.columns(), |tokens| {
-        let mut router = Router::new(rule, ranks_by_logit, logits.columns())?;
+        let mut router = Router::new(rule, pointwise, ranks_by_logit, logits.columns())?;
         with_simd!(cpu, |simd| for token in tokens {
             router.route(simd, &logits, bias, token);
             // SAFETY: each token is in one range, and so has one thread.

@@ -3,7 +3,7 @@
 use moe_core::Result;
 use moe_core::contract::TopKBackwardRequest;
 
-use super::scores::{is_sigmoid, long_sum, sigmoid, sigmoid_divisor, softmax};
+use super::scores::{Pointwise, divisor_of, long_sum, softmax};
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut};
 use crate::memory::zeroed;
@@ -12,10 +12,10 @@ use crate::simd::with_simd;
 
 pub(super) fn top_k_backward(cpu: &Cpu, request: TopKBackwardRequest<'_, Cpu>) -> Result<()> {
     let TopKBackwardRequest { out, base, gradient, logits, experts: ids, rule, .. } = request;
-    let is_sigmoid = is_sigmoid("top_k_backward", rule.score)?;
+    let pointwise = Pointwise::of("top_k_backward", rule.score)?;
     let (out, base, [gradient, logits, ids]) =
         (MatrixMut::new(out), base.map(Matrix::new), [gradient, logits, ids].map(Matrix::new));
-    let (experts, spans_all) = (logits.columns(), !is_sigmoid && !rule.renormalize);
+    let (experts, spans_all) = (logits.columns(), pointwise.is_none() && !rule.renormalize);
     try_for_each_range(logits.rows(), 32 * experts, |tokens| {
         let (mut row, mut chosen) = (zeroed::<f32>(experts)?, zeroed::<i64>(rule.top_k)?);
         let (mut scores, mut gradients) = (zeroed::<f32>(rule.top_k)?, zeroed::<f32>(rule.top_k)?);
@@ -34,20 +34,21 @@ pub(super) fn top_k_backward(cpu: &Cpu, request: TopKBackwardRequest<'_, Cpu>) -
                     .and_then(|id| row.get(id))
                     .map_or((absent, 0.0), |&value| (value, *gradient));
             }
-            if is_sigmoid {
-                sigmoid(&mut scores);
+            if let Some(pointwise) = pointwise {
+                pointwise.apply(&mut scores);
             } else if rule.renormalize {
                 softmax(&mut scores);
             }
 
             // Raising one logit lowers the weights that share its divisor, by their mean gradient.
-            let divisor = if is_sigmoid && rule.renormalize { sigmoid_divisor(&scores) } else { 1.0 };
+            let divisor = if pointwise.is_some() && rule.renormalize { divisor_of(&scores) } else { 1.0 };
             let mean =
                 long_sum(scores.iter().zip(&gradients).map(|(score, gradient)| score / divisor * gradient));
             row.iter_mut().for_each(|score| *score = if spans_all { -mean * *score } else { 0.0 });
             for ((&id, &score), &gradient) in chosen.iter().zip(&scores).zip(&gradients) {
                 if let Some(slot) = usize::try_from(id).ok().and_then(|id| row.get_mut(id)) {
-                    let derivative = if is_sigmoid { score / divisor * (1.0 - score) } else { score };
+                    let derivative =
+                        pointwise.map_or(score, |own| score / divisor * own.log_derivative(score));
                     *slot += derivative * if rule.renormalize { gradient - mean } else { gradient };
                 }
             }

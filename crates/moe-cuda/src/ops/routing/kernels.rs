@@ -21,7 +21,7 @@ cuda_struct! {
     pub(crate) struct Gate {
         pub experts: i32,
         pub top_k: i32,
-        pub is_sigmoid: i32,
+        pub score: i32,
         pub renormalize: i32,
         pub ranks_by_logit: i32,
         pub group_count: i32,
@@ -125,6 +125,9 @@ impl Kernel for TopKBackward {
     }
 }
 
+fixed_kernel!(pub(super) WeighChoices(Matrix, Matrix, Matrix, Matrix, Gate, i32) =
+    Program::new(source!("routing/weigh_choices.cu"), c"weigh_choices").headers(&[SCORES_HEADER]));
+
 fn plan_program(entry: &'static CStr, kind: ChoiceKind) -> Program {
     counting_sort::program(source!("routing/plan.cu"), entry)
         .set("CHOICES", kind)
@@ -174,5 +177,6 @@ pub(in crate::ops) fn programs() -> Vec<Program> {
         );
         programs.push(Program::of(TopKBackward { team }));
     }
+    programs.push(Program::of(WeighChoices));
     programs
 }

@@ -5,7 +5,7 @@ pub(super) mod router;
 
 use moe_core::contract::{
     Bounds, Choices, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RouterRequest, RoutingOps,
-    Score, SequencesRequest, TopKBackwardRequest, TopKRequest,
+    Score, SequencesRequest, TopKBackwardRequest, TopKRequest, WeighChoicesRequest,
 };
 use moe_core::{DType, GroupScore, Result, RoutingSpec, ViewMut};
 
@@ -18,7 +18,7 @@ pub(super) use kernels::SCORES_HEADER;
 pub(super) use kernels::programs;
 use kernels::{
     ChoiceKind, FindFirstPositions, Gate, LimitSequences, ListPairs, MAX_ROUTED_PAIRS, MAX_ROUTED_TOKENS,
-    MakeGroups, PlanKernel, PlanProblem, Route, TopK, TopKBackward,
+    MakeGroups, PlanKernel, PlanProblem, Route, TopK, TopKBackward, WeighChoices,
 };
 
 impl Gate {
@@ -26,7 +26,7 @@ impl Gate {
         Ok(Self {
             experts: experts as i32,
             top_k: rule.top_k as i32,
-            is_sigmoid: is_sigmoid(arguments, rule.score)?,
+            score: score_code(arguments, rule.score)?,
             renormalize: rule.renormalize.into(),
             ranks_by_logit: ranks_by_logit.into(),
             group_count: rule.groups.map_or(0, |groups| groups.count as i32),
@@ -41,10 +41,12 @@ impl Gate {
     }
 }
 
-pub(crate) fn is_sigmoid(arguments: Arguments<'_>, score: Score) -> Result<i32> {
+/// The number that routing/scores.cuh has for `score`.
+pub(crate) fn score_code(arguments: Arguments<'_>, score: Score) -> Result<i32> {
     match score {
         Score::Softmax => Ok(0),
         Score::Sigmoid => Ok(1),
+        Score::SqrtSoftplus => Ok(2),
         _ => Err(arguments.unsupported("this score")),
     }
 }
@@ -101,6 +103,21 @@ impl RoutingOps for Cuda {
                 (ids, weights, logits, bias, gate, tokens as i32),
             )
         }
+    }
+
+    fn weigh_choices(&self, request: WeighChoicesRequest<'_, Self>) -> Result<()> {
+        let (arguments, [tokens, experts]) =
+            (self.arguments("weigh_choices"), [0, 1].map(|axis| request.logits.shape()[axis]));
+        let parameters = (
+            arguments.matrix("experts", request.experts.view())?,
+            arguments.matrix("weights", request.weights.view())?,
+            arguments.matrix("logits", request.logits)?,
+            arguments.matrix("ids", request.ids)?,
+            Gate::new(arguments, request.rule, experts, false)?,
+            tokens as i32,
+        );
+        // SAFETY: the core checked the shapes, and the kernel checks each id.
+        unsafe { self.launch(WeighChoices, blocks_for_warps(tokens), parameters) }
     }
 
     fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {

@@ -5,7 +5,7 @@ use proptest::sample::select;
 use super::Experts;
 use crate::packed::packings;
 use crate::suite::cases::plan::{Ids, Plan};
-use crate::suite::data::CLAMPED;
+use crate::suite::data::{CLAMPED, POST_CLAMPED, PRE_CLAMPED, SOFT_CAPPED};
 use crate::suite::placed::Placement;
 use crate::suite::quantized::Quantization;
 use crate::suite::{Case, Outcome};
@@ -52,6 +52,7 @@ impl Case for Repacked {
             biased: true,
             ..experts(sizes, Skewed, [320, 192])
         };
+        let limited = |activation, sizes| Experts { activation, ..experts(sizes, Uniform, [128, 128]) };
         let in_dtype = |dtype, sizes| Experts {
             dtypes: [dtype, dtype, DType::F32, dtype],
             ..experts(sizes, Uniform, [128, 128])
@@ -69,6 +70,9 @@ impl Case for Repacked {
             ("clamped_few_tokens", case(Mxfp4, gpt_oss([4, 2, 32]))),
             ("clamped_short_groups", case(Mxfp4, gpt_oss([30, 2, 8]))),
             ("clamped_long_groups", case(Mxfp4, gpt_oss([400, 2, 3]))),
+            ("pre_clamped_one_token", case(Mxfp4, limited(PRE_CLAMPED, [1, 4, 8]))),
+            ("post_clamped_short_groups", case(Fp8, limited(POST_CLAMPED, [30, 2, 8]))),
+            ("soft_capped_long_groups", case(Mxfp4, limited(SOFT_CAPPED, [200, 2, 3]))),
             ("ungated_one_token", case(Q4_0, ungated([1, 2, 4]))),
             ("ungated_medium_groups", case(Q4_0, ungated([140, 2, 6]))),
             ("every_width", case(Int4, experts([1100, 2, 24], Skewed, [128, 128]))),
