@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use moe_core::{Backend, DType, Tensor, Weights};
+use moe_core::{Backend, DType, Tensor};
 use moe_dist::{Collectives, ParallelLayer, Ranks};
 use moe_models::internal::TensorFile;
 
@@ -89,12 +89,7 @@ pub fn checkpoints<B: Backend>(device: &B, world: Rc<dyn Collectives<B>>, names:
         let on_last_rank = 0..if ranks.rank() + 1 == ranks.size() { experts } else { 0 };
         for held in [ranks.share(experts), on_last_rank] {
             let shard = checkpoint.load_shard(device, layer, None, held.clone()).unwrap();
-            let loaded = match shard.experts().gate_up() {
-                Weights::Dense(view) => view,
-                Weights::Packed(packed) => packed.codes(),
-                _ => unreachable!(),
-            };
-            assert_eq!(loaded.shape()[0], held.len());
+            assert_eq!(shard.experts().count(), held.len());
             let (whole, parallel) =
                 (checkpoint.load(device, layer, None), ParallelLayer::new(shard, world.clone()));
             let pair = Pair { name: name.clone(), whole: whole.unwrap(), parallel: parallel.unwrap(), ranks };
