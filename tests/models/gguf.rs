@@ -43,7 +43,8 @@ fn a_bad_header_is_named_with_its_cause() {
 #[test]
 fn a_routing_rule_is_never_guessed() {
     for (text, distance, byte, words) in [
-        ("expert_gating_func", 4, 4, "`deepseek2.expert_gating_func` is 4"),
+        ("expert_gating_func", 4, 9, "`deepseek2.expert_gating_func` is 9"),
+        ("expert_gating_func", 4, 4, "`deepseek2.expert_gating_func` is set"),
         ("expert_group_used_coun", 0, b'x', "`deepseek2.expert_group_used_count` is missing"),
     ] {
         let folder = copy_of("gguf-deepseek_v3");

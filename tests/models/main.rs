@@ -4,6 +4,7 @@ mod bad;
 mod bad_exports;
 mod converting;
 mod custom;
+mod extras;
 mod families;
 mod formats;
 mod gguf;
@@ -111,7 +112,16 @@ fn error_on<B: Backend>(device: &B, folder: &Path, dtype: Option<DType>) -> f32 
 fn errors_of_layer<B: Backend>(layer: &moekit::Layer<B>, folder: &Path) -> [f32; 2] {
     let io = TensorFile::open(folder.join("io.safetensors")).unwrap();
     let load = |name| io.load(layer.device(), name, DType::F32).unwrap();
-    let (y, tape) = layer.forward_taped(&load("x")).unwrap();
+    let (y, tape) = if layer.requires_ids() {
+        let token_ids =
+            Vec::from_iter(load("token_ids").to_vec::<f32>().unwrap().into_iter().map(|id| id as u32));
+        let ids = Checkpoint::open(folder).unwrap().experts_of_tokens(0, &token_ids).unwrap();
+        let ids = moekit::Tensor::from_slice(layer.device(), &ids, &[token_ids.len(), layer.gate().top_k()])
+            .unwrap();
+        layer.routed_by(&ids).forward_taped(&load("x")).unwrap()
+    } else {
+        layer.forward_taped(&load("x")).unwrap()
+    };
     let dx = layer.backward(&load("dy"), &load("x"), &tape).unwrap().input;
     assert_eq!(y.shape(), load("y").shape());
     [(y, load("y")), (dx, load("dx"))].map(|(result, expected)| {

@@ -24,12 +24,18 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
     )?;
     let shared =
         shared_width.map(|width| format!(", and a shared expert of width {width}")).unwrap_or_default();
+    let latent = summary.latent.map(|latent| format!(", latent {latent}")).unwrap_or_default();
     writeln!(
         out,
-        "shape    hidden {hidden}, width {width}, {experts} experts, top {}{shared}",
+        "shape    hidden {hidden}{latent}, width {width}, {experts} experts, top {}{shared}",
         gate.top_k()
     )?;
     writeln!(out, "router   {}", rule_in_words(gate.rule(*experts)?))?;
+    if !summary.token_id_layers.is_empty() {
+        let mut own = summary.clone();
+        own.moe_layers.clone_from(&summary.token_id_layers);
+        writeln!(out, "         by token id in the layers {}", moe_layers_in_words(&own))?;
+    }
     if let Some(rest) = summary.outside_block {
         writeln!(out, "outside  {rest}")?;
     }
@@ -67,10 +73,11 @@ pub fn inspect(options: &InspectOptions, out: &mut impl Write) -> Result {
         own.moe_layers = layers;
         writeln!(out, "\nlayers {}: {} each", moe_layers_in_words(&own), report::bytes(bytes_of(&parts)))?;
         let longest = parts.iter().map(|part| part.format.len()).fold(6, usize::max);
+        let names = parts.iter().map(|part| part.name.len()).fold(15, usize::max);
         for Part { name, shape, format, bytes, .. } in parts {
             writeln!(
                 out,
-                "  {name:15} {:22} {format:longest$} {:>10}",
+                "  {name:names$} {:22} {format:longest$} {:>10}",
                 format!("{shape:?}"),
                 report::bytes(bytes as f64)
             )?;

@@ -53,7 +53,9 @@ impl Job {
         }
         let summary = model.checkpoint.summary();
         tokens.check_hidden_size(summary.hidden)?;
-        let layer = options.layer.or(summary.moe_layers.first().copied()).unwrap_or(0);
+        // The program has no token ids to give to a layer that routes by them.
+        let first = summary.moe_layers.iter().find(|layer| !summary.token_id_layers.contains(layer));
+        let layer = options.layer.or(first.or(summary.moe_layers.first()).copied()).unwrap_or(0);
         let parts = model.checkpoint.parts(layer)?;
         // Without `--dtype`, the tokens take the router's.
         let f16 = DType::F16.to_string();

@@ -1,6 +1,6 @@
 //! The description of a model's MoE blocks, which is the same whichever container filled it.
 
-use moe_core::{Activation, Gate, Result};
+use moe_core::{Activation, Gate, NormPlace, Result};
 
 use crate::families::Renames;
 use crate::families::naming::Naming;
@@ -16,8 +16,12 @@ pub struct Summary {
     pub layers: usize,
     /// The layers that have an MoE block, in order.
     pub moe_layers: Vec<usize>,
+    /// Those of them that route by token id: see [`Checkpoint::experts_of_tokens`](crate::Checkpoint::experts_of_tokens).
+    pub token_id_layers: Vec<usize>,
     /// `H`, the size of a token.
     pub hidden: usize,
+    /// The size of the tokens that the routed experts work on, if those are projected to another than `H`.
+    pub latent: Option<usize>,
     /// `I`, the intermediate size of a routed expert.
     pub width: usize,
     /// `E`, the number of routed experts.
@@ -49,7 +53,12 @@ pub(crate) struct Description {
     /// The ways in which the tensors may be named.
     pub namings: &'static [Naming],
     pub renames: Renames,
+    /// That of a layer without a clamp.
     pub activation: Activation,
+    pub clamp: Option<LayerClamps>,
+    /// Where the block has an RMS norm, and its epsilon.
+    pub norms: Vec<(NormPlace, f32)>,
+    pub has_expert_scales: bool,
     pub has_router_bias: bool,
     pub has_selection_bias: bool,
     pub has_expert_biases: bool,
@@ -67,7 +76,25 @@ pub(crate) struct Description {
     pub quantization: Quantization,
 }
 
+/// The clamps of a SwiGLU.
+pub(crate) struct LayerClamps {
+    /// Whether the gate is clamped after its SiLU, and not before.
+    pub follows_silu: bool,
+    /// For the routed experts and for the shared one, each layer's limit. It is infinite where there is no clamp.
+    pub limits: [Vec<f32>; 2],
+}
+
 impl Description {
+    /// Those of the routed experts and of the shared one.
+    pub fn activations(&self, layer: usize) -> [Activation; 2] {
+        let Some(LayerClamps { follows_silu, limits }) = &self.clamp else { return [self.activation; 2] };
+        limits.each_ref().map(|limits| match limits[layer] {
+            f32::INFINITY => self.activation,
+            limit if *follows_silu => Activation::PostClampedSwiGlu { limit },
+            limit => Activation::PreClampedSwiGlu { limit },
+        })
+    }
+
     /// With half the sum of the routed and the shared experts as its output.
     pub fn averaged(mut self) -> Result<Self> {
         let Summary { gate, experts, .. } = &mut self.summary;

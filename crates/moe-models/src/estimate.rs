@@ -46,18 +46,22 @@ pub(crate) fn estimate(description: &Description, roots: &[&str]) -> Result<Esti
 
 /// The gate, up and down projections of the routed and the shared experts. Expert 0 stands for all the routed ones.
 fn projections(description: &Description, roots: &[&str]) -> Vec<Projection> {
-    let Summary { hidden, width, experts, shared_width, .. } = description.summary;
+    let Summary { hidden, latent, width, experts, shared_width, .. } = description.summary;
     let operands = description.activation.operands();
     let sets = [Some((true, experts, width)), shared_width.map(|width| (false, 1, width))];
     let mut projections = Vec::new();
     for (is_routed, count, width) in sets.into_iter().flatten() {
+        let hidden = latent.filter(|_| is_routed).unwrap_or(hidden);
         for index in 0..=operands {
             let is_down = index == operands;
             let names = description.namings.iter().filter_map(|naming| {
                 let set = if is_routed { naming.experts } else { naming.shared };
-                // One tensor may hold both the gate and the up projection.
-                let name =
-                    if is_down { set.down.first() } else { set.gate_up.get(index).or(set.gate_up.first()) };
+                // One tensor may hold both the gate and the up projection. An ungated expert has only the second.
+                let name = if is_down {
+                    set.down.first()
+                } else {
+                    set.gate_up.get(index + 2 - operands).or(set.gate_up.first())
+                };
                 Some(description.renames.apply(&format!("{}{}", naming.block, name?)).replace("{e}", "0"))
             });
             let names: BTreeSet<_> =

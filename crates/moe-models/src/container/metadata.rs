@@ -81,7 +81,11 @@ impl Metadata {
 
     /// The number of layers. Each gets an entry in a list, so there is a limit.
     pub fn layer_count(&self, key: &str) -> Result<usize> {
-        match self.size(key)? {
+        self.within_layer_limit(self.size(key)?)
+    }
+
+    pub fn within_layer_limit(&self, layers: usize) -> Result<usize> {
+        match layers {
             layers @ ..=MAX_LAYERS => Ok(layers),
             layers => Err(file_error(
                 &self.path,
@@ -97,6 +101,21 @@ impl Metadata {
                 Err(file_error(&self.path, format!("`{key}` is {top_k}, but there are {experts} experts")))
             }
         }
+    }
+
+    /// A clamp's limit for each of so many `layers`, from one number or a list. Zero, and no key, give infinity.
+    pub fn limits(&self, key: &str, layers: usize) -> Result<Vec<f32>> {
+        let limit = |value: &Value| match value.is_null() || value.as_f64() == Some(0.0) {
+            true => Some(f32::INFINITY),
+            false => Limit::from_value(value).map(|Limit(limit)| limit),
+        };
+        let limits = match self.value(key).unwrap_or(&Value::Null) {
+            // It may go on to the layers that only predict further tokens.
+            Value::Array(list) => list.get(..layers).and_then(|list| list.iter().map(limit).collect()),
+            one => limit(one).map(|limit| vec![limit; layers]),
+        };
+        limits
+            .ok_or_else(|| self.wrong(key, &format!("a limit of 0 or more for each of the {layers} layers")))
     }
 
     /// Checks the groups of `gate`, which came from the keys `count` and `keep`.

@@ -74,6 +74,10 @@ impl StoredTensor {
         if encodings.contains(&self.encoding) { Ok(()) } else { Err(self.wrong_type(&encodings[0].name())) }
     }
 
+    pub fn expect_integers(&self) -> Result<()> {
+        self.expect_encoding(&[Encoding::I32, Encoding::I64])
+    }
+
     pub fn expect_dense(&self) -> Result<()> {
         if self.is_dense() { Ok(()) } else { Err(self.wrong_type("f32, f16 or bf16")) }
     }
@@ -153,7 +157,7 @@ impl StoredTensor {
 
     /// The same for a tensor of indices.
     pub fn integers(&self, index: usize, count: usize) -> Result<Vec<i64>> {
-        self.expect_encoding(&[Encoding::I32, Encoding::I64])?;
+        self.expect_integers()?;
         let bytes = &self.map(index, count)?;
         Ok(match self.encoding == Encoding::I32 {
             true => decode(bytes, |bytes| i32::from_le_bytes(bytes).into()),

@@ -1,6 +1,7 @@
 //! What differs between model families. A family is one record of plain data, which both containers read.
 
 mod custom;
+mod extras;
 pub(crate) mod naming;
 mod records;
 mod rules;
@@ -9,6 +10,7 @@ mod table;
 
 pub use custom::CustomFamily;
 pub(crate) use custom::Renames;
+pub(crate) use extras::{Clamp, Extras, Limits};
 use naming::Naming;
 pub(crate) use rules::{
     ActivationRule, Groups, Mixing, MoeLayers, Router, Score, Setting, SharedExpert, SharedWidth,
@@ -39,6 +41,9 @@ pub(crate) struct Family {
     pub weighs_inputs: bool,
     /// The most tokens of one sequence that an expert takes.
     pub sequence_capacity: Option<Setting<usize>>,
+    pub extras: Extras,
+    /// A later family that kept this one's `model_type`, and a key that only its configs set.
+    pub successor: Option<(&'static str, &'static Family)>,
     /// See [`Summary::outside_block`](crate::Summary::outside_block).
     pub outside_block: Option<&'static str>,
 }
@@ -84,7 +89,7 @@ impl Family {
 
     /// What a record takes over from the one that it follows: all but the names under which that one is known.
     const fn unnamed(self) -> Self {
-        Self { model_type: "", aliases: &[], gguf: None, ..self }
+        Self { model_type: "", aliases: &[], gguf: None, successor: None, ..self }
     }
 }
 

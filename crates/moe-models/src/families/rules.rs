@@ -2,6 +2,8 @@
 
 use moe_core::{Activation, Gate, GroupScore};
 
+use super::Clamp;
+
 /// A value that a family fixes, or lets each checkpoint choose.
 #[derive(Clone, Copy)]
 pub(crate) enum Setting<T> {
@@ -10,6 +12,8 @@ pub(crate) enum Setting<T> {
     Key(&'static str, T),
     /// The same, where `null` also stands for the default.
     NullableKey(&'static str, T),
+    /// A key and its default, and then the hidden size of a published model whose default is another, and that one.
+    KeyBySize(&'static str, T, (usize, T)),
 }
 
 /// Which layers have an MoE block.
@@ -44,6 +48,15 @@ pub(crate) enum MoeLayers {
         list: &'static str,
         step: Setting<usize>,
     },
+    /// Those that the key `list` names, in a list or a string. Without it, those that `moe_layer_freq` flags, or else
+    /// all but so many at the start.
+    Enumerated {
+        list: &'static str,
+        dense: Setting<usize>,
+    },
+    /// Each layer is one kind of block, which `layers_block_type` or `hybrid_override_pattern` gives. They also count
+    /// the layers.
+    BlockKinds,
     /// The second of every so many layers. The key `step` says how many, or else `count` are spread evenly.
     SecondOfEvery {
         step: &'static str,
@@ -75,6 +88,7 @@ pub(crate) struct Router {
 pub(crate) enum Score {
     Softmax,
     Sigmoid,
+    SqrtSoftplus,
 }
 
 /// Routing that chooses among the best `topk_group` of `n_group` groups of experts.
@@ -100,6 +114,10 @@ pub(crate) enum ActivationRule {
         limit: Setting<f32>,
         alpha: Setting<f32>,
     },
+    /// A SwiGLU, with a clamp in those layers that have a limit.
+    SwiGluWith(Clamp),
+    /// With the caps of the gate and of the up value.
+    SoftCappedSwiGlu([Setting<f32>; 2]),
 }
 
 #[derive(Clone, Copy)]
@@ -133,14 +151,17 @@ pub(crate) enum SharedWidth {
 impl<T: Copy> Setting<T> {
     /// The value where no key is given.
     pub fn default(self) -> T {
-        let (Self::Fixed(value) | Self::Key(_, value) | Self::NullableKey(_, value)) = self;
+        let (Self::Fixed(value)
+        | Self::Key(_, value)
+        | Self::NullableKey(_, value)
+        | Self::KeyBySize(_, value, _)) = self;
         value
     }
 
     pub fn key(self) -> Option<&'static str> {
         match self {
             Self::Fixed(_) => None,
-            Self::Key(key, _) | Self::NullableKey(key, _) => Some(key),
+            Self::Key(key, _) | Self::NullableKey(key, _) | Self::KeyBySize(key, ..) => Some(key),
         }
     }
 }
@@ -151,6 +172,7 @@ impl Score {
         match self {
             Self::Softmax => "softmax",
             Self::Sigmoid => "sigmoid",
+            Self::SqrtSoftplus => "sqrtsoftplus",
         }
     }
 }
@@ -166,6 +188,7 @@ impl Router {
         let gate = match self.score {
             Score::Softmax => Gate::softmax(top_k),
             Score::Sigmoid => Gate::sigmoid(top_k),
+            Score::SqrtSoftplus => Gate::sqrt_softplus(top_k),
         };
         if renormalize { gate.renormalize() } else { gate }.scale(scale)
     }
@@ -187,6 +210,10 @@ impl ActivationRule {
             Self::Named { choices, .. } => choices[0].1,
             Self::ClampedSwiGlu { limit, alpha } => {
                 Activation::ClampedSwiGlu { limit: limit.default(), alpha: alpha.default() }
+            }
+            Self::SwiGluWith(_) => Activation::SwiGlu,
+            Self::SoftCappedSwiGlu([gate, up]) => {
+                Activation::SoftCappedSwiGlu { gate_cap: gate.default(), up_cap: up.default() }
             }
         }
     }

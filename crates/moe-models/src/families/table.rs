@@ -42,6 +42,10 @@ fn routing(router: &Router) -> String {
 fn experts(family: &Family) -> String {
     let activation = match (family.activation, family.activation.default()) {
         (ActivationRule::ClampedSwiGlu { .. }, _) => Some("clamped SwiGLU".into()),
+        (ActivationRule::SwiGluWith(clamp), _) => {
+            Some(if clamp.follows_silu { "clamp after SiLU?" } else { "clamp before SiLU" }.into())
+        }
+        (ActivationRule::SoftCappedSwiGlu(_), _) => Some("soft caps".into()),
         (_, Activation::SwiGlu) => None,
         (_, other) => Some(format!("`{other:?}`")),
     };
@@ -60,6 +64,10 @@ fn experts(family: &Family) -> String {
         family.namings[0].output_bias.map(|_| "output bias".into()),
         family.weighs_inputs.then(|| "weighted inputs".into()),
         family.sequence_capacity.map(|_| "capacity".into()),
+        family.extras.latent_key.map(|_| "latent?".into()),
+        family.extras.norms.first().and_then(|&(_, setting)| feature("norms", setting)),
+        family.extras.has_expert_scales.then(|| "scales".into()),
+        family.extras.token_id_layers.map(|_| "chosen by token id?".into()),
         shared,
     ])
 }

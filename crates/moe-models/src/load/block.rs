@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use moe_core::{Backend, DType, Layer, Result, Tensor, convert};
 
+use super::extras::{Extra, TokenExperts, with_vectors};
 use super::naming::{apply_layout, choose_naming};
 use super::options::Conversion;
 use super::projection::{Loader, Orders, Projections};
@@ -40,6 +41,7 @@ enum Role {
     SharedGateUp,
     SharedDown,
     SharedGate,
+    Extra(Extra),
 }
 
 impl Role {
@@ -56,6 +58,7 @@ impl Role {
             Self::SharedGateUp => "shared_gate_up",
             Self::SharedDown => "shared_down",
             Self::SharedGate => "shared_gate",
+            Self::Extra(extra) => extra.name(),
         }
     }
 
@@ -75,13 +78,20 @@ struct Slot {
 /// Every tensor has been checked against the description, and none has been read.
 pub(super) struct Block<'a> {
     description: &'a Description,
+    layer: usize,
     slots: Vec<Slot>,
+    pub token_experts: Option<TokenExperts>,
 }
 
 impl<'a> Block<'a> {
     pub fn find(description: &'a Description, container: &dyn Container, layer: usize) -> Result<Self> {
         let (mut tensors, naming) = choose_naming(description, container, layer)?;
         let transposed = apply_layout(description, naming, &mut tensors);
+        let routes_by_token_id = description.summary.token_id_layers.contains(&layer);
+        let table =
+            routes_by_token_id.then(|| tensors.take(&description.renames.apply(naming.extras.token_experts)));
+        let token_experts =
+            table.map(|table| TokenExperts::new(table?, description.summary.gate.top_k())).transpose()?;
         let mut slots = Vec::new();
         let mut add = |role: Role, names: &[&str], shape: &[usize], arrangement| -> Result<()> {
             // A stack has three axes. The experts' biases are columns, so that gate and up join along the rows.
@@ -107,25 +117,30 @@ impl<'a> Block<'a> {
         let matrix = Arrangement { quantization: Some(&description.quantization), ..dense };
         let gate_up = Arrangement { has_gate_and_up: operands == 2, ..matrix };
 
+        // These come first, since a scale of theirs may be named like that of a quantised matrix.
+        for (extra, name, shape) in Extra::all(description, &naming.extras) {
+            add(Role::Extra(extra), &[name], &shape, if shape.len() == 2 { matrix } else { dense })?;
+        }
+        let inner = description.summary.latent.unwrap_or(hidden);
         let router = Arrangement { is_transposed: transposed.router, ..matrix };
         add(Role::Router, &[&format!("{}.weight", naming.router)], &[experts, hidden], router)?;
         if description.has_router_bias {
             add(Role::RouterBias, &[&format!("{}.bias", naming.router)], &[experts], dense)?;
         }
-        if description.has_selection_bias {
+        if description.has_selection_bias && !routes_by_token_id {
             add(Role::SelectionBias, &[naming.selection_bias], &[experts], dense)?;
         }
         let routed_gate_up = Arrangement { is_transposed: transposed.gate_up, is_interleaved, ..gate_up };
         add(
             Role::GateUp,
             first_projection(naming.experts.gate_up),
-            &[experts, operands * width, hidden],
+            &[experts, operands * width, inner],
             routed_gate_up,
         )?;
         add(
             Role::Down,
             naming.experts.down,
-            &[experts, hidden, width],
+            &[experts, inner, width],
             Arrangement { is_transposed: transposed.down, ..matrix },
         )?;
         if description.has_expert_biases {
@@ -154,7 +169,8 @@ impl<'a> Block<'a> {
             add(Role::SharedGate, &[naming.shared_gate], &[1, hidden], matrix)?;
         }
         refuse_unused(&tensors, description)?;
-        Ok(Self { description, slots })
+        slots.sort_by_key(|slot| matches!(slot.role, Role::Extra(_)));
+        Ok(Self { description, layer, slots, token_experts })
     }
 
     pub fn parts(&self) -> Vec<Part> {
@@ -164,7 +180,13 @@ impl<'a> Block<'a> {
             format: stack.format_name(),
             bytes: stack.stored_bytes(),
         };
-        self.slots.iter().map(part).collect()
+        let table = self.token_experts.iter().map(|TokenExperts(table)| Part {
+            name: "token_experts",
+            shape: table.shape.clone(),
+            format: table.format(),
+            bytes: table.bytes.len(),
+        });
+        self.slots.iter().map(part).chain(table).collect()
     }
 
     pub fn load<B: Backend>(
@@ -205,14 +227,22 @@ impl<'a> Block<'a> {
         let router_dtype =
             dtype.filter(|_| !(is_quantized && stored_dtype(Role::Router) == Some(DType::F32)));
 
-        let Description { activation, weighs_inputs, sequence_capacity, .. } = *self.description;
+        let [activation, shared_activation] = self.description.activations(self.layer);
+        let Description { weighs_inputs, sequence_capacity, .. } = *self.description;
         let (Some(router), Some(Projections { gate_up, down, row_orders })) =
             (dense(Role::Router, router_dtype, None)?, projections(Role::GateUp, Role::Down)?)
         else {
             unreachable!("every block has these")
         };
+        let extra = |extra, dtype| dense(Role::Extra(extra), Some(dtype), None);
+        let (gate, latent_dtype) = (self.description.summary.gate, experts_dtype.unwrap_or(router.dtype()));
         let mut layer =
-            Layer::shard(router, self.description.summary.gate, gate_up, down, activation, experts.start)?;
+            match extra(Extra::ToLatent, latent_dtype)?.zip(extra(Extra::FromLatent, latent_dtype)?) {
+                Some(latent) => Layer::latent(router, gate, latent.into(), gate_up, down, activation)?,
+                None => Layer::shard(router, gate, gate_up, down, activation, experts.start)?,
+            };
+        layer = with_vectors(layer, self.description, extra)?;
+        layer = if self.token_experts.is_some() { layer.requiring_ids() } else { layer };
         if let Some(bias) = dense(Role::RouterBias, router_dtype, None)? {
             layer = layer.with_router_bias(bias)?;
         }
@@ -237,7 +267,8 @@ impl<'a> Block<'a> {
                 true => Some(Tensor::zeros(device, layer.dtype(), &[1, hidden])?),
                 false => dense(Role::SharedGate, dtype, None)?,
             };
-            layer = layer.with_shared_expert(gate_up, down, gate)?;
+            layer =
+                layer.with_shared_expert(gate_up, down, gate)?.with_shared_activation(shared_activation)?;
         }
         layer = if weighs_inputs { layer.weighing_inputs() } else { layer };
         sequence_capacity.into_iter().fold(layer, Layer::with_sequence_capacity).repacked()

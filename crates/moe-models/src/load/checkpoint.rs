@@ -10,7 +10,7 @@ use super::options::LoadOptions;
 use crate::container::safetensors::{Folder, Source};
 use crate::container::{Container, gguf::Gguf};
 use crate::description::{Description, Summary};
-use crate::error::{file_error, invalid_argument};
+use crate::error::{file_error, invalid_argument, unsupported};
 use crate::estimate::{Estimate, estimate};
 use crate::families::CustomFamily;
 
@@ -117,11 +117,27 @@ impl Checkpoint {
                 "`experts` is {experts:?}, expected a range within 0..{all}"
             )));
         }
+        if self.summary().latent.is_some() && experts.len() < all {
+            let cause = "its experts have latent projections, so it cannot be loaded in shards";
+            return Err(unsupported(self.container.name(), cause));
+        }
         if let Some(dtype) = dtype.filter(|dtype| !matches!(dtype, DType::F32 | DType::F16 | DType::BF16)) {
             return Err(invalid_argument(format!("`dtype` is {dtype}, expected f32 or f16 or bf16")));
         }
         // Nothing is allocated until the files are known to hold what the config promises.
         self.block(layer)?.load(device, dtype, experts, options.conversion)
+    }
+
+    /// The `K` experts of each of `token_ids`, in a layer that [routes by token id](Summary::token_id_layers). Such a
+    /// layer runs only through [`Layer::routed_by`], which takes these as a tensor of `[T, K]`.
+    ///
+    /// Each call reads the layer's whole table. To keep that, look up every id of the vocabulary once.
+    pub fn experts_of_tokens(&self, layer: usize, token_ids: &[u32]) -> Result<Vec<i32>> {
+        let table = self.block(layer)?.token_experts;
+        let table = table.ok_or_else(|| {
+            invalid_argument(format!("`layer` is {layer}, which does not route by token id"))
+        })?;
+        table.look_up(token_ids, self.summary().experts)
     }
 
     fn block(&self, layer: usize) -> Result<Block<'_>> {

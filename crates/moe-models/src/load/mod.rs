@@ -2,6 +2,7 @@
 
 mod block;
 mod checkpoint;
+mod extras;
 mod naming;
 mod options;
 mod planes;

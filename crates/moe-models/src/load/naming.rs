@@ -20,7 +20,15 @@ pub(super) fn choose_naming(
             let prefix = renames.apply(&format!("{root}{}", naming.block)).replace("{n}", &layer.to_string());
             let (router, mut found) = (format!("{}.weight", naming.router), 0);
             let others = [&router, naming.selection_bias];
-            for name in [naming.experts.gate_up, naming.experts.down, naming.shared.down, &others].concat() {
+            for name in [
+                naming.experts.gate_up,
+                naming.experts.down,
+                naming.shared.gate_up,
+                naming.shared.down,
+                &others,
+            ]
+            .concat()
+            {
                 let name = format!("{prefix}{}", renames.apply(name).replace("{e}", "0"));
                 found += usize::from(quant::has_weights(&name, |name| container.contains(name))?);
             }

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use moe_core::{Gate, Result};
 use serde_json::Value;
 
+use super::extras::applied_keys;
 use crate::container::{Metadata, StoredTensor};
 use crate::description::{Description, Summary};
 use crate::error::{file_error, invalid_argument, missing_tensor, unsupported};
@@ -18,14 +19,14 @@ use crate::quant::Quantization;
 
 /// Keys that start so mean that a rotation was folded into the weights, which the tokens would need too.
 const UNAPPLIED_PREFIXES: &[&str] = &["prism.hadamard."];
-/// The architecture's keys that change the block's result unless they are zero, and that we do not apply.
+/// The architecture's keys that change the block's result unless they are zero, and that we apply in few families or none.
 const UNAPPLIED_KEYS: &[&str] =
     &["swiglu_clamp_exp", "swiglu_clamp_shexp", "moe_latent_size", "expert_group_scale", "experts_per_group"];
 /// The naming of today's files. The others differ from it only in the routed experts.
 const NAMING: &Naming = &GGUF[0];
 
-struct Reader<'a> {
-    metadata: &'a Metadata,
+pub(super) struct Reader<'a> {
+    pub metadata: &'a Metadata,
     tensors: &'a BTreeMap<String, StoredTensor>,
     architecture: &'a str,
 }
@@ -39,7 +40,7 @@ pub(super) fn describe(
     let file =
         Reader { metadata, tensors, architecture: metadata.get("general.architecture")?.unwrap_or_default() };
     let candidates = custom.map_or_else(|| file.families(), custom_candidate)?;
-    file.refuse_unapplied_keys()?;
+    file.refuse_unapplied_keys(&applied_keys(candidates[0].family))?;
 
     // Layers that only predict further tokens come last.
     let extra_layers = metadata.get(&file.key("nextn_predict_layers"))?.unwrap_or(0);
@@ -55,7 +56,9 @@ pub(super) fn describe(
     let width = inputs_of(down?)?;
 
     let mut namings = candidates.iter().flat_map(|candidate| candidate.gguf.namings);
-    let has_selection_bias = namings.any(|naming| file.tensor(first, naming.selection_bias).is_some());
+    // The first layers have none if they route by token id.
+    let is_in_a_layer = |name| moe_layers.iter().any(|&layer| file.tensor(layer, name).is_some());
+    let has_selection_bias = namings.any(|naming| is_in_a_layer(naming.selection_bias));
     let stored_shared_width = file.tensor(first, NAMING.shared.down[0]).map(inputs_of).transpose()?;
     let Candidate { family, gguf, router } = match custom.and_then(|custom| custom.gate) {
         Some(_) => candidates[0],
@@ -76,11 +79,18 @@ pub(super) fn describe(
         }
     };
     let mixing = family.shared_expert.filter(|_| shared_width.is_some()).map(|shared| shared.mixing);
+    let (extras, names) = (family.extras, gguf.namings[0].extras);
+    let has_table = |layer: &usize| {
+        extras.token_id_layers.is_some() && file.tensor(*layer, names.token_experts).is_some()
+    };
+    let from_latent = extras.latent_key.and_then(|_| file.tensor(first, names.latent[1]));
     let description = Description {
         summary: Summary {
             model_type: family.model_type,
             layers,
+            token_id_layers: moe_layers.iter().copied().filter(has_table).collect(),
             moe_layers,
+            latent: from_latent.map(inputs_of).transpose()?,
             hidden: metadata.size(&file.key("embedding_length"))?,
             width,
             experts,
@@ -91,7 +101,10 @@ pub(super) fn describe(
         },
         namings: gguf.namings,
         renames: custom.renames.clone(),
-        activation: custom.activation.unwrap_or(family.activation.default()),
+        activation: custom.activation.map_or_else(|| file.activation(family), Ok)?,
+        clamp: if custom.activation.is_some() { None } else { file.clamp(family, layers)? },
+        norms: file.norms(family, &names, first)?,
+        has_expert_scales: extras.has_expert_scales,
         has_router_bias: family.router.has_bias.default(),
         // llama.cpp takes this tensor as optional.
         has_selection_bias: family.router.has_selection_bias.default() && has_selection_bias,
@@ -138,11 +151,11 @@ fn custom_candidate(custom: &CustomFamily) -> Result<Vec<Candidate>> {
 
 impl Reader<'_> {
     /// The whole name of one of the architecture's keys.
-    fn key(&self, name: &str) -> String {
+    pub fn key(&self, name: &str) -> String {
         format!("{}.{name}", self.architecture)
     }
 
-    fn tensor(&self, layer: usize, name: &str) -> Option<&StoredTensor> {
+    pub fn tensor(&self, layer: usize, name: &str) -> Option<&StoredTensor> {
         self.tensors.get(&tensor_name(layer, name))
     }
 
@@ -178,7 +191,12 @@ impl Reader<'_> {
             }
             Some(1) => Score::Softmax,
             Some(2) => Score::Sigmoid,
-            Some(_) => return Err(self.metadata.wrong(&key, "1 for a softmax or 2 for a sigmoid")),
+            Some(4) => Score::SqrtSoftplus,
+            Some(_) => {
+                return Err(self
+                    .metadata
+                    .wrong(&key, "1 for a softmax, 2 for a sigmoid or 4 for the root of a softplus"));
+            }
         };
         with(named).ok_or_else(|| self.metadata.unapplied(&key))
     }
@@ -209,10 +227,12 @@ impl Reader<'_> {
         }
     }
 
-    fn refuse_unapplied_keys(&self) -> Result<()> {
+    fn refuse_unapplied_keys(&self, applied: &[&str]) -> Result<()> {
         let own_prefix = self.key("");
         let is_unapplied = |(key, value): &(&String, &Value)| {
-            let is_listed = key.strip_prefix(&own_prefix).is_some_and(|own| UNAPPLIED_KEYS.contains(&own));
+            let is_listed = key
+                .strip_prefix(&own_prefix)
+                .is_some_and(|own| UNAPPLIED_KEYS.contains(&own) && !applied.contains(&own));
             (is_listed && !is_zero(value)) || UNAPPLIED_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
         };
         self.metadata

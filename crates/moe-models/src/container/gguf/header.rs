@@ -137,6 +137,7 @@ fn encoding(number: usize) -> Encoding {
         "F16" => Encoding::Plain(DType::F16),
         "BF16" => Encoding::Plain(DType::BF16),
         "F64" => Encoding::F64,
+        "I32" => Encoding::I32,
         "" => Encoding::Other(format!("of ggml's type {number}")),
         name => Encoding::Other(name.into()),
     }

@@ -1,6 +1,7 @@
 //! A GGUF checkpoint, in one file or split over several.
 
 mod describe;
+mod extras;
 mod header;
 #[cfg(feature = "hub")]
 mod remote;
@@ -77,12 +78,13 @@ impl Container for Gguf {
     }
 
     fn block(&self, prefix: &str) -> Result<BlockTensors> {
-        // The attention and the norms have the same prefix.
+        // The attention and the norms have the layer's prefix too. A longer one names a single module.
+        let is_of_module = prefix.matches('.').count() > 2;
         let is_of_moe_block = |name: &str| {
             (name.starts_with("ffn_") || name.starts_with("exp_")) && !name.starts_with("ffn_norm")
         };
-        let tensors =
-            entries_under(&self.tensors, prefix).filter(|(name, _)| is_of_moe_block(&name[prefix.len()..]));
+        let tensors = entries_under(&self.tensors, prefix)
+            .filter(|(name, _)| is_of_module || is_of_moe_block(&name[prefix.len()..]));
         Ok(BlockTensors::new(&self.path, prefix, tensors.map(|(_, tensor)| tensor.clone())))
     }
 }

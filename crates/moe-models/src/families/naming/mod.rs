@@ -1,7 +1,9 @@
 //! How the tensors of an MoE block are named and arranged on disk.
 
+mod extras;
 mod published;
 
+pub(crate) use extras::*;
 pub(crate) use published::*;
 
 /// One way to store a block. In a name, `{n}` is the layer's number and `{e}` the expert's.
@@ -20,6 +22,7 @@ pub(crate) struct Naming {
     pub shared_gate: &'static str,
     /// One bias for the sum of the routed experts, whose weights must add up to one.
     pub output_bias: Option<&'static str>,
+    pub extras: ExtraNames,
     pub layout: Layout,
     /// Whether gate and up rows alternate.
     pub is_interleaved: bool,
@@ -64,6 +67,7 @@ pub(crate) const SEPARATE: Naming = Naming {
     },
     shared_gate: "shared_expert_gate.weight",
     output_bias: None,
+    extras: ExtraNames::USUAL,
     layout: Layout::Linear,
     is_interleaved: false,
 };
@@ -91,6 +95,7 @@ const GGUF_STACKED: Naming = Naming {
         down: &["ffn_down_shexp.weight"],
     },
     shared_gate: "ffn_gate_inp_shexp.weight",
+    extras: ExtraNames::GGUF,
     ..SEPARATE
 };
 

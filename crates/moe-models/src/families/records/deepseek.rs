@@ -69,7 +69,7 @@ const UNLIMITED_OCR: Family = Family {
     ..DEEPSEEK_V2.unnamed()
 };
 
-const DEEPSEEK_V3: Family = Family {
+pub(super) const DEEPSEEK_V3: Family = Family {
     model_type: "deepseek_v3",
     aliases: &["kimi_k2", "kimi_k25"],
     gguf: DEEPSEEK_V2.gguf,
@@ -93,7 +93,7 @@ const DEEPSEEK_V32: Family = Family {
     ..DEEPSEEK_V3.unnamed()
 };
 
-const GLM4: Family = Family {
+pub(super) const GLM4: Family = Family {
     model_type: "glm4_moe",
     gguf: gguf("glm4moe", NORM_BY_KEY),
     moe_layers: first_k_dense(1),
@@ -192,17 +192,20 @@ const MIMO_V2: Family = Family {
     ..GLM4.unnamed()
 };
 
+pub(super) const KIMI_LINEAR_KEYS: &[(&str, &str)] = &[
+    ("num_experts_per_tok", "num_experts_per_token"),
+    ("norm_topk_prob", "moe_renormalize"),
+    ("n_group", "num_expert_group"),
+    ("n_shared_experts", "num_shared_experts"),
+    ("scoring_func", "moe_router_activation_func"),
+];
+
 const KIMI_LINEAR: Family = Family {
     model_type: "kimi_linear",
     gguf: gguf("kimi-linear", Fixed(true)),
     namings: &naming::KIMI_LINEAR,
-    spellings: &[
-        ("num_experts_per_tok", "num_experts_per_token"),
-        ("norm_topk_prob", "moe_renormalize"),
-        ("n_group", "num_expert_group"),
-        ("n_shared_experts", "num_shared_experts"),
-        ("scoring_func", "moe_router_activation_func"),
-    ],
+    spellings: KIMI_LINEAR_KEYS,
+    successor: Some(("activation_situ_beta", &projected::KIMI_K3)),
     neutral_values: &[("routed_expert_hidden_size", &["null"])],
     moe_layers: MoeLayers::Typed(&first_k_dense(1)),
     router: Router { scale: Key("routed_scaling_factor", 2.446), ..GLM4.router },

@@ -3,7 +3,9 @@
 
 mod deepseek;
 mod gpt_oss;
+mod limited;
 mod mixtral;
+mod projected;
 mod qwen;
 mod sigmoid;
 mod softmax;
@@ -12,7 +14,8 @@ use moe_core::Activation;
 
 use super::Setting::{self, Fixed, Key};
 use super::{
-    ActivationRule, Family, GgufFamily, Mixing, MoeLayers, Router, Score, SharedExpert, SharedWidth, naming,
+    ActivationRule, Extras, Family, GgufFamily, Mixing, MoeLayers, Router, Score, SharedExpert, SharedWidth,
+    naming,
 };
 
 pub(super) const KINSHIPS: &[&[Family]] = &[
@@ -22,33 +25,17 @@ pub(super) const KINSHIPS: &[&[Family]] = &[
     gpt_oss::FAMILIES,
     sigmoid::FAMILIES,
     softmax::FAMILIES,
+    limited::FAMILIES,
+    projected::FAMILIES,
 ];
 
 /// The MoE families of transformers that have no record, and why.
 pub(super) const UNSUPPORTED: &[(&[&str], &str)] = &[
-    (
-        &["bailing_hybrid", "glm5_next", "hy_v4", "hy_v4_vl", "step3p7"],
-        "the experts clamp their SwiGLU in a way that moekit lacks",
-    ),
-    (
-        &[
-            "deepseek_v4",
-            "diffusion_gemma",
-            "doge",
-            "gemma4",
-            "inkling",
-            "inkling2",
-            "inkling2_loop",
-            "kolibri1",
-            "kolibri1_1",
-            "longcat_flash",
-            "nllb_moe",
-            "phimoe",
-            "zaya",
-        ],
-        "the router has a rule that moekit lacks",
-    ),
-    (&["axk1", "ergo", "muse_spark", "nemotron_h"], "the block has norms or projections that moekit lacks"),
+    (&["doge", "nllb_moe", "phimoe", "zaya"], "the router has a rule that moekit lacks"),
+    (&["ergo", "muse_spark"], "each expert's output has a norm of its own"),
+    (&["inkling"], "the shared experts take part in the router's normalisation"),
+    (&["kolibri1", "kolibri1_1"], "the selection bias is added to the logits, not to the scores"),
+    (&["longcat_flash"], "some of the experts return their input"),
 ];
 
 /// A softmax over all the experts, and then top-k.
@@ -100,6 +87,8 @@ const PLAIN: Family = Family {
     shared_expert: None,
     weighs_inputs: false,
     sequence_capacity: None,
+    extras: Extras::NONE,
+    successor: None,
     outside_block: None,
 };
 

@@ -78,6 +78,9 @@ impl<'a> Keys<'a> {
             Setting::Fixed(value) => Ok(value),
             Setting::Key(key, default) => Ok(self.get(key)?.unwrap_or(default)),
             Setting::NullableKey(key, default) => Ok(self.get_nullable(key)?.unwrap_or(default)),
+            Setting::KeyBySize(key, default, (hidden, own)) => {
+                Ok(self.get(key)?.unwrap_or(if self.size(HIDDEN)? == hidden { own } else { default }))
+            }
         }
     }
 

@@ -5,11 +5,41 @@ use std::collections::HashSet;
 use moe_core::Result;
 use serde_json::Value;
 
-use super::keys::{EXPERTS, Keys};
-use crate::families::MoeLayers;
+use super::keys::{EXPERTS, Keys, LAYERS};
+use crate::families::{MoeLayers, Setting};
 
 const TYPES: &str = "mlp_layer_types";
 const FREQUENCY: &str = "moe_layer_freq";
+const KINDS: &str = "layers_block_type";
+const PATTERN: &str = "hybrid_override_pattern";
+
+pub(super) fn layer_count(config: &Keys<'_>, rule: &MoeLayers) -> Result<usize> {
+    match rule {
+        MoeLayers::BlockKinds => config.metadata.within_layer_limit(block_kinds(config)?.len()),
+        _ => config.metadata.layer_count(config.name(LAYERS)),
+    }
+}
+
+/// Whether each layer is an MoE block, in a model whose layers are one block each.
+fn block_kinds(config: &Keys<'_>) -> Result<Vec<bool>> {
+    if let Some(kinds) = config.get_nullable::<Vec<&str>>(KINDS)? {
+        return Ok(kinds.into_iter().map(|kind| kind == "moe").collect());
+    }
+    let pattern = config
+        .get_nullable::<&str>(PATTERN)?
+        .filter(|pattern| pattern.chars().all(|kind| "ME*-".contains(kind)));
+    let pattern = pattern.ok_or_else(|| {
+        config.wrong(PATTERN, &format!("one of M, E, * and - for each layer, or else `{KINDS}`"))
+    })?;
+    Ok(pattern.chars().map(|kind| kind == 'E').collect())
+}
+
+/// The numbers under `key`, in a list or between the commas of a string.
+fn enumerated(config: &Keys<'_>, key: &'static str) -> Result<Option<Vec<usize>>> {
+    let Some(text) = config.value(key).and_then(Value::as_str) else { return config.get_nullable(key) };
+    let numbers = text.split(',').map(str::trim).filter(|number| !number.is_empty()).map(str::parse);
+    numbers.collect::<Result<_, _>>().map(Some).map_err(|_| config.wrong(key, "whole numbers between commas"))
+}
 
 pub(super) fn moe_layers(config: &Keys<'_>, rule: &MoeLayers, layers: usize) -> Result<Vec<usize>> {
     // A set, because every layer is looked up in it, and a config may list millions.
@@ -58,6 +88,19 @@ pub(super) fn moe_layers(config: &Keys<'_>, rule: &MoeLayers, layers: usize) -> 
             Some(listed) => (0..layers).filter(|layer| listed.contains(layer)).collect(),
             None => every(config.setting(step)?).collect(),
         },
+        MoeLayers::Enumerated { list, dense } => match enumerated(config, list)?.map(HashSet::<_>::from_iter)
+        {
+            Some(listed) => (0..layers).filter(|layer| listed.contains(layer)).collect(),
+            None if config.value(FREQUENCY).is_some_and(Value::is_array) => {
+                moe_layers(config, &MoeLayers::ByFrequency(Setting::Fixed(0)), layers)?
+            }
+            None => (config.setting(dense)?..layers).collect(),
+        },
+        MoeLayers::BlockKinds => block_kinds(config)?
+            .into_iter()
+            .zip(0..)
+            .filter_map(|(is_moe, layer)| is_moe.then_some(layer))
+            .collect(),
         MoeLayers::SecondOfEvery { step, count } => {
             let step = config.get(step)?.unwrap_or(layers / config.setting(count)?.max(1));
             (0..layers).filter(|layer| step == 1 || layer.checked_rem(step) == Some(1)).collect()

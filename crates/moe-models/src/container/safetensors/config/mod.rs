@@ -1,5 +1,6 @@
 //! Describing the block from a `config.json`, as transformers reads it.
 
+mod extras;
 mod keys;
 mod layers;
 
@@ -15,7 +16,7 @@ use crate::description::{Description, Summary};
 use crate::error::{file_error, unsupported};
 use crate::families::{ActivationRule, CustomFamily, Family, Groups, Mixing, Router, Setting, SharedWidth};
 use crate::quant::{ModeloptFile, Quantization};
-use keys::{EXPERTS, HIDDEN, Keys, LAYERS, TOP_K};
+use keys::{EXPERTS, HIDDEN, Keys, TOP_K};
 
 const DTYPE: &[&str] = &["dtype", "torch_dtype"];
 const GROUPS: [&str; 2] = ["n_group", "topk_group"];
@@ -37,7 +38,7 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
     let (config, family) = (Keys::new(&metadata, &custom)?, custom.known);
     config.check_neutral_values()?;
     let experts = config.size(EXPERTS)?;
-    let (layers, width) = (metadata.layer_count(config.name(LAYERS))?, config.size(family.width_key)?);
+    let (layers, width) = (layers::layer_count(&config, &family.moe_layers)?, config.size(family.width_key)?);
     let quantization = quantization(&metadata, source)?;
     let dtype = metadata.values.get(metadata.spelling(DTYPE)).and_then(Value::as_str);
     let (shared_width, shared_count_key) = match family.shared_expert {
@@ -52,7 +53,9 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
             model_type: family.model_type,
             layers,
             moe_layers: layers::moe_layers(&config, &family.moe_layers, layers)?,
+            token_id_layers: extras::token_id_layers(&config, &family.extras, layers)?,
             hidden: config.size(HIDDEN)?,
+            latent: extras::latent(&config, &family.extras)?,
             width,
             experts,
             shared_width: (shared_width > 0).then_some(shared_width),
@@ -63,6 +66,13 @@ pub(super) fn describe(source: &Source, custom: Option<&CustomFamily>) -> Result
         namings: family.namings,
         renames: custom.renames.clone(),
         activation: custom.activation.map_or_else(|| activation(&config, &family.activation), Ok)?,
+        clamp: if custom.activation.is_some() {
+            None
+        } else {
+            extras::clamp(&config, &family.activation, layers)?
+        },
+        norms: extras::norms(&config, &family.extras)?,
+        has_expert_scales: family.extras.has_expert_scales,
         has_router_bias: config.setting(family.router.has_bias)?,
         has_selection_bias: config.setting(family.router.has_selection_bias)?,
         has_expert_biases: family.has_expert_biases,
@@ -118,7 +128,11 @@ fn refuse_per_layer_settings(config: &Metadata) -> Result<()> {
 fn find_family(config: &Metadata) -> Result<&'static Family> {
     let name: &str =
         config.get("model_type")?.ok_or_else(|| file_error(&config.path, "`model_type` is missing"))?;
-    Family::find(name).map_err(|unknown| unsupported(&config.path, format!("`model_type` is {unknown}")))
+    let family = Family::find(name)
+        .map_err(|unknown| unsupported(&config.path, format!("`model_type` is {unknown}")))?;
+    let successor =
+        family.successor.filter(|(key, _)| config.value(key).is_some_and(|value| !value.is_null()));
+    Ok(successor.map_or(family, |(_, successor)| successor))
 }
 
 /// The width of the shared expert, where a routed one has `width`, and the key that can make it zero.
@@ -192,6 +206,10 @@ fn activation(config: &Keys<'_>, rule: &ActivationRule) -> Result<Activation> {
             let given = limit.key().map_or(Ok(None), |key| config.get(key))?;
             let limit = given.map_or(limit.default(), |Limit(limit)| limit);
             Ok(Activation::ClampedSwiGlu { limit, alpha: config.setting(alpha)? })
+        }
+        ActivationRule::SwiGluWith(_) => Ok(rule.default()),
+        ActivationRule::SoftCappedSwiGlu([gate, up]) => {
+            Ok(Activation::SoftCappedSwiGlu { gate_cap: config.setting(gate)?, up_cap: config.setting(up)? })
         }
     }
 }
