@@ -2,19 +2,22 @@
 
 use crate::*;
 
+/// Those that differ from another only in what the loader reads, so that one back end is enough for them.
+fn has_defaults(folder: &Path) -> bool {
+    folder.to_string_lossy().ends_with("-defaults")
+}
+
+fn checkpoints() -> impl Iterator<Item = PathBuf> {
+    KINDS.into_iter().flat_map(|kind| fixtures(kind).read_dir().unwrap()).map(|folder| folder.unwrap().path())
+}
+
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
-    let folders = KINDS.map(|kind| fixtures(kind).read_dir().unwrap());
-    let folders: Vec<_> = folders.into_iter().flatten().map(|folder| folder.unwrap().path()).collect();
-    assert!(folders.len() > 140);
+    let folders: Vec<_> = checkpoints().filter(|folder| !has_defaults(folder)).collect();
+    assert!(folders.len() > 100);
     for folder in folders {
         let error = error_on(device, &folder, None);
         println!("{}: {error:.1e}", folder.display());
         assert!(error < 1e-5, "{folder:?} is off by {error}");
-    }
-    for file in fixtures("gguf/families").read_dir().unwrap().map(|file| file.unwrap().path()) {
-        let layer = moekit::models::load(device, &file, 1).unwrap();
-        let errors = errors_of_layer(&layer, &fixtures("families").join(file.file_stem().unwrap()));
-        assert!(errors.iter().all(|&error| error < 1e-5), "{file:?} is off by {errors:?}");
     }
     crate::formats::every_gguf_type_matches_gguf(device);
 }
@@ -22,6 +25,25 @@ fn each_fixture_matches_transformers<B: Backend>(device: &B) {
 #[test]
 fn on_the_cpu() {
     each_fixture_matches_transformers(&Cpu::new());
+}
+
+#[test]
+fn absent_keys_have_the_defaults_of_transformers() {
+    let folders: Vec<_> = checkpoints().filter(|folder| has_defaults(folder)).collect();
+    assert!(folders.len() > 40);
+    for folder in folders {
+        let error = error_of(&folder, None);
+        assert!(error < 1e-5, "{folder:?} is off by {error}");
+    }
+}
+
+#[test]
+fn each_gguf_architecture_matches_transformers() {
+    for file in fixtures("gguf/families").read_dir().unwrap().map(|file| file.unwrap().path()) {
+        let layer = moekit::models::load(&Cpu::new(), &file, 1).unwrap();
+        let errors = errors_of_layer(&layer, &fixtures("families").join(file.file_stem().unwrap()));
+        assert!(errors.iter().all(|&error| error < 1e-5), "{file:?} is off by {errors:?}");
+    }
 }
 
 #[test]
@@ -65,7 +87,17 @@ fn on_wgpu() {
 
 #[test]
 fn weights_can_be_narrowed() {
-    for name in ["granitemoe", "mixtral", "gpt_oss", "llama4_text", "qwen2_moe-fused", "mxfp4"] {
+    for name in [
+        "granitemoe",
+        "mixtral",
+        "gpt_oss",
+        "llama4_text",
+        "qwen2_moe-fused",
+        "mxfp4",
+        "jetmoe",
+        "cohere2_moe",
+        "dbrx",
+    ] {
         assert!(error_of(&fixture(name), Some(DType::F16)) < 2e-3, "{name}");
     }
 }
