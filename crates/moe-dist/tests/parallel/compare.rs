@@ -34,7 +34,9 @@ impl<B: Backend> Pair<'_, B> {
             self.name
         );
         let largest = self.values(whole).into_iter().fold(0.0, |largest, value| value.abs().max(largest));
-        let bound = largest * if self.whole.dtype() == DType::F32 { 1e-5 } else { 1.0 / 64.0 };
+        // Beside quantised experts, an f32 layer may have a shared expert in 16 bits, whose gradients are too.
+        let is_f32 = [self.whole.dtype(), whole.dtype()] == [DType::F32; 2];
+        let bound = largest * if is_f32 { 1e-5 } else { 1.0 / 64.0 };
         for (index, (result, expected)) in self.values(result).iter().zip(self.values(expected)).enumerate() {
             let rank = self.ranks.rank();
             assert!(
