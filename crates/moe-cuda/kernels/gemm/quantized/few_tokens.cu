@@ -8,8 +8,7 @@
 // memory.
 #include "gemm/epilogue.cuh"
 #include "gemm/variant.cuh"
-#include "ptx/sm80.cuh"
-#include "repacked/fragments.cuh"
+#include "repacked/scaled_sums.cuh"
 
 constexpr int THREADS = 32 * WARPS, STRIP_ROWS = 16, PANELS = Gemm::OPERANDS;
 using Layout = WeightFormat::Layout;
@@ -25,6 +24,23 @@ inline int group_of(const GroupTable& groups, int row) {
         if ((uint32)(row - groups.starts[group]) < (uint32)groups.lengths[group]) owner = group;
     }
     return warp_max(owner);
+}
+
+template <class Recipe>
+void add_step(float (&accumulators)[PANELS][4], RepackedFragments<Recipe, ELEMENT, PANELS>& weights,
+              StepInputs (&inputs)[1]) {
+    if constexpr (CAN_SCALE_SUMS<Recipe, ELEMENT>)
+        ScaledSums<Recipe, PANELS>{}.add_step(accumulators, weights, true, inputs);
+    else {
+#pragma unroll
+        for (int index = 0; index < SLICES * PANELS; ++index) {
+            const int slice = index / PANELS, panel = index % PANELS;
+            if (panel == 0) weights.prepare(slice, true);
+            uint32 left[4];
+            weights.decode_slice(left, panel, slice);
+            mma<ELEMENT>(accumulators[panel], left, inputs[0].at(slice, 0), inputs[0].at(slice, 1));
+        }
+    }
 }
 
 // Steps past a row's end load its last one again, and are not multiplied.
@@ -59,19 +75,14 @@ struct Chunk {
     void add_to(float2 (&sums)[PANELS], float weight) {
         float accumulators[PANELS][4] = {};
 #pragma unroll
-        for (int index = 0; index < CHUNK_STEPS * SLICES; ++index) {
-            const int step = index / SLICES, slice = index % SLICES;
-            if (slice == 0 && step > 0 && first_step + step >= steps) break;
+        for (int step = 0; step < CHUNK_STEPS; ++step) {
+            if (step > 0 && first_step + step >= steps) break;
             weights[step].header = weights[step - step % Layout::HEADER_STEPS].header;
-            weights[step].prepare(slice, true);
-            const uint32 low = __shfl_sync(ALL_LANES, inputs[step], 8 * slice + lane_index() % 4);
-            const uint32 high = __shfl_sync(ALL_LANES, inputs[step], 8 * slice + 4 + lane_index() % 4);
+            StepInputs right[1];
 #pragma unroll
-            for (int panel = 0; panel < PANELS; ++panel) {
-                uint32 left[4];
-                weights[step].decode_slice(left, panel, slice);
-                mma<ELEMENT>(accumulators[panel], left, low, high);
-            }
+            for (int index = 0; index < 2 * SLICES; ++index)
+                right[0].at(index / 2, index % 2) = __shfl_sync(ALL_LANES, inputs[step], 4 * index + lane_index() % 4);
+            add_step(accumulators, weights[step], right);
         }
 #pragma unroll
         for (int panel = 0; panel < PANELS; ++panel) {

@@ -13,9 +13,13 @@ use crate::ops::arguments::Matrix;
 pub(super) const PANEL: usize = 64;
 
 const FORMAT_HEADER: Source = source!("repacked/format.cuh");
-/// What repacked/fragments.cuh needs, and that file.
-pub(super) const FRAGMENT_HEADERS: &[Source] =
-    &[source!("ptx/pairs.cuh"), source!("repacked/fragments.cuh"), source!("repacked/step.cuh")];
+/// What the kernels that are made for the layout multiply it with.
+pub(super) const FRAGMENT_HEADERS: &[Source] = &[
+    source!("ptx/pairs.cuh"),
+    source!("repacked/fragments.cuh"),
+    source!("repacked/scaled_sums.cuh"),
+    source!("repacked/step.cuh"),
+];
 pub(super) const LAYOUT_HEADERS: &[Source] =
     &[source!("repacked/codes.cuh"), source!("repacked/layout.cuh"), source!("repacked/recipes.cuh")];
 
