@@ -56,3 +56,10 @@ inline uint32 load_acquiring(const uint32* from) {
 inline void add_releasing(uint32* to, uint32 value) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
+
+// To 16 bytes of shared memory.
+inline void store_chunk(uint32 to, const uint32 (&words)[4]) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3])
+                 : "memory");
+}

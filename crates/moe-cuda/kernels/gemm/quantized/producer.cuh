@@ -36,33 +36,40 @@ struct TokenCopies {
     }
 };
 
-// The same for `Packed` weights, of which lane q of a quad has the 16 inputs from 16 * q on. The tensor cores match its
-// pair j with word q of chunk j. So tokens move a word at a time, and a warp copies one row at once.
-struct PermutedTokenCopies {
-    static constexpr int PASSES = TOKENS / PRODUCER_WARPS, WORDS = divide_up(PASSES, 32);
-    // Each lane keeps those of some passes.
-    uint32 sources[WORDS];
-    int warp, rows_left;
-    const char* columns;
+inline void synchronize_producer() { asm volatile("bar.sync 1, %0;" ::"n"(PRODUCER_THREADS) : "memory"); }
 
-    PermutedTokenCopies(const Gemm& problem, const TokenTile& tile, int thread)
-        : warp(thread / 32), rows_left(tile.tokens - warp), columns(problem.x.data + 4 * lane_index()) {
-#pragma unroll
-        for (int word = 0; word < WORDS; ++word) {
-            sources[word] = source_of(problem, tile, (32 * word + lane_index()) * PRODUCER_WARPS + warp);
+// With `Packed` weights, lane q of a quad has the 16 inputs from 16 * q on, and the tensor cores match its pair j with
+// word q of chunk j. So a stage's tokens are put into that order once they have landed, while the next stage's arrive.
+struct LandingStage {
+    int stage = -1, tokens;
+
+    // Follows the start of the copies into `next`.
+    void pass_on(Shared& shared, int warp, LandingStage next) {
+        static_assert(REPACKED || STAGES >= 3, "consumers release a stage only after they have started the next");
+        commit_copies();
+        if (stage >= 0) {
+            wait_for_copies<1>();
+            synchronize_producer();
+            permute(shared_address(shared.tokens[stage]), warp);
+            shared.full(stage).arrive();
         }
+        *this = next;
     }
 
-    void copy_stage(char (&to)[DEPTH][TOKENS * 128]) {
-        const uint32 first = shared_address(to[0]) + lane_index() / 8 * 4;
-#pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) {
-            const int rows_above = pass * PRODUCER_WARPS;
-            const uint32 source = __shfl_sync(ALL_LANES, sources[pass / 32], pass % 32);
-            const uint32 word = first + rows_above / 8 * 1024 + swizzled(rows_above % 8 + warp, lane_index() % 8);
-            copy_async_if<4>(rows_above < rows_left, word, (const uint4*)columns + source);
+    // ldmatrix gives a lane the same word of four chunks, which is one chunk of the result.
+    void permute(uint32 start, int warp) const {
+        // Adjacent quads take rows that are four apart, so that they store to different banks.
+        auto row_of = [](uint32 quad) { return quad / 2 + quad % 2 * 4; };
+        const uint32 lane = lane_index(), from = swizzled(row_of(lane % 8), lane / 8 * 2);
+        const uint32 to = swizzled(row_of(lane / 4), lane % 4);
+#pragma unroll 1
+        for (int row = 8 * warp; row < tokens; row += 8 * PRODUCER_WARPS) {
+            uint32 chunks[2][4];
+            load_fragments<false>(chunks[0], start + 128 * row + from);
+            load_fragments<false>(chunks[1], start + 128 * row + (from ^ 16));
+            __syncwarp();
+            store_chunk(start + 128 * row + to, chunks[0]), store_chunk(start + 128 * row + (to ^ 64), chunks[1]);
         }
-        columns += 2 * PANEL_STEP;
     }
 };
 
@@ -101,7 +108,7 @@ inline void prefetch_weights(const Gemm& problem, const TokenTile& tile, int pre
 }
 
 inline void load_tile(const Projections& projections, Shared& shared, const TokenTile& tile, int group_length, int warp,
-                      Position& at) {
+                      Position& at, LandingStage& landing) {
     const Gemm& problem = tile.problem(projections);
     const int steps = steps_of(problem), present = min(CONSUMERS, units_of(problem, tile.is_gated()) - tile.unit);
     if (tile.is_second()) {
@@ -111,7 +118,7 @@ inline void load_tile(const Projections& projections, Shared& shared, const Toke
     }
     const uint64 policy = cache_policy(group_length <= TOKENS);
     if constexpr (!REPACKED) prefetch_weights(problem, tile, present);
-    Conditional<REPACKED, TokenCopies, PermutedTokenCopies> tokens(problem, tile, threadIdx.x % PRODUCER_THREADS);
+    TokenCopies tokens(problem, tile, threadIdx.x % PRODUCER_THREADS);
 #pragma unroll 1
     for (int step = 0; step < steps; step += DEPTH, at.advance()) {
         shared.empty(at.stage).wait(at.parity ^ 1);
@@ -121,14 +128,14 @@ inline void load_tile(const Projections& projections, Shared& shared, const Toke
             else shared.full(at.stage).arrive();
         }
         tokens.copy_stage(shared.tokens[at.stage]);
-        shared.full(at.stage).arrive_after_copies();
+        if constexpr (REPACKED) shared.full(at.stage).arrive_after_copies();
+        else landing.pass_on(shared, warp, {at.stage, tile.tokens});
     }
 }
 
 // The number of the block's next tile, in all the producer's threads.
 inline uint32 claim_tile(const Projections& projections, Shared& shared, int warp) {
     if constexpr (PRODUCER_WARPS == 1) return uniform(lane_index() == 0 ? atomicAdd(projections.counters, 1) : 0);
-    auto synchronize_producer = [] { asm volatile("bar.sync 1, %0;" ::"n"(PRODUCER_THREADS) : "memory"); };
     synchronize_producer();
     if (warp == 0 && lane_index() == 0) shared.claimed = atomicAdd(projections.counters, 1);
     synchronize_producer();
@@ -139,18 +146,20 @@ inline void produce(const Projections& projections, Shared& shared, int warp) {
     const CachedGroups groups = {projections.both[0].groups, shared, projections.both[0].groups.count};
     TokenTileScheduler scheduler;
     Position at;
+    LandingStage landing;
     TokenTile tile;
     tile.projection = 0;
     uint32 number = FUSED ? shared.claimed : blockIdx.x, tiles_before = 0;
     while (true) {
         const int units = units_of(tile.problem(projections), tile.is_gated());
         if (int group_length; scheduler.find(groups, units, number - tiles_before, tile, group_length)) {
-            load_tile(projections, shared, tile, group_length, warp, at);
+            load_tile(projections, shared, tile, group_length, warp, at, landing);
             number = FUSED ? claim_tile(projections, shared, warp) : number + gridDim.x;
         } else if (FUSED && !tile.is_second())
             tiles_before = scheduler.count(units), scheduler = {}, tile.projection = 1;
         else break;
     }
+    if constexpr (!REPACKED) landing.pass_on(shared, warp, {});
     shared.empty(at.stage).wait(at.parity ^ 1);
     if (warp == 0 && is_elected()) shared.tiles[at.stage].tokens = 0, shared.full(at.stage).arrive();
     shared.full(at.stage).arrive();
