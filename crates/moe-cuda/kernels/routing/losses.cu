@@ -7,7 +7,8 @@ constexpr int ROUND = 32;
 
 struct Tokens {
     Matrix logits, mask;
-    int count, experts, score;
+    int count, experts;
+    ScoreKind score;
 
     bool counts(int64 token) const { return token < count && (!mask.data || *(const uint8*)mask.at(0, token)); }
     float logit(int64 token, int expert) const { return load_wide(logits.at(token, expert), logits.dtype); }
@@ -20,7 +21,7 @@ struct Scores {
 
     void measure(const Tokens& tokens, int64 token) {
         softmax.measure(tokens.experts, [&](int expert) { return tokens.logit(token, expert); });
-        if (tokens.score == SOFTMAX) return;
+        if (tokens.score == ScoreKind::Softmax) return;
         float partial = 0;
 #pragma unroll 1
         for (int expert = lane_index(); expert < tokens.experts; expert += 32) {
@@ -29,7 +30,7 @@ struct Scores {
         divisor = warp_sum(partial) + 1e-20f;
     }
     float probability(const Tokens& tokens, float logit) const {
-        return tokens.score == SOFTMAX ? softmax(logit) : pointwise_score(tokens.score, logit) / divisor;
+        return tokens.score == ScoreKind::Softmax ? softmax(logit) : pointwise_score(tokens.score, logit) / divisor;
     }
 };
 
@@ -122,7 +123,7 @@ losses_backward(const Matrix out, const Tokens tokens, const int64* counts, cons
         for (int expert = lane_index(); expert < tokens.experts; expert += 32) {
             const float logit = tokens.logit(token, expert), share = scores.softmax(logit);
             float derivative = scores.probability(tokens, logit);
-            if (tokens.score != SOFTMAX)
+            if (tokens.score != ScoreKind::Softmax)
                 derivative *= log_derivative(tokens.score, pointwise_score(tokens.score, logit));
             // A logit of -inf has no part in the z-loss, even if that is infinite.
             const float grad_z = share == 0 ? 0 : 2 * z / total * scores.softmax.log_sum() * share;

@@ -3,31 +3,29 @@
 #include "common/math.cuh"
 #include "common/matrix.cuh"
 
-// How a logit becomes a score. Any but the softmax is pointwise: it depends on its own logit alone.
-constexpr int SOFTMAX = 0, SIGMOID = 1, SQRT_SOFTPLUS = 2;
-
-inline float pointwise_score(int kind, float logit) {
-    if (kind == SIGMOID) return sigmoid(logit);
+// Any score but the softmax is pointwise: it depends on its own logit alone.
+inline float pointwise_score(ScoreKind kind, float logit) {
+    if (kind == ScoreKind::Sigmoid) return sigmoid(logit);
     // fmaxf drops NaN, but the second term keeps it.
     return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
 }
 
 // The derivative of the logarithm of a pointwise `score` by its logit.
-inline float log_derivative(int kind, float score) {
-    if (kind == SIGMOID) return 1 - score;
-    // The numerator is the sigmoid of the logit. For a tiny softplus the quotient has its limit, and would end as 0 /
-    // 0.
+inline float log_derivative(ScoreKind kind, float score) {
+    if (kind == ScoreKind::Sigmoid) return 1 - score;
+    // The numerator is the sigmoid of the logit. A tiny softplus would make this 0 / 0, so it gets the limit.
     const float softplus = score * score;
     return softplus < 1e-8f ? 0.5f : -expm1f(-softplus) / (2 * softplus);
 }
 
 struct Gate {
     int experts, top_k;
-    int score, renormalize, ranks_by_logit;
+    ScoreKind score;
+    int renormalize, ranks_by_logit;
     int group_count, kept_groups, best_two;
     float scale;
 
-    bool is_pointwise() const { return score != SOFTMAX; }
+    bool is_pointwise() const { return score != ScoreKind::Softmax; }
 };
 
 // Integers in the order of their floats, with -0 equal to +0 and NaN below everything but "absent", which is 0.

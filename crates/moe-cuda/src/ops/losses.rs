@@ -8,7 +8,7 @@ use moe_core::{DType, Layout, Result};
 use crate::Cuda;
 use crate::jit::{Program, cuda_struct, fixed_kernel, source};
 use crate::ops::arguments::{Arguments, Matrix};
-use crate::ops::routing::{SCORES_HEADER, score_code};
+use crate::ops::routing::{SCORES_HEADER, ScoreKind};
 use crate::runtime::launch::blocks_for_warps;
 
 const MAX_PARTS: usize = 256;
@@ -21,7 +21,7 @@ cuda_struct! {
         mask: Matrix,
         count: i32,
         experts: i32,
-        score: i32,
+        score: ScoreKind,
     }
 }
 
@@ -32,7 +32,7 @@ impl Tokens {
             mask: arguments.optional("mask", tokens.mask)?,
             count: tokens.logits.shape()[0] as i32,
             experts: tokens.logits.shape()[1] as i32,
-            score: score_code(arguments, tokens.score)?,
+            score: ScoreKind::new(arguments, tokens.score)?,
         })
     }
 }
@@ -40,6 +40,7 @@ impl Tokens {
 fn program(entry: &'static CStr) -> Program {
     Program::new(source!("routing/losses.cu"), entry)
         .headers(&[SCORES_HEADER])
+        .declare::<ScoreKind>()
         .expect("ROUND", TOKENS_PER_ROUND)
 }
 

@@ -17,11 +17,20 @@ pub(super) const CHOICE_HEADERS: &[Source] =
 pub(super) const MAX_ROUTED_TOKENS: usize = 16;
 pub(super) const MAX_ROUTED_PAIRS: usize = 128;
 
+cuda_enum! {
+    /// How a logit becomes a score.
+    pub(crate) enum ScoreKind {
+        Softmax,
+        Sigmoid,
+        SqrtSoftplus,
+    }
+}
+
 cuda_struct! {
     pub(crate) struct Gate {
         pub experts: i32,
         pub top_k: i32,
-        pub score: i32,
+        pub score: ScoreKind,
         pub renormalize: i32,
         pub ranks_by_logit: i32,
         pub group_count: i32,

@@ -13,20 +13,20 @@ use crate::Cuda;
 use crate::ops::arguments::{Arguments, Matrix, has_lists};
 use crate::ops::counting_sort::{self, Sizes, histograms_length};
 use crate::runtime::launch::{blocks_for_threads, blocks_for_warps};
-pub(super) use kernels::SCORES_HEADER;
 #[cfg(test)]
 pub(super) use kernels::programs;
 use kernels::{
     ChoiceKind, FindFirstPositions, Gate, LimitSequences, ListPairs, MAX_ROUTED_PAIRS, MAX_ROUTED_TOKENS,
     MakeGroups, PlanKernel, PlanProblem, Route, TopK, TopKBackward, WeighChoices,
 };
+pub(super) use kernels::{SCORES_HEADER, ScoreKind};
 
 impl Gate {
     fn new(arguments: Arguments<'_>, rule: GateRule, experts: usize, ranks_by_logit: bool) -> Result<Self> {
         Ok(Self {
             experts: experts as i32,
             top_k: rule.top_k as i32,
-            score: score_code(arguments, rule.score)?,
+            score: ScoreKind::new(arguments, rule.score)?,
             renormalize: rule.renormalize.into(),
             ranks_by_logit: ranks_by_logit.into(),
             group_count: rule.groups.map_or(0, |groups| groups.count as i32),
@@ -41,13 +41,14 @@ impl Gate {
     }
 }
 
-/// The number that routing/scores.cuh has for `score`.
-pub(crate) fn score_code(arguments: Arguments<'_>, score: Score) -> Result<i32> {
-    match score {
-        Score::Softmax => Ok(0),
-        Score::Sigmoid => Ok(1),
-        Score::SqrtSoftplus => Ok(2),
-        _ => Err(arguments.unsupported("this score")),
+impl ScoreKind {
+    pub fn new(arguments: Arguments<'_>, score: Score) -> Result<Self> {
+        match score {
+            Score::Softmax => Ok(Self::Softmax),
+            Score::Sigmoid => Ok(Self::Sigmoid),
+            Score::SqrtSoftplus => Ok(Self::SqrtSoftplus),
+            _ => Err(arguments.unsupported("this score")),
+        }
     }
 }
 
