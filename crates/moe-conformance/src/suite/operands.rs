@@ -57,9 +57,10 @@ impl Operands {
         (self.gate_up, self.down, self.are_packed, self.parts) = (gate_up, down, true, parts);
     }
 
-    fn bounded(&self, weights: &Array3<f64>) -> Bounded<Ix3> {
+    /// Decoded weights may be rounded to the `dtype` of the rows that they multiply.
+    fn bounded(&self, weights: &Array3<f64>, dtype: DType) -> Bounded<Ix3> {
         let exact = Bounded::exact(weights);
-        if self.are_packed { exact.rounded(DType::F32).rounded(self.dtype) } else { exact }
+        if self.are_packed { exact.rounded(DType::F32).rounded(dtype) } else { exact }
     }
 
     pub fn reference(&self) -> reference::Experts<'_, f64> {
@@ -77,7 +78,8 @@ impl Operands {
     }
 
     fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
-        let (weights, terms) = (self.bounded([&self.gate_up, &self.down][projection]), rows.values.ncols());
+        let (weights, terms) =
+            (self.bounded([&self.gate_up, &self.down][projection], self.dtype), rows.values.ncols());
         let sums = rows.times(&weights, terms, |rows, weights| by_group(rows, weights, plan.groups()))?;
         Ok(sums.plus(&self.bias_of_each_row(projection, plan), terms))
     }
@@ -125,7 +127,7 @@ impl Operands {
     /// cross a kink of the activation.
     pub fn gradients(
         &self,
-        gradient: &Array2<f64>,
+        (gradient, gradient_dtype): (&Array2<f64>, DType),
         saved: &Array2<f64>,
         weights: &Array2<f64>,
         plan: &Plan,
@@ -137,8 +139,8 @@ impl Operands {
         let (factors, units) =
             (Bounded::exact(&gather(ones.view(), Some(weights.view()), plan)?), Bounded::exact(&ones));
         let weigh = |rows: &Bounded| rows.times(&factors, 1, |rows, factors| Ok(rows * factors));
-        let carry_back = |rows: &Bounded, weights: &Array3<f64>| {
-            let sums = rows.times(&self.bounded(weights), weights.dim().1, |rows, weights| {
+        let carry_back = |rows: &Bounded, rows_dtype, weights: &Array3<f64>| {
+            let sums = rows.times(&self.bounded(weights, rows_dtype), weights.dim().1, |rows, weights| {
                 by_group(rows, &weights.clone().permuted_axes([0, 2, 1]), groups)
             });
             sums.map(|sums| sums.rounded(dtype))
@@ -156,7 +158,7 @@ impl Operands {
 
         let (grad_results, activated) =
             (gathered(gradient)?, Bounded::exact(saved).activated(self.activation)?);
-        let grad_activated = carry_back(&grad_results, &self.down)?;
+        let grad_activated = carry_back(&grad_results, gradient_dtype, &self.down)?;
         let grad_projected =
             weigh(&grad_activated)?.through_activation(saved, self.activation)?.rounded(dtype);
         let through_part = |part: usize| {
@@ -164,6 +166,7 @@ impl Operands {
             let rows = part * length..(part + 1) * length;
             carry_back(
                 &grad_projected.columns(rows.clone()),
+                dtype,
                 &self.gate_up.slice(s![.., rows, ..]).to_owned(),
             )
         };

@@ -262,7 +262,7 @@ impl Experts {
         let gradient = random.array(out_dtype, operands.x.dim(), 1.0);
         let placed_gradient = Placed::input(device, out_dtype, &gradient, at_out)?;
         let ([grad_x, grad_weights], parameters) =
-            operands.gradients(&gradient, &pre_activation, &weights, &plan)?;
+            operands.gradients((&gradient, out_dtype), &pre_activation, &weights, &plan)?;
         let mut expected =
             vec![Expected::new(Target::Input, grad_x), Expected::new(Target::RoutingWeights, grad_weights)];
         expected.extend(

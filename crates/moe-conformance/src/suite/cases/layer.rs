@@ -219,7 +219,8 @@ impl Layer {
     ) -> Outcome<Vec<Expected>> {
         let [tokens, _, _, experts] = self.sizes;
         let weights = download(device, tape.routing_weights())?.into_dimensionality()?;
-        let ([grad_x, grad_weights], parameters) = operands.gradients(gradient, saved, &weights, plan)?;
+        let ([grad_x, grad_weights], parameters) =
+            operands.gradients((gradient, self.dtype), saved, &weights, plan)?;
         let grad_logits = through_top_k(&grad_weights, logits, ids, self.gate)?
             .plus(&Bounded::exact(loss_gradient), ids.ncols())
             .rounded(self.dtype);
