@@ -1,5 +1,7 @@
 //! Every fixture on every back end, and which layers a config makes MoE.
 
+use rayon::prelude::*;
+
 use crate::*;
 
 /// Those that differ from another only in what the loader reads, so that one back end is enough for them.
@@ -14,11 +16,12 @@ fn checkpoints() -> impl Iterator<Item = PathBuf> {
 fn each_fixture_matches_transformers<B: Backend>(device: &B) {
     let folders: Vec<_> = checkpoints().filter(|folder| !has_defaults(folder)).collect();
     assert!(folders.len() > 100);
-    for folder in folders {
-        let error = error_on(device, &folder, None);
+    // On a GPU the time goes into compiling kernels.
+    folders.par_iter().for_each(|folder| {
+        let error = error_on(device, folder, None);
         println!("{}: {error:.1e}", folder.display());
         assert!(error < 1e-5, "{folder:?} is off by {error}");
-    }
+    });
     crate::formats::every_gguf_type_matches_gguf(device);
 }
 

@@ -6,6 +6,7 @@ use moekit::cpu::reference;
 use moekit::internal::{Format, format_name, stored_views};
 use moekit::models::LoadOptions;
 use moekit::{OwnedWeights, Packing, Weights, convert, dequantize, f16};
+use rayon::prelude::*;
 
 use crate::*;
 
@@ -45,7 +46,7 @@ fn the_reference_decodes_every_gguf_type_as_gguf_does() {
 
 pub fn every_gguf_type_matches_gguf<B: Backend>(device: &B) {
     let (checkpoint, values) = gguf_types();
-    for number in 0..checkpoint.summary().layers {
+    (0..checkpoint.summary().layers).into_par_iter().for_each(|number| {
         let layer = checkpoint.load(device, number, None).unwrap();
         let [gate, up] = halves(layer.experts().gate_up());
         for half in [gate, up] {
@@ -55,7 +56,7 @@ pub fn every_gguf_type_matches_gguf<B: Backend>(device: &B) {
         }
         let router = convert(device, layer.router(), DType::F32).unwrap().to_vec().unwrap();
         expect_close("router", &router, &values(&format_name(gate))[..router.len()]);
-    }
+    });
 }
 
 #[test]
