@@ -30,7 +30,9 @@ pub fn load_with_and_run(path: &Path, options: &LoadOptions) {
     });
     match loaded {
         Ok(layer) => {
-            layer.forward(&Tensor::zeros(&cpu, DType::F32, &[1, layer.experts().hidden()]).unwrap()).unwrap();
+            let x = Tensor::zeros(&cpu, DType::F32, &[1, layer.hidden()]).unwrap();
+            let ids = Tensor::zeros(&cpu, DType::I32, &[1, layer.gate().top_k()]).unwrap();
+            if layer.requires_ids() { layer.routed_by(&ids).forward(&x) } else { layer.forward(&x) }.unwrap();
         }
         Err(error) => assert!(!error.to_string().contains(char::is_control), "{error:?}"),
     }

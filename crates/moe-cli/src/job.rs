@@ -56,6 +56,12 @@ impl Job {
         // The program has no token ids to give to a layer that routes by them.
         let first = summary.moe_layers.iter().find(|layer| !summary.token_id_layers.contains(layer));
         let layer = options.layer.or(first.or(summary.moe_layers.first()).copied()).unwrap_or(0);
+        if summary.token_id_layers.contains(&layer) {
+            let other = first.map(|other| format!("; try `--layer {other}`")).unwrap_or_default();
+            return Err(
+                format!("layer {layer} routes by token id, which only the library can run{other}").into()
+            );
+        }
         let parts = model.checkpoint.parts(layer)?;
         // Without `--dtype`, the tokens take the router's.
         let f16 = DType::F16.to_string();

@@ -7,7 +7,7 @@ use moe_conformance::bench::median_time;
 use moe_conformance::internal::{LayerShape, verify_layer};
 use moekit::contract::Measure;
 use moekit::internal::format_name;
-use moekit::{Backend, DType, Gradients, Layer, Tensor, Weights};
+use moekit::{Backend, DType, Experts, Gradients, Layer, Parameter, Tensor, Weights};
 
 use crate::device::{AnyDevice, with_device};
 use crate::input::Input;
@@ -96,19 +96,18 @@ pub fn report_speed<B: Backend>(
     with_dx: Option<Duration>,
 ) -> Result {
     let experts = layer.experts();
-    let hidden = experts.hidden();
+    let hidden = layer.hidden();
     let shape =
         LayerShape::new([tokens, hidden, experts.width(), layer.router().shape()[0], layer.gate().top_k()]);
     let packing = match experts.gate_up() {
         Weights::Dense(_) => String::new(),
         quantized => format!(" on {} weights", format_name(quantized)),
     };
-    // A shared expert is one more choice, of its own width.
-    let widths = shape.top_k * shape.width + layer.shared_expert().map_or(0, |shared| shared.width());
-    let flops = 2.0 * (1 + experts.activation().operands()) as f64 * (tokens * hidden) as f64 * widths as f64;
+    let latent = latent_size(layer).map(|latent| format!(", latent {latent}")).unwrap_or_default();
+    let flops = 2.0 * tokens as f64 * weights_per_token(layer) as f64;
     writeln!(
         out,
-        "shape    {tokens} tokens, hidden {hidden}, width {}, {} experts, top {}, {dtype}{packing}",
+        "shape    {tokens} tokens, hidden {hidden}{latent}, width {}, {} experts, top {}, {dtype}{packing}",
         shape.width, shape.experts, shape.top_k
     )?;
     writeln!(out, "time     {}", report::time(time))?;
@@ -122,4 +121,19 @@ pub fn report_speed<B: Backend>(
         writeln!(out, "with dx  {}", report::time(time))?;
     }
     Ok(())
+}
+
+/// `L`, if the layer projects its tokens for the routed experts.
+fn latent_size<B: Backend>(layer: &Layer<B>) -> Option<usize> {
+    layer
+        .parameters()
+        .any(|(parameter, _)| parameter == Parameter::ToLatent)
+        .then(|| layer.experts().hidden())
+}
+
+/// The weights that multiply each token, without the router's.
+fn weights_per_token<B: Backend>(layer: &Layer<B>) -> usize {
+    let of_one = |own: Experts<'_, B>| (1 + own.activation().operands()) * own.hidden() * own.width();
+    let projections = latent_size(layer).map_or(0, |latent| 2 * latent * layer.hidden());
+    layer.gate().top_k() * of_one(layer.experts()) + layer.shared_expert().map_or(0, of_one) + projections
 }

@@ -34,6 +34,19 @@ fn a_gguf_file_runs_its_first_moe_layer_and_is_never_overwritten() {
 }
 
 #[test]
+fn a_latent_layer_is_reported_with_both_its_sizes() {
+    let report = succeeds(moekit("run --backend cpu --tokens 4").arg(fixture("families/nemotron_h")));
+    assert!(report.contains("hidden 16, latent 12, width 4"), "{report}");
+}
+
+#[test]
+fn a_layer_that_routes_by_token_id_is_refused_with_the_number_of_another() {
+    let mut command = moekit("run --layer 0");
+    command.arg(fixture("families/deepseek_v4-defaults"));
+    fails(&mut command, 1, "only the library can run; try `--layer 3`");
+}
+
+#[test]
 fn experts_are_quantised_or_dequantised_on_request() {
     let run = |flags: &str| {
         let mut command = moekit(&format!("run --backend cpu --tokens 4 {flags}"));
