@@ -5,19 +5,24 @@ use super::reference::GGUF_EXTENSION;
 
 /// As in llama.cpp.
 const DEFAULT_QUANTIZATION: &str = "Q4_K_M";
-/// The words that mark a GGUF file as no model: an image encoder, or the statistics for quantising.
-const OTHER_KINDS: [&str; 2] = ["mmproj", "imatrix.gguf"];
 
 /// The first file of each GGUF model among `files`.
 pub fn models(files: &[String]) -> Vec<String> {
-    let is_model = |file: &&String| {
-        file.ends_with(GGUF_EXTENSION) && !OTHER_KINDS.iter().any(|word| file.to_lowercase().contains(word))
-    };
     let first = |file: &String| split_name(file).map_or(file.clone(), |(stem, count)| split(stem, 1, count));
-    let mut models: Vec<_> = files.iter().filter(is_model).map(first).collect();
+    let mut models: Vec<_> = files.iter().filter(|file| is_model(file)).map(first).collect();
     models.sort();
     models.dedup();
     models
+}
+
+/// A GGUF file may also be an image encoder, or the statistics for quantising. A model that was quantised with those
+/// may have `imatrix` in its name too, but then beside its quantisation.
+fn is_model(file: &str) -> bool {
+    let name = file.to_ascii_lowercase();
+    let is_quantization =
+        |word: &str| matches!(word.trim_start_matches('i').as_bytes(), [b'q', b'1'..=b'8', b'_', ..]);
+    let is_statistics = name.ends_with("imatrix.gguf") && !name.split(['-', '.', '/']).any(is_quantization);
+    file.ends_with(GGUF_EXTENSION) && !name.contains("mmproj") && !is_statistics
 }
 
 /// The one of `models` that has `quantization`. Without that, it is the only one or else the usual one.
@@ -74,6 +79,13 @@ fn has_word(file: &str, word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_model_may_be_named_after_its_statistics() {
+        let files =
+            ["m-IQ4_XS-imatrix.gguf", "m.Q4_K_M.imatrix.gguf", "qwen3_moe-imatrix.gguf"].map(String::from);
+        assert_eq!(models(&files), files[..2]);
+    }
 
     #[test]
     fn a_quantisation_is_a_whole_word() {
