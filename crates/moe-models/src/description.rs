@@ -10,7 +10,7 @@ use crate::quant::Quantization;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Summary {
-    /// The family, as `config.json` names it.
+    /// The family, by its `model_type`. One with several is known by the first, so Kimi K2 is `deepseek_v3`.
     pub model_type: &'static str,
     /// The number of layers. For Switch, those of the encoder.
     pub layers: usize,

@@ -54,7 +54,8 @@ impl<B: Backend> Layer<B> {
     /// The forward passes with the caller's own choice of experts: `ids` is i32 or i64 `[T, K]`. The router still gives
     /// their weights, and [`backward`](Self::backward) takes the tape as it does any other.
     ///
-    /// An id outside `0..E` names no expert, and has the weight zero. A layer with a sequence capacity is refused.
+    /// An id outside `0..E` names no expert, and has the weight zero. A token may name an expert twice, but with a
+    /// capacity factor no expert takes more than `T` pairs. A layer with a sequence capacity is refused.
     pub fn routed_by<'a>(&'a self, ids: impl Into<View<'a, B>>) -> RoutedLayer<'a, B> {
         self.with_ids(Some(ids.into()))
     }

@@ -307,7 +307,7 @@ impl<B: Backend> Layer<B> {
         let dropless = RoutingSpec::new(self.router.shape()[0]);
         let Some(factor) = self.capacity_factor else { return Ok(dropless) };
         let capacity = dropless.capacity_factor(factor, tokens.saturating_mul(self.gate.top_k()))?.0.capacity;
-        // A token chooses an expert at most once, so more room would never be used.
+        // The router gives a token an expert at most once, so it would never use more room.
         Ok(dropless.capacity(capacity.unwrap_or(tokens).min(tokens)))
     }
 
