@@ -78,15 +78,18 @@ impl<'a> Product<'a> {
     ) -> Result<Vec<Self>> {
         let x = Operand::rows(x, rows.tokens);
         let halves = if let Weights::Composite(composite) = weights { composite.halves() } else { None };
-        let product = |(group, range): (usize, &Range<usize>)| {
+        let groups = rows.ranges.iter().enumerate().filter(|(_, range)| !range.is_empty());
+        // A product is large, so growing the list would cost more than counting.
+        let mut products = Vec::with_capacity(groups.clone().count());
+        for (group, range) in groups {
             let (weights, up) = match halves {
                 Some([gate, up]) => (Operand::weights(gate, group)?, Some(Operand::weights(up, group)?)),
                 None => (Operand::weights(weights, group)?, None),
             };
             let bias = bias.map(|bias| bias.select(group)).transpose()?.map(Matrix::new);
-            Ok(Self { up, bias, ..Self::new(out, x, weights, range.clone()) })
-        };
-        rows.ranges.iter().enumerate().filter(|(_, range)| !range.is_empty()).map(product).collect()
+            products.push(Self { up, bias, ..Self::new(out, x, weights, range.clone()) });
+        }
+        Ok(products)
     }
 
     /// The weight rows behind each output: two if a gated activation is fused, or else one.
