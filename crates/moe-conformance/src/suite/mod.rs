@@ -121,7 +121,10 @@ impl Suite {
         self.add_case(device, cases::Norm::check);
         self.add_case(device, cases::Experts::check);
         self.add_case(device, cases::Composite::check);
-        self.add_case(device, cases::Repacked::check);
+        // On any other back end these would repeat the cases of `Experts`.
+        if cases::Repacked::applies_to(device) {
+            self.add_case(device, cases::Repacked::check);
+        }
         self.add_case(device, cases::Dequantize::check);
         self.add_case(device, cases::Router::check);
         self.add_case(device, cases::Layer::check);

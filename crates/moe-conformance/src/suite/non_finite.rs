@@ -173,8 +173,8 @@ impl SpoiledExperts {
             None => [dense(&operands.gate_up)?.into(), dense(&operands.down)?.into()],
         };
         let experts = Experts::new(&projections[0], &projections[1], activation)?;
-        let (host, empty) = (operands.reference(), |shape: &[usize]| Tensor::empty(device, dtype, shape));
-        let expected = host.forward(operands.x.view(), weights.view(), &plan)?;
+        let empty = |shape: &[usize]| Tensor::empty(device, dtype, shape);
+        let (expected, all) = both_passes(&operands, &weights, &gradient, &plan)?;
         expect_sums("out", &moe_core::experts(device, &x, &experts, &own_weights, &routing)?, &expected)?;
 
         let pass = ExpertsPass::new(device, &x, &experts, &own_weights, &routing)?;
@@ -193,9 +193,6 @@ impl SpoiledExperts {
                 .parameter(Parameter::Down, &mut grad_down);
         }
         pass.backward_into(wanted, &matrix(dtype, &gradient)?, &saved, &mut scratch)?;
-        let pre_activation = host.pre_activation(operands.x.view(), &plan)?;
-        let all =
-            host.backward(gradient.view(), pre_activation.view(), operands.x.view(), weights.view(), &plan)?;
         expect_sums("gradient Input", &grad_x, &all.x)?;
         expect_sums("gradient RoutingWeights", &grad_weights, &all.weights)?;
         if packing.is_none() {
@@ -204,6 +201,19 @@ impl SpoiledExperts {
         }
         Ok(())
     }
+}
+
+/// The reference's output and gradients. This is not generic, so that it is compiled once, and with optimisation.
+fn both_passes(
+    operands: &Operands,
+    weights: &Array2<f64>,
+    gradient: &Array2<f64>,
+    plan: &reference::Plan,
+) -> Outcome<(Array2<f64>, reference::ExpertsGradients<f64>)> {
+    let (host, x) = (operands.reference(), operands.x.view());
+    let pre_activation = host.pre_activation(x, plan)?;
+    let gradients = host.backward(gradient.view(), pre_activation.view(), x, weights.view(), plan)?;
+    Ok((host.forward(x, weights.view(), plan)?, gradients))
 }
 
 /// The gradient of the choice, and the losses with theirs.

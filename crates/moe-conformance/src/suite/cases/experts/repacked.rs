@@ -1,4 +1,4 @@
-use moe_core::{Activation, Backend, DType, Packing};
+use moe_core::{Activation, Backend, DType, Packed, Packing, Tensor};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -26,6 +26,19 @@ impl Repacked {
             width,
             ..case
         })
+    }
+
+    /// Whether `device` has a layout of its own for a common format. If it cannot be asked, the cases will say why.
+    pub fn applies_to<B: Backend>(device: &B) -> bool {
+        let repacks = |packing: Packing| -> Outcome<bool> {
+            let [codes, scales] = packing.parts().map(|(dtype, count)| {
+                Tensor::empty(device, dtype, &[1, PANEL, 256 / packing.block() * count])
+            });
+            Ok(device.repacked_bytes(Packed::new(packing, &codes?, &scales?)?).is_some())
+        };
+        [Packing::Mxfp4, Packing::Int4, Packing::Q4K, Packing::Q8_0]
+            .into_iter()
+            .any(|packing| repacks(packing).unwrap_or(true))
     }
 
     pub fn check<B: Backend>(&self, device: &B) -> Outcome {
