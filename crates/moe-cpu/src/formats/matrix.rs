@@ -255,13 +255,16 @@ mod tests {
         let [(code_dtype, codes), (scale_dtype, _)] = format.packing().parts();
         // FP8 alone may end in a short block.
         let missing = if format == Format::Fp8 { 37 } else { 0 };
-        let plane = |dtype: moe_core::DType, length: usize, byte: fn(usize) -> usize| {
+        let plane = |dtype: moe_core::DType, length: usize, byte: &dyn Fn(usize) -> usize| {
             let bytes: Vec<u8> = (0..2 * length * dtype.size()).map(|index| byte(index) as u8).collect();
             Tensor::from_bytes(&Cpu::new(), dtype, &bytes, &[1, 2, length])
         };
+        // NVFP4's row factor gets few bits, so that its product with a scale is exact.
+        let scales = format.scale_row_length(3 * format.block());
+        let is_cleared = |index: usize| format == Format::Nvfp4 && index % (scales * scale_dtype.size()) < 2;
         Ok([
-            plane(code_dtype, 3 * codes - missing, |index| index * 89 % 127 + index / 3 % 2 * 128)?,
-            plane(scale_dtype, format.scale_row_length(3 * format.block()), |index| 50 + index * 7 % 20)?,
+            plane(code_dtype, 3 * codes - missing, &|index| index * 89 % 127 + index / 3 % 2 * 128)?,
+            plane(scale_dtype, scales, &|index| if is_cleared(index) { 0 } else { 50 + index * 7 % 20 })?,
         ])
     }
 
