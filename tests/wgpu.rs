@@ -168,8 +168,9 @@ fn gradients_are_not_finite_where_the_reference_says_so() {
     };
     let found = backward(Activation::GeluTanh, &[nan, infinity, -infinity, 1e30, -1e30]);
     assert!(found[..3].iter().all(|value| value.is_nan()) && found[3..] == [1.0, 0.0], "{found:?}");
+    // As in PyTorch, a clamp stops the gradient of NaN too.
     let found = backward(Activation::ClampedSwiGlu { limit: 7.0, alpha: 1.702 }, &[8.0, nan, nan, 8.0]);
-    assert!(found[0] == 0.0 && found[1].is_nan() && found[3] == 0.0, "{found:?}");
+    assert_eq!(found, [0.0; 4]);
 
     // A dropped choice has no gradient, whatever is given for it, and whatever the logits are.
     let router = |gradient: &[f32], logits: &[f32], ids: [i32; 2]| {
