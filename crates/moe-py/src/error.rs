@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use moe_core::{Error, ErrorKind, Result};
+pub use moe_foreign::invalid;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -11,10 +12,6 @@ pyo3::import_exception!(torch, OutOfMemoryError);
 thread_local! {
     /// What a callback raised during this thread's current op. An [`Error`] can carry only its text.
     static RAISED: Cell<Option<PyErr>> = const { Cell::new(None) };
-}
-
-pub fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::InvalidArgument, "moekit", message)
 }
 
 pub fn to_python(error: Error) -> PyErr {

@@ -6,7 +6,6 @@
 
 #![expect(clippy::too_many_arguments, reason = "they are those of the ops' schemas")]
 
-mod bounds;
 mod device;
 mod error;
 mod experts;

@@ -1,8 +1,10 @@
 //! A torch tensor, as an address and a layout.
 
-use std::fmt;
+use std::ops::Deref;
 
 use moe_core::{DType, Layout};
+use moe_foreign::Array;
+pub use moe_foreign::Place;
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -23,27 +25,15 @@ const DTYPES: [(&str, DType); 10] = [
     ("float8_e5m2", DType::F8E5M2),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Place {
-    Cpu,
-    Cuda(usize),
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => write!(formatter, "cpu"),
-            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
-        }
-    }
-}
-
 /// An argument of the current call, whose caller keeps the tensor alive.
-pub struct Foreign {
-    pub place: Place,
-    pub address: usize,
-    pub bytes: usize,
-    pub layout: Layout,
+pub struct Foreign(Array);
+
+impl Deref for Foreign {
+    type Target = Array;
+
+    fn deref(&self) -> &Array {
+        &self.0
+    }
 }
 
 impl<'py> FromPyObject<'_, 'py> for Foreign {
@@ -66,16 +56,16 @@ impl<'py> FromPyObject<'_, 'py> for Foreign {
         let strides: Vec<usize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
         let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
         let layout = Layout::strided(dtype, &shape, &strides, 0).map_err(to_python)?;
-        let last = || shape.iter().zip(&strides).map(|(extent, stride)| (extent - 1) * stride).sum::<usize>();
-        let bytes = if layout.element_count() == 0 { 0 } else { (last() + 1) * dtype.size() };
         // A view of storage that was freed, as FSDP frees it, has its offset for an address.
         let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-        if address <= offset.saturating_mul(dtype.size()) && bytes > 0 {
+        if address <= offset.saturating_mul(dtype.size()) && layout.element_count() > 0 {
             return Err(PyValueError::new_err(
                 "a tensor has no memory of its own; is it a wrapper, or sharded?",
             ));
         }
-        Ok(Self { place, address, bytes, layout })
+        // SAFETY: the caller holds the tensor until the call returns, torch reuses memory in the order of its stream, and
+        // outputs are fresh tensors.
+        Ok(Self(unsafe { Array::new(place, address, layout) }))
     }
 }
 

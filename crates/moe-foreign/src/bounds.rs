@@ -5,9 +5,7 @@
 
 use moe_core::{DType, Result, View};
 
-use crate::device::{Call, Host};
-use crate::error::invalid;
-use crate::tensor::Place;
+use crate::{Call, Host, Place, invalid};
 
 impl<B: Host> Call<B> {
     /// Refuses `sizes` that are negative, or that add up to more than `rows`.
@@ -35,8 +33,8 @@ impl<B: Host> Call<B> {
         Ok(())
     }
 
-    /// Nothing on a GPU. The core has already accepted the dtype, so it is i32 or i64.
-    fn host_integers(&self, vector: View<'_, B>) -> Result<Vec<i64>> {
+    /// The values of an i32 or i64 `vector` on the CPU, and none on a GPU.
+    pub fn host_integers(&self, vector: View<'_, B>) -> Result<Vec<i64>> {
         if self.place != Place::Cpu {
             Ok(Vec::new())
         } else if vector.dtype() == DType::I32 {
