@@ -1,8 +1,9 @@
 //! `moekit bench`: the workloads, each beside the device's limit.
 
 use std::io::Write;
+use std::{panic, thread};
 
-use moe_conformance::bench::{Limits, Workload, median_time, workloads};
+use moe_conformance::bench::{Limits, Prepared, Workload, median_time, workloads};
 use moekit::contract::Measure;
 use moekit::sparse::SparseBackend;
 use moekit::{Cuda, CudaOptions, DType};
@@ -70,6 +71,22 @@ fn select(names: &[String]) -> Result<Vec<Workload>> {
         .collect())
 }
 
+/// Returns only when all are ready, so that nothing else runs while one is timed.
+fn prepare_together<B: SparseBackend>(
+    device: &B,
+    runs: &[(&Workload, DType)],
+) -> Vec<moekit::Result<Prepared>> {
+    thread::scope(|scope| {
+        let start =
+            |&(workload, dtype): &(_, _)| scope.spawn(move || Workload::prepare(workload, device, dtype));
+        let threads = Vec::from_iter(runs.iter().map(start));
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            .collect()
+    })
+}
+
 fn time_all<B: SparseBackend + Measure>(
     device: &B,
     backend: &str,
@@ -87,10 +104,10 @@ fn time_all<B: SparseBackend + Measure>(
             "workload", "median", "limit", "rate"
         )?;
     }
-    for &(workload, dtype) in runs {
+    let prepared = runs.chunks(options.jobs.get()).flat_map(|batch| prepare_together(device, batch));
+    for (&(workload, dtype), prepared) in runs.iter().zip(prepared) {
         let name = workload.name();
-        let mut prepared =
-            workload.prepare(device, dtype).map_err(|error| format!("{name} in {dtype}: {error}"))?;
+        let mut prepared = prepared.map_err(|error| format!("{name} in {dtype}: {error}"))?;
         let median = median_time(device, || prepared.run())?;
         let limit = limits.time_of(&prepared, dtype)?;
         if options.json {

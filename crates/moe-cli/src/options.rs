@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -90,6 +91,9 @@ pub struct BenchOptions {
     /// With --json, add the experts that each token chose, so that a peer can be timed on the same routing
     #[arg(long, requires = "json")]
     pub expert_ids: bool,
+    /// Prepare and check this many workloads at once, and then time them one by one. All of them are in memory together
+    #[arg(long, value_name = "N", default_value_t = NonZeroUsize::MIN)]
+    pub jobs: NonZeroUsize,
     /// List the workloads instead of running them
     #[arg(long, conflicts_with = "json")]
     pub list: bool,

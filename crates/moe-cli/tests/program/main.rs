@@ -145,10 +145,15 @@ fn without_mpi_expert_parallelism_says_how_to_get_it() {
 
 #[test]
 fn bench_prints_one_json_object_a_line() {
-    let lines = succeeds(&mut moekit("bench plan/ --backend cpu --json"));
+    let lines = succeeds(&mut moekit("bench plan/ --backend cpu --json --jobs 3"));
     let results: Vec<serde_json::Value> =
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    assert_eq!(results[0]["workload"], "plan/20480-e16/index");
+    let names = Vec::from_iter(results.iter().map(|result| result["workload"].as_str().unwrap()));
+    assert_eq!(names, Vec::from_iter(succeeds(&mut moekit("bench plan/ --list")).lines()));
+    assert_eq!(names[0], "plan/20480-e16/index");
+    // Each line has the sizes of its own workload, in the second batch too.
+    let bytes = Vec::from_iter(results.iter().map(|result| result["bytes"].as_f64().unwrap()));
+    assert!(bytes[0] < bytes[2] && bytes[1] < bytes[3], "{bytes:?}");
     for result in results {
         assert!(result["backend"] == "cpu" && result["dtype"].is_string(), "{result}");
         assert!(
