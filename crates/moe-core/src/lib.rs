@@ -48,13 +48,16 @@ pub use ops::permute_backward::{
     CombineGradients, combine_backward, combine_backward_into, pair_dot, pair_dot_into,
 };
 pub use ops::replicate::{replicate, replicate_backward, replicate_backward_into, replicate_into};
+pub use ops::scaled_matmul::{scaled_matmul, scaled_matmul_into};
 pub use ops::sort::{Sorted, sort, sort_into};
+pub use quant::activation_format::ActivationFormat;
 pub use quant::blocks::Blocks;
 pub use quant::composite::Composite;
 pub use quant::dequantize::dequantize;
 pub use quant::owned::OwnedWeights;
 pub use quant::packed::Packed;
 pub use quant::quantize::{Granularity, Quantized, quantize, quantize_into};
+pub use quant::quantize_weights::{quantize_weights, quantize_weights_into};
 pub use quant::repacked::Repacked;
 pub use quant::scaled::{Scaled, ScaledMut};
 pub use quant::table::Packing;

@@ -2,12 +2,12 @@
 
 use moe_core::internal::stored_views;
 use moe_core::{
-    Activation, Backend, DType, Gate, Gradients, Layer, OwnedWeights, Packing, Parameter, Result, Tensor,
-    View,
+    Activation, ActivationFormat, Backend, DType, Gate, Gradients, Layer, OwnedWeights, Packing, Parameter,
+    Result, Tensor, View,
 };
 
 use super::recorded::Recorded;
-use super::verify::{verify_input_gradient, verify_weight_gradients};
+use super::verify::{multiplied_weights, verify_fp8_copies, verify_input_gradient, verify_weight_gradients};
 use super::{Prepared, random_tensor, verify_layer};
 use crate::packed::HostWeights;
 
@@ -100,13 +100,15 @@ pub(super) struct LayerWork {
     pub shape: LayerShape,
     /// The experts' format, unless they are dense.
     pub packing: Option<Packing>,
+    /// With FP8, dense experts have FP8 copies.
+    pub activations: ActivationFormat,
     /// The choices, unless they are those of a random router.
     pub recorded: Option<Recorded>,
 }
 
 impl LayerWork {
     pub fn dense(shape: LayerShape) -> Self {
-        Self { shape, packing: None, recorded: None }
+        Self { shape, packing: None, activations: ActivationFormat::Float, recorded: None }
     }
 
     pub fn forward<B: Backend>(self, device: &B, dtype: DType) -> Result<Prepared> {
@@ -159,6 +161,14 @@ impl LayerWork {
         })
     }
 
+    /// Writing the FP8 copies of dense experts, as a trainer does after each step.
+    pub fn refresh<B: Backend>(self, device: &B, dtype: DType) -> Result<Prepared> {
+        let mut layer = self.layers(device, dtype)?(0)?;
+        verify_fp8_copies(&layer)?;
+        let bytes = self.shape.experts * self.shape.expert_weights() * (dtype.size() + 2);
+        Ok(Prepared::new(move || layer.refresh_fp8_copies(), 0.0, bytes as f64))
+    }
+
     /// Makes the layer of each seed. Quantised weights are drawn once, and each layer gets a copy of its own.
     fn layers<B: Backend>(self, device: &B, dtype: DType) -> Result<impl Fn(u64) -> Result<Layer<B>>> {
         let shape = self.shape;
@@ -178,7 +188,7 @@ impl LayerWork {
                 Some([gate_up, down]) => [gate_up.upload(device)?, down.upload(device)?],
                 None => shape.random_experts(device, dtype, seed)?,
             };
-            shape.layer_of(router, experts)?.repacked()
+            shape.layer_of(router, experts)?.with_activation_format(self.activations)?.repacked()
         })
     }
 
@@ -191,7 +201,11 @@ impl LayerWork {
     fn checked_tokens(self) -> usize {
         let dense = (CHECKED_WEIGHTS / (self.shape.top_k * self.shape.expert_weights())).max(1);
         // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
-        dense.div_ceil(if self.packing.is_some() { 10 } else { 1 })
+        dense.div_ceil(if self.packing.is_some() || self.activations != ActivationFormat::Float {
+            10
+        } else {
+            1
+        })
     }
 
     fn prepare<B: Backend>(self, layers: Vec<Layer<B>>, x: Tensor<B>) -> Result<Prepared> {
@@ -220,6 +234,6 @@ impl LayerWork {
 fn expert_bytes<B: Backend>(layer: &Layer<B>) -> usize {
     let (experts, bytes) =
         (layer.experts(), |view: View<'_, B>| view.layout().element_count() * view.dtype().size());
-    let views = [experts.gate_up(), experts.down()].into_iter().flat_map(stored_views);
+    let views = multiplied_weights(&experts).into_iter().flat_map(stored_views);
     views.map(bytes).sum::<usize>() / experts.count()
 }

@@ -2,11 +2,11 @@
 
 use moe_core::internal::repacked_matrix;
 use moe_core::{
-    Backend, DType, Layer, Packed, Parameter, Result, RoutingSpec, Tape, Tensor, View, Weights, Workspace,
-    dequantize,
+    ActivationFormat, Backend, DType, Experts, Layer, Packed, Parameter, Result, RoutingSpec, Tape, Tensor,
+    View, Weights, Workspace, dequantize,
 };
 use moe_cpu::{Cpu, reference};
-use ndarray::{Array2, Array3, Axis};
+use ndarray::{Array2, Array3, Axis, s};
 use rayon::prelude::*;
 
 use super::data::{download, download_rows, sample};
@@ -14,7 +14,24 @@ use super::wrong_result;
 
 /// The largest error of a row relative to its norm, if that is within the tolerance for `dtype`.
 pub(super) fn worst_row_error(results: &Array2<f32>, expected: &Array2<f32>, dtype: DType) -> Result<f32> {
-    let tolerance = if dtype == DType::F32 { 1e-4 } else { 2e-2 };
+    worst_row_error_within(results, expected, tolerance(dtype))
+}
+
+fn tolerance(dtype: DType) -> f32 {
+    if dtype == DType::F32 { 1e-4 } else { 2e-2 }
+}
+
+/// With FP8 activations, a value near a rounding boundary may take either code. A result that was never quantised is
+/// about 4e-2 away.
+const FP8_TOLERANCE: f32 = 2e-2;
+/// The backward pass rounds to 16 bits before it quantises, which takes more values across a boundary.
+const FP8_GRADIENT_TOLERANCE: f32 = 3e-2;
+
+fn tolerance_of<B: Backend>(layer: &Layer<B>, dtype: DType, in_fp8: f32) -> f32 {
+    if layer.activation_format() == ActivationFormat::Float { tolerance(dtype) } else { in_fp8 }
+}
+
+fn worst_row_error_within(results: &Array2<f32>, expected: &Array2<f32>, tolerance: f32) -> Result<f32> {
     let norms = |matrix: &Array2<f32>| matrix.map_axis(Axis(1), |row| row.dot(&row).sqrt());
     let errors = norms(&(results - expected)) / norms(expected).mapv(|norm| norm.max(f32::MIN_POSITIVE));
     match errors.iter().find(|error| error.is_nan() || **error > tolerance) {
@@ -27,7 +44,7 @@ pub(super) fn worst_row_error(results: &Array2<f32>, expected: &Array2<f32>, dty
 
 /// Checks the last call of `layer`, from `x` to `y`, both `[T, H]`, on up to `tokens` evenly spaced tokens.
 ///
-/// Returns the largest error of a row relative to its norm. It fails above 1e-4 in f32, and 2e-2 in 16 bits.
+/// Returns the largest error of a row relative to its norm. It fails above 1e-4 in f32, and 2e-2 in 16 bits or FP8.
 pub fn verify_layer<B: Backend>(
     layer: &Layer<B>,
     x: View<'_, B>,
@@ -45,7 +62,8 @@ pub fn verify_layer<B: Backend>(
     let parts =
         sample.map_experts(|expert, plan| expert.forward(sample.x.view(), sample.weights.view(), plan))?;
     let expected = parts.iter().fold(Array2::zeros(sample.x.dim()), |sum, part| sum + part);
-    worst_row_error(&download_rows(layer.device(), y.reshape(&shape)?, &sample.tokens)?, &expected, y.dtype())
+    let results = download_rows(layer.device(), y.reshape(&shape)?, &sample.tokens)?;
+    worst_row_error_within(&results, &expected, tolerance_of(layer, y.dtype(), FP8_TOLERANCE))
 }
 
 /// Checks the gradient `grad_x` on up to `tokens` tokens, as [`verify_layer`] checks the output.
@@ -59,8 +77,10 @@ pub(super) fn verify_input_gradient<B: Backend>(
     let (device, gradient) = (layer.device(), download_rows(layer.device(), gradient, &sample.tokens)?);
     let (mut expected, mut grad_weights) =
         (Array2::zeros(sample.x.dim()), Array2::zeros(sample.weights.dim()));
+    let is_frozen = layer.experts().fp8_copy(Parameter::Down).is_none();
     let parts = sample.map_experts(|expert, plan| {
         let saved = expert.pre_activation(sample.x.view(), plan)?;
+        let expert = if is_frozen { expert.with_activation_format(ActivationFormat::Float) } else { expert };
         let own =
             expert.backward(gradient.view(), saved.view(), sample.x.view(), sample.weights.view(), plan)?;
         Ok([own.x, own.weights])
@@ -76,7 +96,8 @@ pub(super) fn verify_input_gradient<B: Backend>(
         layer.gate(),
     )?;
     expected += &grad_logits.dot(&download(device, layer.router())?);
-    worst_row_error(&download_rows(device, grad_x, &sample.tokens)?, &expected, grad_x.dtype())
+    let results = download_rows(device, grad_x, &sample.tokens)?;
+    worst_row_error_within(&results, &expected, tolerance_of(layer, grad_x.dtype(), FP8_GRADIENT_TOLERANCE))
 }
 
 /// Checks the gradients of both projections at the last unit of the last expert, which is an MLP of width one.
@@ -86,17 +107,16 @@ pub(super) fn verify_weight_gradients<B: Backend>(
     tape: &Tape<B>,
 ) -> Result<f32> {
     let (device, experts) = (layer.device(), layer.experts());
-    let [Weights::Dense(gate_up), Weights::Dense(down)] = projections(layer)? else {
-        return Err(wrong_result("packed weights have no gradients".into()));
-    };
     let (last, width) = (experts.count() - 1, experts.width());
+    let rows: Vec<_> = (1..=experts.activation().operands()).map(|half| half * width - 1).collect();
     let unit = |gate_up: View<'_, B>, down: View<'_, B>| {
-        let rows: Vec<_> = (1..=experts.activation().operands()).map(|half| half * width - 1).collect();
         let gate_up = download_rows(device, gate_up.select(last)?, &rows)?;
         Ok::<_, moe_core::Error>([gate_up, download(device, down.select(last)?.narrow(1, width - 1, 1)?)?])
     };
-    let [gate_up, down] = unit(gate_up, down)?.map(|matrix| matrix.insert_axis(Axis(0)));
-    let expert = reference::Experts::new(gate_up.view(), down.view(), experts.activation());
+    let [gate_up, down] = projections(layer)?.map(|weights| download_expert(device, weights, last));
+    let (gate_up, down) = (gate_up?.select(Axis(1), &rows), down?.select(Axis(2), &[width - 1]));
+    let expert = reference::Experts::new(gate_up.view(), down.view(), experts.activation())
+        .with_activation_format(experts.activation_format());
     let plan = plan_of_one(&download_ids(device, tape.expert_ids())?, last)?;
     let (x, gradient, weights) =
         (download(device, x)?, download(device, gradient)?, download(device, tape.routing_weights())?);
@@ -105,6 +125,23 @@ pub(super) fn verify_weight_gradients<B: Backend>(
     let ([own_gate_up, own_down], dtype) = (unit(grad_gate_up, grad_down)?, grad_down.dtype());
     let first = worst_row_error(&own_gate_up, &expected.gate_up.remove_axis(Axis(0)), dtype)?;
     Ok(first.max(worst_row_error(&own_down.reversed_axes(), &expected.down.remove_axis(Axis(2)), dtype)?))
+}
+
+/// Checks the first 128 rows of the last expert in each FP8 copy, and the same weights in its transpose.
+pub(super) fn verify_fp8_copies<B: Backend>(layer: &Layer<B>) -> Result<()> {
+    let (device, experts) = (layer.device(), layer.experts());
+    let last = experts.count() - 1;
+    for (parameter, weights) in layer.parameters() {
+        let Some(copies) = experts.fp8_copy(parameter) else { continue };
+        let rows = weights.shape()[1].min(128);
+        let dense = download(device, weights.select(last)?.narrow(0, 0, rows)?)?;
+        let expected = reference::Fp8Matrix::of_weights(dense.view()).values();
+        let [copy, transposed] = copies.map(|copy| download_expert(device, copy.into(), last));
+        for matrix in [copy?, transposed?.permuted_axes([0, 2, 1])] {
+            worst_row_error(&matrix.slice(s![0, ..rows, ..]).to_owned(), &expected, DType::F32)?;
+        }
+    }
+    Ok(())
 }
 
 /// Some tokens of a call, on the host.
@@ -152,11 +189,16 @@ impl<'a, B: Backend> Sample<'a, B> {
         let experts = self.layer.experts();
         let chosen = (0..experts.count()).filter(|&expert| self.ids.iter().any(|&id| id == expert as i64));
         let (activation, projections) = (experts.activation(), projections(self.layer)?);
+        let format = experts.activation_format();
         let results = Vec::from_iter(chosen).into_par_iter().map(|expert| {
             let own = |index: usize| download_expert(self.layer.device(), projections[index], expert);
             let (gate_up, down) = rayon::join(|| own(0), || own(1));
             let plan = plan_of_one(&self.ids, expert)?;
-            visit(reference::Experts::new(gate_up?.view(), down?.view(), activation), &plan)
+            visit(
+                reference::Experts::new(gate_up?.view(), down?.view(), activation)
+                    .with_activation_format(format),
+                &plan,
+            )
         });
         results.collect()
     }
@@ -168,7 +210,13 @@ fn projections<B: Backend>(layer: &Layer<B>) -> Result<[Weights<'_, B>; 2]> {
     if !is_plain || layer.shared_expert().is_some() {
         return Err(wrong_result("only a layer with no biases and no shared expert can be checked".into()));
     }
-    Ok([layer.experts().gate_up(), layer.experts().down()])
+    Ok(multiplied_weights(&layer.experts()))
+}
+
+/// Each projection, or its FP8 copy if it has one.
+pub(super) fn multiplied_weights<'a, B: Backend>(experts: &Experts<'a, B>) -> [Weights<'a, B>; 2] {
+    [(Parameter::GateUp, experts.gate_up()), (Parameter::Down, experts.down())]
+        .map(|(parameter, own)| experts.fp8_copy(parameter).map_or(own, |[copy, _]| copy.into()))
 }
 
 /// `[1, outputs, inputs]`.

@@ -1,7 +1,7 @@
 //! The table of workloads.
 
 use moe_core::DType::{self, BF16, F16, F32, I32};
-use moe_core::{Packing, Result, RoutingSpec};
+use moe_core::{ActivationFormat, Packing, Result, RoutingSpec};
 use moe_sparse::SparseBackend;
 
 use super::layer::LayerWork;
@@ -47,6 +47,7 @@ enum Work {
     Layer(LayerWork),
     Train(LayerWork),
     Decode(LayerWork),
+    Refresh(LayerWork),
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
@@ -93,6 +94,7 @@ impl Workload {
             Work::Layer(work) => work.forward(device, dtype),
             Work::Train(work) => work.train(device, dtype),
             Work::Decode(work) => work.decode(device, dtype),
+            Work::Refresh(work) => work.refresh(device, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
             Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
@@ -100,12 +102,18 @@ impl Workload {
     }
 }
 
-/// `work` with dense experts, and then in each format that fits its shape, each with the end of its name.
+/// `work` with dense experts, in each format that fits its shape, and with FP8 activations, each with the end of its name.
 fn in_every_format(work: LayerWork) -> impl Iterator<Item = (String, LayerWork)> {
     let fitting = packings().filter(move |&packing| work.shape.fits(packing));
     let quantized =
         fitting.map(move |packing| (format!("/{packing}"), LayerWork { packing: Some(packing), ..work }));
-    [(String::new(), work)].into_iter().chain(quantized)
+    let in_fp8 = quantized
+        .clone()
+        .filter(|(_, work)| matches!(work.packing, Some(Packing::Fp8 | Packing::Mxfp4)))
+        .map(|(name, work)| {
+            (format!("{name}-fp8"), LayerWork { activations: ActivationFormat::Fp8, ..work })
+        });
+    [(String::new(), work)].into_iter().chain(quantized).chain(in_fp8)
 }
 
 /// A named shape with a random router, and then with each recorded text if decoding is timed on it.
@@ -132,8 +140,12 @@ fn add_layers(mut add: impl FnMut(String, &'static [DType], Suits, Work)) {
                 add(format!("layer/{name}{format}"), dtypes, usually(is_usual, suits), Work::Layer(work));
             }
         }
+        let with_copies = LayerWork { activations: ActivationFormat::Fp8, ..LayerWork::dense(shape) };
+        add(format!("refresh/{name}"), &[BF16], Suits::Neither, Work::Refresh(with_copies));
         for (format, work) in in_every_format(LayerWork::dense(shape)) {
             let is_dense = work.packing.is_none();
+            // Training in FP8 changes dense weights, and multiplies by their FP8 copies.
+            let work = if format == "/fp8-fp8" { with_copies } else { work };
             let dtypes: &[_] = if is_dense && shape == GRANITE { &[BF16, F32] } else { &[BF16] };
             add(format!("train/{name}{format}"), dtypes, usually(is_dense, suits), Work::Train(work));
         }
@@ -156,7 +168,10 @@ fn add_layers(mut add: impl FnMut(String, &'static [DType], Suits, Work)) {
                         Some(packing) => tokens == quantized_batch && USUAL_FORMATS.contains(&packing),
                         None => batches.contains(&tokens),
                     };
-                    let suits = usually(is_usual && work.recorded.is_none(), suits);
+                    let suits = usually(
+                        is_usual && work.recorded.is_none() && work.activations == ActivationFormat::Float,
+                        suits,
+                    );
                     add(format!("decode/{name}-{tokens}{format}"), &[BF16], suits, Work::Decode(work));
                 }
             }

@@ -1,8 +1,12 @@
 //! The contract of the expert MLP and its gradients.
 
-use super::{ActivationOps, Device, MatmulOps, PermuteOps, RoutedRows, Runs};
+use super::{
+    ActivateBackwardRequest, ActivationOps, Device, MatmulOps, PermuteOps, QuantizeRowsRequest, RoutedRows,
+    Runs,
+};
 use crate::experts::composed;
-use crate::{Activation, DType, Experts, Layout, Result, Routing, View, ViewMut, Weights};
+use crate::experts::multiplier::Multiplier;
+use crate::{Activation, DType, Error, ErrorKind, Experts, Layout, Result, Routing, View, ViewMut, Weights};
 
 /// The experts of a layer. An empty `impl` works: each method is composed from the primitive ops. To fuse steps,
 /// override a method together with its scratch.
@@ -16,7 +20,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// See [`experts_into`](crate::experts_into).
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        composed::forward(self, request, None)
+        composed::forward(self, request, Multiplier::plain())
     }
 
     /// Whether [`experts`](Self::experts) takes a first projection that is a [`Composite`](crate::Composite) of these
@@ -39,13 +43,52 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// See [`ExpertsPass::backward_into`](crate::ExpertsPass::backward_into).
     fn experts_backward(&self, request: ExpertsBackwardRequest<'_, Self>) -> Result<()> {
-        composed::backward(self, request, None)
+        composed::backward(self, request, Multiplier::plain())
     }
 
     /// The first step of [`experts_backward`](Self::experts_backward): back through the second projection and the
     /// activation. Override it to do both at once.
     fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {
         request.in_two_steps(self)
+    }
+
+    /// The scratch that [`fp8_experts`](Self::fp8_experts) will be given.
+    fn fp8_experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        composed::fp8_forward_scratch(shape)
+    }
+
+    /// [`experts`](Self::experts) with [FP8 activations](crate::ActivationFormat::Fp8). Both projections are weights
+    /// that [`scaled_matmul`](MatmulOps::scaled_matmul) takes: in training, they are the FP8 copies.
+    ///
+    /// A fused kernel may multiply the activation by the reciprocal of its scale, instead of dividing.
+    fn fp8_experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
+        composed::fp8_forward(self, request)
+    }
+
+    /// Rows in E4M3, as [`quantize`](crate::quantize) gives them by [blocks](crate::Granularity::RowBlocks), except
+    /// that infinity becomes NaN.
+    fn quantize_rows(&self, request: QuantizeRowsRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "quantize_rows", "this back end does not have it"))
+    }
+
+    /// [`activate_backward`](ActivationOps::activate_backward), and [`quantize_rows`](Self::quantize_rows) of its
+    /// rounded result into `values` and `scales`. Unused rows of those may hold anything.
+    fn activate_backward_quantized(
+        &self,
+        request: ActivateBackwardRequest<'_, Self>,
+        values: ViewMut<'_, Self>,
+        scales: ViewMut<'_, Self>,
+    ) -> Result<()> {
+        let ActivateBackwardRequest { mut out, gradient, x, activation, routed } = request;
+        self.activate_backward(ActivateBackwardRequest {
+            out: out.view_mut(),
+            gradient,
+            x,
+            activation,
+            routed,
+        })?;
+        self.quantize_rows(QuantizeRowsRequest { values, scales, x: out.view() })
     }
 }
 
@@ -55,6 +98,8 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 pub struct ExpertsShape {
     /// The routing's rows.
     pub rows: usize,
+    /// `T`. Scratch must not shrink as tokens are added either.
+    pub tokens: usize,
     /// `H`.
     pub hidden: usize,
     /// `I`.
@@ -69,6 +114,16 @@ impl ExpertsShape {
     /// A matrix in the tokens' dtype with a row for each of the routing's. Rows start on 16 bytes.
     pub fn rows_of(&self, columns: usize) -> Result<Layout> {
         Layout::padded(self.dtype, self.rows, columns)
+    }
+
+    /// The codes and the scales of the tokens in FP8. Rows of codes start on 16 bytes.
+    pub fn fp8_tokens(&self) -> Result<[Layout; 2]> {
+        Layout::fp8(self.tokens, self.hidden)
+    }
+
+    /// The same for a matrix with a row for each of the routing's.
+    pub fn fp8_rows_of(&self, columns: usize) -> Result<[Layout; 2]> {
+        Layout::fp8(self.rows, columns)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Device;
+use super::{Device, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
 use crate::{Error, ErrorKind, Groups, OutputMode, Packed, Result, Routing, View, ViewMut, Weights};
 
 /// Products and sums over groups of rows. All their tensors are f32, f16 or bf16, each as it likes.
@@ -36,6 +36,32 @@ pub trait MatmulOps: Device {
     fn repack(&self, request: RepackRequest<'_, Self>) -> Result<()> {
         let _ = request;
         Err(Error::new(ErrorKind::Unsupported, "repack", "this back end does not have it"))
+    }
+
+    /// The inverse of [`repack`](Self::repack), for a layer that turns to FP8 activations.
+    fn unpack(&self, request: UnpackRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "unpack", "this back end does not have it"))
+    }
+
+    /// Whether this device can multiply FP8 rows, and why not. The core asks before it writes anything.
+    ///
+    /// A back end that agrees has [`scaled_matmul`](Self::scaled_matmul), [`quantize_weights`](Self::quantize_weights)
+    /// and [`quantize_rows`](super::ExpertsOps::quantize_rows).
+    fn check_fp8(&self) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "fp8", "this back end does not have FP8 activations"))
+    }
+
+    /// See [`scaled_matmul_into`](crate::scaled_matmul_into).
+    fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "scaled_matmul", "this back end does not have it"))
+    }
+
+    /// See [`quantize_weights_into`](crate::quantize_weights_into).
+    fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "quantize_weights", "this back end does not have it"))
     }
 
     /// `out[r, j] = x[r, order[g, j]]` for each row `r` of each group `g`. Other rows are left alone.

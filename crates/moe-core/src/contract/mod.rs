@@ -11,6 +11,7 @@
 
 mod activation;
 mod experts;
+mod fp8;
 mod index;
 mod losses;
 mod matmul;
@@ -27,6 +28,7 @@ pub use experts::{
     ExpertsBackwardRequest, ExpertsGradients, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
     PreActivationGradientRequest,
 };
+pub use fp8::{QuantizeRowsRequest, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
 pub use matmul::{

@@ -1,30 +1,50 @@
 //! Both passes of the experts, composed from the primitive ops. A back end gets these unless it fuses steps.
 
+use super::multiplier::{Multiplier, fp8_scratch};
 use crate::contract::{
     ActivateBackwardRequest, ActivateRequest, ActivationOps, BiasGradientRequest, ConvertRequest, Device,
     ExpertsBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, MatmulOps,
     MatmulRequest, PermuteOps, PermuteRequest, PreActivationGradientRequest, RoutedRows, Runs,
     WeightGradientRequest,
 };
-use crate::quant::composite::{Staging, project};
-use crate::{DType, Error, Layout, Result, Routing, View, ViewMut, Weights};
+use crate::{ActivationFormat, DType, Error, Layout, Result, Routing, View, ViewMut, Weights};
 
 pub(crate) fn forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
-    // The pre-activation stays f32, as it does in a fused kernel's registers.
-    let projected = Layout::padded(DType::F32, shape.rows, shape.projected)?;
-    Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
+    forward_matrices(shape, ActivationFormat::Float)
+}
+
+/// The activation, the experts' outputs and the pre-activation.
+pub(super) fn forward_matrices(shape: ExpertsShape, format: ActivationFormat) -> Result<Vec<Layout>> {
+    // Each stays f32 until it is rounded for a product, as it does in a fused kernel's registers.
+    let activated = if format == ActivationFormat::Float { shape.dtype } else { DType::F32 };
+    Ok(vec![
+        Layout::padded(activated, shape.rows, shape.width)?,
+        shape.rows_of(shape.hidden)?,
+        Layout::padded(DType::F32, shape.rows, shape.projected)?,
+    ])
+}
+
+pub(crate) fn fp8_forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
+    Ok([forward_matrices(shape, ActivationFormat::Fp8)?, fp8_scratch(shape, shape.width)?.into()].concat())
+}
+
+pub(crate) fn fp8_forward<B: ExpertsOps>(device: &B, mut request: ExpertsRequest<'_, B>) -> Result<()> {
+    let (Some(scales), Some(values)) = (request.scratch.pop(), request.scratch.pop()) else {
+        return Err(foreign_scratch());
+    };
+    forward(device, request, Multiplier { staging: None, fp8: Some([values, scales]) })
 }
 
 pub(crate) fn forward<B: ExpertsOps>(
     device: &B,
     request: ExpertsRequest<'_, B>,
-    staging: Staging<'_, '_, B>,
+    mut multiplier: Multiplier<'_, B>,
 ) -> Result<()> {
     let ExpertsRequest { out, add, pre_activation, inputs, mut scratch } = request;
     let ExpertsInputs { x, experts, weights, routing } = inputs;
     let [activated, results, projected] = scratch.as_mut_slice() else { return Err(foreign_scratch()) };
     let first = MatmulRequest::new(projected.into(), x, experts.gate_up(), Runs::Gathered(routing));
-    project(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, staging)?;
+    multiplier.multiply(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, experts.format)?;
     if let Some(out) = pre_activation {
         device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
     }
@@ -32,7 +52,7 @@ pub(crate) fn forward<B: ExpertsOps>(
     device.activate(ActivateRequest { out: activated.into(), x: projected.view(), activation })?;
     let second =
         MatmulRequest::new(results.into(), activated.view(), experts.down(), Runs::Groups(routing.groups()));
-    device.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
+    multiplier.multiply(device, MatmulRequest { bias: experts.down_bias(), ..second }, experts.format)?;
     device.combine(PermuteRequest { add, ..PermuteRequest::new(out, results.view(), Some(weights), routing) })
 }
 
@@ -51,7 +71,7 @@ pub(crate) fn backward_scratch<B: ExpertsOps>(device: &B, shape: ExpertsShape) -
 pub(crate) fn backward<B: ExpertsOps>(
     device: &B,
     request: ExpertsBackwardRequest<'_, B>,
-    staging: Staging<'_, '_, B>,
+    mut multiplier: Multiplier<'_, B>,
 ) -> Result<()> {
     let ExpertsBackwardRequest { mut gradients, gradient, pre_activation, inputs, mut scratch } = request;
     let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
@@ -71,12 +91,16 @@ pub(crate) fn backward<B: ExpertsOps>(
             gathered,
         ))?;
     }
-    let (gradient_rows, runs) = rows_of(device, sorted, gradient, routing)?;
-    device.pre_activation_gradient(PreActivationGradientRequest {
+    let [(gate_up, gate_up_format), (down, down_format)] = experts.transposed()?;
+    let is_fp8 = down_format == ActivationFormat::Fp8;
+    // An FP8 product gathers for itself, so that each token is quantised once.
+    let sorted_gradient = (!is_fp8).then(|| rows_of(device, sorted, gradient, routing)).transpose()?;
+    let (gradient_rows, runs) = sorted_gradient.unwrap_or((gradient, gathered));
+    let request = PreActivationGradientRequest {
         out: projected.into(),
         gradient: gradient_rows,
         runs,
-        down: experts.down().transpose()?,
+        down,
         pre_activation,
         activation: experts.activation(),
         routed: RoutedRows {
@@ -87,10 +111,20 @@ pub(crate) fn backward<B: ExpertsOps>(
             offsets: bias.map(|_| offsets.view()),
         },
         scratch: narrowed(shared, experts.width())?,
-    })?;
+    };
+    let quantizes_result = is_fp8 && gate_up_format == ActivationFormat::Fp8 && gradients.x.is_some();
+    if is_fp8 {
+        request.in_fp8(device, &mut multiplier, quantizes_result)?;
+    } else {
+        device.pre_activation_gradient(request)?;
+    }
 
     let projected = projected.view();
     if let Some(out) = gradients.down {
+        let (gradient_rows, runs) = match sorted_gradient {
+            Some(rows) => rows,
+            None => rows_of(device, sorted, gradient, routing)?,
+        };
         device.weight_gradient(WeightGradientRequest::new(
             out,
             [gradient_rows, weighted.view()],
@@ -117,11 +151,12 @@ pub(crate) fn backward<B: ExpertsOps>(
     }
     let Some(out) = gradients.x else { return Ok(()) };
     let mut rows = narrowed(shared, experts.hidden())?;
-    project(
-        device,
-        MatmulRequest::new(rows.view_mut(), projected, experts.gate_up().transpose()?, groups),
-        staging,
-    )?;
+    let product = MatmulRequest::new(rows.view_mut(), projected, gate_up, groups);
+    if quantizes_result {
+        multiplier.multiply_quantized(device, product)?;
+    } else {
+        multiplier.multiply(device, product, gate_up_format)?;
+    }
     device.combine(PermuteRequest {
         add: gradients.add_to_x,
         ..PermuteRequest::new(out, rows.view(), None, routing)
@@ -135,6 +170,22 @@ impl<B: MatmulOps + ActivationOps> PreActivationGradientRequest<'_, B> {
         device.grouped_matmul(MatmulRequest::new(scratch.view_mut(), gradient, down, runs))?;
         let (gradient, routed) = (scratch.view(), Some(routed));
         device.activate_backward(ActivateBackwardRequest { out, gradient, x, activation, routed })
+    }
+}
+
+impl<B: ExpertsOps> PreActivationGradientRequest<'_, B> {
+    /// The same steps with an FP8 product. The result may also be left in FP8 in `multiplier`, for the next product.
+    fn in_fp8(self, device: &B, multiplier: &mut Multiplier<'_, B>, quantizes_result: bool) -> Result<()> {
+        let Self { out, gradient, runs, down, pre_activation: x, activation, routed, mut scratch } = self;
+        let product = MatmulRequest::new(scratch.view_mut(), gradient, down, runs);
+        multiplier.multiply(device, product, ActivationFormat::Fp8)?;
+        let request =
+            ActivateBackwardRequest { out, gradient: scratch.view(), x, activation, routed: Some(routed) };
+        if !quantizes_result {
+            return device.activate_backward(request);
+        }
+        let [values, scales] = multiplier.fp8_like(x)?;
+        device.activate_backward_quantized(request, values, scales)
     }
 }
 

@@ -1,15 +1,18 @@
 //! The experts' MLPs, apart from the router.
 
 pub(crate) mod composed;
+mod fp8;
 pub(crate) mod gradients;
+pub(crate) mod multiplier;
 mod pass;
+mod path;
 mod weighted_inputs;
 
 pub use pass::{ExpertsPass, experts, experts_into};
 
-use crate::contract::{Device, ExpertsBackwardRequest, ExpertsRequest, ExpertsShape};
+use crate::contract::{Device, ExpertsShape};
 use crate::internal::check::{Check, WIDE_FLOATS, any, is};
-use crate::{Activation, Backend, DType, Layout, Parameter, Result, View, Weights};
+use crate::{Activation, ActivationFormat, DType, Packed, Parameter, Result, View, Weights};
 
 const CHECK: Check = Check("experts");
 
@@ -21,6 +24,11 @@ pub struct Experts<'a, B: Device> {
     biases: Option<[View<'a, B>; 2]>,
     activation: Activation,
     weighs_inputs: bool,
+    format: ActivationFormat,
+    /// For each dense projection that has them, its FP8 copy and that of its transpose.
+    copies: [Option<[Packed<'a, B>; 2]>; 2],
+    /// Whether the layer that lent the copies has let its weights change since.
+    is_stale: bool,
     count: usize,
     hidden: usize,
     width: usize,
@@ -54,7 +62,19 @@ impl<'a, B: Device> Experts<'a, B> {
                 is("hidden", hidden),
             ],
         )?;
-        Ok(Self { gate_up, down, biases: None, activation, weighs_inputs: false, count, hidden, width })
+        Ok(Self {
+            gate_up,
+            down,
+            biases: None,
+            activation,
+            weighs_inputs: false,
+            format: ActivationFormat::Float,
+            copies: [None; 2],
+            is_stale: false,
+            count,
+            hidden,
+            width,
+        })
     }
 
     /// Adds a bias to each projection: `gate_up_bias` is `[E, 2I]` or `[E, I]`, and `down_bias` is `[E, H]`.
@@ -125,8 +145,15 @@ impl<'a, B: Device> Experts<'a, B> {
         self.activation.operands() * self.width
     }
 
-    fn shape(&self, rows: usize, dtype: DType) -> ExpertsShape {
-        ExpertsShape { rows, hidden: self.hidden, width: self.width, projected: self.projected(), dtype }
+    pub(crate) fn shape(&self, tokens: usize, rows: usize, dtype: DType) -> ExpertsShape {
+        ExpertsShape {
+            rows,
+            tokens,
+            hidden: self.hidden,
+            width: self.width,
+            projected: self.projected(),
+            dtype,
+        }
     }
 
     pub(crate) fn parameter(&self, parameter: Parameter) -> Option<View<'a, B>> {
@@ -137,89 +164,5 @@ impl<'a, B: Device> Experts<'a, B> {
             Parameter::DownBias => self.down_bias(),
             _ => None,
         }
-    }
-}
-
-/// Who runs a pass.
-enum Path {
-    BackEnd,
-    /// The core, from the primitive ops, since the back end does not know composite weights.
-    Composed,
-    /// The core again, since a back end runs only experts that weigh their outputs.
-    WeightedInputs,
-}
-
-impl<B: Backend> Experts<'_, B> {
-    pub(crate) fn check_device(&self, device: &B, op: &'static str) -> Result<()> {
-        self.gate_up.check_device(device, op, "gate_up")?;
-        self.down.check_device(device, op, "down")?;
-        let mut biases = ["gate_up_bias", "down_bias"].into_iter().zip(self.biases.into_iter().flatten());
-        biases.try_for_each(|(name, bias)| device.check_memory(op, name, bias.memory()))
-    }
-
-    fn backward_path(&self) -> Path {
-        match self.gate_up {
-            _ if self.weighs_inputs => Path::WeightedInputs,
-            Weights::Composite(_) => Path::Composed,
-            _ => Path::BackEnd,
-        }
-    }
-
-    fn forward_path(&self, device: &B) -> Path {
-        match (self.backward_path(), self.gate_up) {
-            (Path::Composed, Weights::Composite(composite))
-                if self.activation.operands() == 2
-                    && composite.halves().is_some_and(|halves| device.fuses_halves(halves)) =>
-            {
-                Path::BackEnd
-            }
-            (path, _) => path,
-        }
-    }
-
-    /// `layouts`, and then the staging for a column order if there is one.
-    fn with_staging(&self, mut layouts: Vec<Layout>, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        if self.gate_up.has_column_order() {
-            layouts.push(shape.rows_of(self.hidden)?);
-        }
-        Ok(layouts)
-    }
-
-    pub(crate) fn forward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let shape = self.shape(rows, dtype);
-        let layouts = match self.forward_path(device) {
-            Path::BackEnd => device.experts_scratch(shape),
-            Path::Composed => composed::forward_scratch(shape),
-            Path::WeightedInputs => weighted_inputs::scratch(shape, DType::F32),
-        };
-        self.with_staging(layouts?, shape)
-    }
-
-    pub(crate) fn backward_scratch(&self, device: &B, rows: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let shape = self.shape(rows, dtype);
-        let layouts = match self.backward_path() {
-            Path::BackEnd => device.experts_backward_scratch(shape),
-            Path::Composed => composed::backward_scratch(device, shape),
-            Path::WeightedInputs => weighted_inputs::scratch(shape, dtype),
-        };
-        self.with_staging(layouts?, shape)
-    }
-
-    pub(crate) fn forward(&self, device: &B, mut request: ExpertsRequest<'_, B>) -> Result<()> {
-        let mut staging = request.scratch.pop_if(|_| self.gate_up.has_column_order());
-        device.batch(|| match self.forward_path(device) {
-            Path::BackEnd => device.experts(request),
-            Path::Composed => composed::forward(device, request, staging.as_mut()),
-            Path::WeightedInputs => weighted_inputs::forward(device, request, staging.as_mut()),
-        })
-    }
-
-    pub(crate) fn backward(&self, device: &B, mut request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
-        let mut staging = request.scratch.pop_if(|_| self.gate_up.has_column_order());
-        device.batch(|| match self.backward_path() {
-            Path::BackEnd => device.experts_backward(request),
-            Path::Composed => composed::backward(device, request, staging.as_mut()),
-            Path::WeightedInputs => weighted_inputs::backward(device, request, staging.as_mut()),
-        })
     }
 }

@@ -38,7 +38,7 @@ pub fn experts<'x, 'w, B: Backend>(
 ) -> Result<Tensor<B>> {
     let x = x.into();
     let pass = ExpertsPass::new(device, x, experts, weights.into(), routing)?;
-    let mut scratch = Scratch::for_experts(device, experts, routing.rows(), x.dtype())?;
+    let mut scratch = Scratch::allocate(device, &[experts.forward_scratch(device, pass.shape())?])?;
     let mut out = Tensor::empty(device, x.dtype(), x.shape())?;
     pass.forward(out.view_mut(), false, None, &mut scratch)?;
     Ok(out)
@@ -87,6 +87,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
             format!("`routing` is for {planned} experts, but `experts` has {}", experts.count)
         })?;
         check_weights(CHECK, Some(weights), routing)?;
+        experts.refuse_stale(CHECK)?;
         experts.check_device(device, CHECK.0)?;
         device.check_memory(CHECK.0, "weights", weights.memory())?;
         device.check_memory(CHECK.0, "routing", routing.counts().memory())?;
@@ -119,7 +120,7 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         self.check_pre_activation(BACKWARD, pre_activation)?;
         let shape_of = |parameter| Some(inputs.experts.parameter(parameter)?.shape().to_vec());
         gradients.validate(BACKWARD, device, [inputs.x.shape(), inputs.weights.shape()], shape_of)?;
-        let layouts = inputs.experts.backward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
+        let layouts = inputs.experts.backward_scratch(device, self.shape())?;
         let scratch = scratch.views(device, BACKWARD.0, layouts)?;
         let (x, weights) = (gradients.input.take(), gradients.routing_weights.take());
         let gradients = gradients.take_experts(x, false, weights);
@@ -137,13 +138,14 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         self.check_tokens(CHECK, "out", out.view())?;
         pre_activation.iter().try_for_each(|saved| self.check_pre_activation(CHECK, saved.view()))?;
         let &Self { device, inputs } = self;
-        let layouts = inputs.experts.forward_scratch(device, inputs.routing.rows(), inputs.x.dtype())?;
+        let layouts = inputs.experts.forward_scratch(device, self.shape())?;
         let scratch = scratch.views(device, CHECK.0, layouts)?;
         inputs.experts.forward(device, ExpertsRequest { out, add, pre_activation, inputs, scratch })
     }
 
     fn shape(&self) -> ExpertsShape {
-        self.inputs.experts.shape(self.inputs.routing.rows(), self.inputs.x.dtype())
+        let ExpertsInputs { x, experts, routing, .. } = self.inputs;
+        experts.shape(routing.tokens(), routing.rows(), x.dtype())
     }
 
     fn check_tokens(&self, check: Check, name: &str, matrix: View<'_, B>) -> Result<()> {

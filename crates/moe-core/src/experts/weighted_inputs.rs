@@ -1,17 +1,16 @@
 //! Experts whose inputs carry the routing weights: `out[t] = sum over k of MLP(weights[t, k] * x[t])`.
 
+use super::multiplier::Multiplier;
 use crate::contract::{
     ActivateBackwardRequest, ActivateRequest, BiasGradientRequest, ConvertRequest, ExpertsBackwardRequest,
     ExpertsInputs, ExpertsRequest, ExpertsShape, MatmulRequest, PairDotRequest, PermuteRequest, Runs,
     WeightGradientRequest,
 };
-use crate::quant::composite::{Staging, project};
-use crate::{Backend, DType, Layout, Result, ViewMut};
+use crate::{Backend, Layout, Result, ViewMut};
 
-/// Rows of each of the three widths. `projected` is the dtype of the last.
-pub(super) fn scratch(shape: ExpertsShape, projected: DType) -> Result<Vec<Layout>> {
-    let projected = Layout::padded(projected, shape.rows, shape.projected)?;
-    Ok(vec![shape.rows_of(shape.width)?, shape.rows_of(shape.hidden)?, projected])
+/// Rows of each of the three widths, as in the forward pass.
+pub(super) fn backward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
+    [shape.width, shape.hidden, shape.projected].into_iter().map(|columns| shape.rows_of(columns)).collect()
 }
 
 fn three<B: Backend>(scratch: Vec<ViewMut<'_, B>>) -> [ViewMut<'_, B>; 3] {
@@ -21,28 +20,28 @@ fn three<B: Backend>(scratch: Vec<ViewMut<'_, B>>) -> [ViewMut<'_, B>; 3] {
 pub(super) fn forward<B: Backend>(
     device: &B,
     request: ExpertsRequest<'_, B>,
-    staging: Staging<'_, '_, B>,
+    mut multiplier: Multiplier<'_, B>,
 ) -> Result<()> {
     let ExpertsRequest { out, add, pre_activation, inputs, scratch } = request;
     let ExpertsInputs { x, experts, weights, routing } = inputs;
     let ([mut activated, mut rows, mut projected], groups) = (three(scratch), Runs::Groups(routing.groups()));
     device.gather(PermuteRequest::new(rows.view_mut(), x, Some(weights), routing))?;
     let first = MatmulRequest::new(projected.view_mut(), rows.view(), experts.gate_up(), groups);
-    project(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, staging)?;
+    multiplier.multiply(device, MatmulRequest { bias: experts.gate_up_bias(), ..first }, experts.format)?;
     if let Some(out) = pre_activation {
         device.convert(ConvertRequest { out: out.into(), x: projected.view().into() })?;
     }
     let activation = experts.activation();
     device.activate(ActivateRequest { out: activated.view_mut(), x: projected.view(), activation })?;
     let second = MatmulRequest::new(rows.view_mut(), activated.view(), experts.down(), groups);
-    device.grouped_matmul(MatmulRequest { bias: experts.down_bias(), ..second })?;
+    multiplier.multiply(device, MatmulRequest { bias: experts.down_bias(), ..second }, experts.format)?;
     device.combine(PermuteRequest { add, ..PermuteRequest::new(out, rows.view(), None, routing) })
 }
 
 pub(super) fn backward<B: Backend>(
     device: &B,
     request: ExpertsBackwardRequest<'_, B>,
-    staging: Staging<'_, '_, B>,
+    mut multiplier: Multiplier<'_, B>,
 ) -> Result<()> {
     let ExpertsBackwardRequest { gradients, gradient, pre_activation, inputs, scratch } = request;
     let (ExpertsInputs { x, experts, weights, routing }, add) = (inputs, gradients.add);
@@ -61,12 +60,12 @@ pub(super) fn backward<B: Backend>(
     if let Some(out) = gradients.down_bias {
         device.bias_gradient(BiasGradientRequest::new(out, gradient, gathered, add))?;
     }
-    device.grouped_matmul(MatmulRequest::new(
-        activated.view_mut(),
-        gradient,
-        experts.down().transpose()?,
-        gathered,
-    ))?;
+    let [(gate_up, gate_up_format), (down, down_format)] = experts.transposed()?;
+    multiplier.multiply(
+        device,
+        MatmulRequest::new(activated.view_mut(), gradient, down, gathered),
+        down_format,
+    )?;
     device.activate_backward(ActivateBackwardRequest {
         out: projected.view_mut(),
         gradient: activated.view(),
@@ -83,11 +82,8 @@ pub(super) fn backward<B: Backend>(
         device.bias_gradient(BiasGradientRequest::new(out, projected, groups, add))?;
     }
     if gradients.x.is_some() || gradients.weights.is_some() {
-        project(
-            device,
-            MatmulRequest::new(rows.view_mut(), projected, experts.gate_up().transpose()?, groups),
-            staging,
-        )?;
+        let product = MatmulRequest::new(rows.view_mut(), projected, gate_up, groups);
+        multiplier.multiply(device, product, gate_up_format)?;
     }
     if let Some(out) = gradients.weights {
         device.pair_dot(PairDotRequest { out, rows: rows.view().into(), tokens: x.into(), routing })?;

@@ -160,8 +160,8 @@ impl<B: Backend> Layer<B> {
 
     /// The experts' scratch, and then the gradient of the weights, and the scratch of the scales and of the router.
     fn branch_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Layout>> {
-        let rows = self.rows(tokens, dtype)?;
-        let mut layouts = self.experts().backward_scratch(self.device(), rows, dtype)?;
+        let (experts, rows) = (self.experts(), self.rows(tokens, dtype)?);
+        let mut layouts = experts.backward_scratch(self.device(), experts.shape(tokens, rows, dtype))?;
         layouts.push(Layout::contiguous(DType::F32, &[tokens, self.gate.top_k()])?);
         layouts.extend(self.scales_scratch(tokens, rows)?);
         layouts.extend(self.router_scratch(tokens, dtype)?);
@@ -177,6 +177,7 @@ impl<B: Backend> Layer<B> {
         x: View<'a, B>,
         tape: &Tape<B>,
     ) -> Result<[View<'a, B>; 2]> {
+        self.refuse_stale()?;
         let rows = self.token_rows("x", x)?;
         let (tokens, taped) = (rows.shape()[0], tape.routing().tokens());
         self.check_tape("tape", tape, rows)?;

@@ -134,6 +134,7 @@ impl<B: Backend> RoutedLayer<'_, B> {
     ) -> Result<()> {
         let layer = self.layer;
         layer.refuse_shard()?;
+        layer.refuse_stale()?;
         let rows = layer.token_rows("x", x)?;
         let tokens = layer.rows_like("out", out.view(), x)?.shape()[0];
         self.check_ids(tokens)?;

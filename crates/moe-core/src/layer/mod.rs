@@ -4,6 +4,7 @@ mod backward;
 mod chain;
 mod expert_scales;
 mod forward;
+mod fp8;
 mod parameters;
 mod precompile;
 mod router_backward;
@@ -19,12 +20,13 @@ pub use tape::{Tape, Workspace};
 pub use transforms::NormPlace;
 
 use chain::{Chains, Transform};
+use fp8::Fp8Copy;
 
 use crate::contract::{Device, MAX_EXTENT};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS, any, is};
 use crate::{
-    Activation, Backend, DType, Experts, Gate, OwnedWeights, Result, RoutingSpec, Tensor, View, ViewMut,
-    Weights, convert,
+    Activation, ActivationFormat, Backend, DType, Experts, Gate, OwnedWeights, Result, RoutingSpec, Tensor,
+    View, ViewMut, Weights, convert,
 };
 
 const CHECK: Check = Check("layer");
@@ -69,6 +71,11 @@ pub struct Layer<B: Device> {
     biases: Option<[Tensor<B>; 2]>,
     activation: Activation,
     weighs_inputs: bool,
+    format: ActivationFormat,
+    /// Of each projection that is dense, with FP8 activations.
+    copies: [Option<Fp8Copy<B>>; 2],
+    /// Whether the weights may have changed since the copies were written.
+    is_stale: bool,
     /// The norms and the latent projections.
     transforms: Chains<Transform<B>>,
     /// A layer of one expert, whose output is added.
@@ -138,6 +145,9 @@ impl<B: Backend> Layer<B> {
             biases: None,
             activation,
             weighs_inputs: false,
+            format: ActivationFormat::Float,
+            copies: [None, None],
+            is_stale: false,
             transforms: Chains::default(),
             shared: None,
         })
@@ -190,7 +200,7 @@ impl<B: Backend> Layer<B> {
         // The softmax of one logit is one.
         let rule = if has_router { Gate::sigmoid(1) } else { Gate::softmax(1) };
         let shared = Self { has_router, ..Self::new(router, rule, gate_up, down, self.activation)? };
-        Ok(Self { shared: Some(Box::new(shared)), ..self })
+        Ok(Self { shared: Some(self.as_shared_expert(shared)?), ..self })
     }
 
     /// Gives the shared expert an activation of its own, which must take as many operands as the one that it has.
@@ -216,9 +226,12 @@ impl<B: Backend> Layer<B> {
     }
 
     /// Moves quantised experts, the shared one too, into the layout that the device multiplies fastest: see
-    /// [`OwnedWeights::repacked`]. Layers from a checkpoint already have it.
+    /// [`OwnedWeights::repacked`]. Layers from a checkpoint already have it. Experts with FP8 activations stay as they are.
     pub fn repacked(self) -> Result<Self> {
         let shared = self.shared.map(|shared| shared.repacked().map(Box::new)).transpose()?;
+        if self.format != ActivationFormat::Float {
+            return Ok(Self { shared, ..self });
+        }
         Ok(Self { gate_up: self.gate_up.repacked()?, down: self.down.repacked()?, shared, ..self })
     }
 
@@ -255,7 +268,12 @@ impl<B: Backend> Layer<B> {
             Some([gate_up, down]) => experts.and_then(|experts| experts.with_biases(gate_up, down)),
             None => experts,
         };
-        let experts = experts.expect("these weights were checked as they came");
+        let copies = self.copies.each_ref().map(|copy| copy.as_ref().map(Fp8Copy::packed));
+        let experts = experts.expect("these weights were checked as they came").in_mode(
+            self.format,
+            copies,
+            self.is_stale,
+        );
         if self.weighs_inputs { experts.weighing_inputs() } else { experts }
     }
 

@@ -9,7 +9,8 @@ impl<B: Backend> Layer<B> {
         self.listed().into_iter()
     }
 
-    /// The same in the same order, for an optimiser to change. Nothing is cached from them.
+    /// The same in the same order, for an optimiser to change. Nothing is cached from them but the copies for
+    /// FP8 activations, which then need [`refresh_fp8_copies`](Self::refresh_fp8_copies).
     pub fn parameters_mut(&mut self) -> impl Iterator<Item = (Parameter, ViewMut<'_, B>)> {
         self.listed_mut().into_iter().map(|(parameter, tensor)| (parameter, tensor.view_mut()))
     }
@@ -31,6 +32,7 @@ impl<B: Backend> Layer<B> {
     }
 
     fn listed_mut(&mut self) -> Vec<(Parameter, &mut Tensor<B>)> {
+        self.is_stale = self.has_fp8_copies();
         let [gate_up_bias, down_bias] =
             self.biases.as_mut().map_or([None, None], |biases| biases.each_mut().map(Some));
         let own = [

@@ -44,6 +44,7 @@ impl<B: Backend> Layer<B> {
     fn rehearse(&self, tokens: usize, dtype: DType, calls: &dyn Fn() -> Result<()>) -> Result<()> {
         // Checked here, so that a device which ignores the calls refuses the same arguments.
         self.refuse_shard()?;
+        self.refuse_stale()?;
         self.rows(tokens, dtype)?;
         self.device().precompile(Rehearsal(calls))
     }

@@ -45,6 +45,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
             ("the number of experts", layer.router.shape()[0].to_string()),
             ("the experts' width", experts.width().to_string()),
             ("the experts' format", [experts.gate_up(), experts.down()].map(format_name).join(" and ")),
+            ("the activations' format", layer.format.to_string()),
             ("the experts' biases", optional(biases.map(|[first, second]| format!("{first} and {second}")))),
             (
                 "the shared expert's width",
@@ -81,6 +82,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
     /// Checks and routes `x`, and returns it as `[T, H]`. The routing has no padding, and ignores any capacity factor.
     pub fn route<'x>(&self, x: View<'x, B>, saves: bool) -> Result<(View<'x, B>, Tape<B>)> {
         let (layer, spec) = (self.0, RoutingSpec::new(self.0.router.shape()[0]));
+        layer.refuse_stale()?;
         let rows = layer.token_rows("x", x)?;
         let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, saves)?;
         layer.with_ids(None).route(x, spec, &mut tape)?;

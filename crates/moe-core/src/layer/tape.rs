@@ -69,7 +69,8 @@ impl<B: Backend> Layer<B> {
     /// That of each branch.
     pub(super) fn forward_scratch(&self, tokens: usize, dtype: DType) -> Result<Vec<Vec<Layout>>> {
         let own = |branch: &Self| {
-            branch.experts().forward_scratch(self.device(), branch.rows(tokens, dtype)?, dtype)
+            let experts = branch.experts();
+            experts.forward_scratch(self.device(), experts.shape(tokens, branch.rows(tokens, dtype)?, dtype))
         };
         self.branches().map(own).collect()
     }

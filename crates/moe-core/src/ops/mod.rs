@@ -11,4 +11,5 @@ pub(crate) mod pair_values;
 pub(crate) mod permute;
 pub(crate) mod permute_backward;
 pub(crate) mod replicate;
+pub(crate) mod scaled_matmul;
 pub(crate) mod sort;

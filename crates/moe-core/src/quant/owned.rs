@@ -1,10 +1,10 @@
 //! Weights that own their memory.
 
 use super::composite::{Composite, Part, Source, check_halves};
-use crate::contract::{Device, MatmulOps, ReadOnlyBytes, RepackRequest};
+use crate::contract::{Device, MatmulOps, ReadOnlyBytes, RepackRequest, UnpackRequest};
 use crate::internal::check::{Check, any};
 use crate::tensor::read_only::ReadOnlyTensor;
-use crate::{Blocks, DType, Packed, Packing, Repacked, Result, Tensor, Weights};
+use crate::{Blocks, DType, Layout, Packed, Packing, Repacked, Result, Tensor, Weights};
 
 /// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
 #[derive(Debug)]
@@ -26,8 +26,13 @@ enum Storage<B: Device> {
     /// The codes and the scales.
     Packed(Packing, [Tensor<B>; 2]),
     Blocks(Packing, ReadOnlyTensor<B>),
-    /// The stored shape, and the bytes.
-    Repacked(Packing, [usize; 3], Tensor<B>),
+    Repacked {
+        packing: Packing,
+        shape: [usize; 3],
+        bytes: Tensor<B>,
+        /// Of the codes and the scales that they were made from.
+        planes: Box<[Layout; 2]>,
+    },
 }
 
 impl<B: Device> OwnedWeights<B> {
@@ -109,8 +114,17 @@ impl<B: MatmulOps> OwnedWeights<B> {
     /// Only [`packed`](Self::packed) weights can have another layout, and only CUDA on Hopper has one. All others come
     /// back as they are. The old memory is freed, but both layouts must fit during the call.
     pub fn repacked(self) -> Result<Self> {
-        let repack = |Stack { storage, order }: Stack<B>| Ok(Stack { storage: storage.repacked()?, order });
-        Ok(Self { stacks: self.stacks.into_iter().map(repack).collect::<Result<_>>()? })
+        self.map_storage(Storage::repacked)
+    }
+
+    /// The inverse of [`repacked`](Self::repacked), for FP8 and MXFP4.
+    pub(crate) fn unpacked(self) -> Result<Self> {
+        self.map_storage(Storage::unpacked)
+    }
+
+    fn map_storage(self, change: fn(Storage<B>) -> Result<Storage<B>>) -> Result<Self> {
+        let changed = |Stack { storage, order }: Stack<B>| Ok(Stack { storage: change(storage)?, order });
+        Ok(Self { stacks: self.stacks.into_iter().map(changed).collect::<Result<_>>()? })
     }
 }
 
@@ -120,7 +134,22 @@ impl<B: MatmulOps> Storage<B> {
         let Some(count) = device.repacked_bytes(weights) else { return Ok(self) };
         let mut bytes = Tensor::empty(device, DType::U8, &[weights.stored_shape()[0], count])?;
         device.repack(RepackRequest { out: bytes.view_mut(), weights })?;
-        Ok(Self::Repacked(weights.packing(), weights.stored_shape(), bytes))
+        let planes = Box::new([weights.codes(), weights.scales()].map(|plane| *plane.layout()));
+        Ok(Self::Repacked { packing: weights.packing(), shape: weights.stored_shape(), bytes, planes })
+    }
+
+    fn unpacked(self) -> Result<Self> {
+        let (Self::Repacked { planes, .. }, Weights::Repacked(weights)) = (&self, self.weights()) else {
+            return Ok(self);
+        };
+        let empty = |plane: &Layout| Tensor::empty(self.device(), plane.dtype(), plane.shape());
+        let (mut codes, mut scales) = (empty(&planes[0])?, empty(&planes[1])?);
+        self.device().unpack(UnpackRequest {
+            codes: codes.view_mut(),
+            scales: scales.view_mut(),
+            weights,
+        })?;
+        Ok(Self::Packed(weights.packing(), [codes, scales]))
     }
 }
 
@@ -132,7 +161,7 @@ impl<B: Device> Storage<B> {
                 Packed::new(*packing, codes, scales).map(Weights::Packed)
             }
             Self::Blocks(packing, bytes) => Blocks::new(*packing, bytes.view()).map(Weights::Blocks),
-            Self::Repacked(packing, shape, bytes) => {
+            Self::Repacked { packing, shape, bytes, .. } => {
                 Ok(Weights::Repacked(Repacked::new(*packing, *shape, bytes.view())))
             }
         };
@@ -141,7 +170,9 @@ impl<B: Device> Storage<B> {
 
     fn device(&self) -> &B {
         match self {
-            Self::Dense(first) | Self::Packed(_, [first, _]) | Self::Repacked(_, _, first) => first.device(),
+            Self::Dense(first) | Self::Packed(_, [first, _]) | Self::Repacked { bytes: first, .. } => {
+                first.device()
+            }
             Self::Blocks(_, bytes) => bytes.device(),
         }
     }

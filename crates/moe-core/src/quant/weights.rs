@@ -3,7 +3,7 @@
 use super::composite::{Part, Source, check_halves};
 use crate::contract::{Device, MatmulOps};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS};
-use crate::{Blocks, Composite, Error, ErrorKind, Packed, Repacked, Result, Tensor, View};
+use crate::{Blocks, Composite, Error, ErrorKind, Packed, Packing, Repacked, Result, Tensor, View};
 
 /// One matrix for each expert, logically `[E, outputs, inputs]` as in checkpoints.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl<'a, B: Device> Weights<'a, B> {
     }
 
     /// Dense weights must have been checked to have three axes.
-    pub(super) fn stored_shape(&self) -> [usize; 3] {
+    pub(crate) fn stored_shape(&self) -> [usize; 3] {
         match self {
             Self::Dense(view) => [0, 1, 2].map(|axis| view.shape()[axis]),
             Self::Packed(packed) => packed.stored_shape(),
@@ -77,11 +77,21 @@ impl<'a, B: Device> Weights<'a, B> {
         if let Self::Dense(view) = self { Some(view) } else { None }
     }
 
+    /// The format of one stack of quantised matrices.
+    pub(super) fn packing(self) -> Option<Packing> {
+        match self {
+            Self::Dense(_) | Self::Composite(_) => None,
+            Self::Packed(packed) => Some(packed.packing()),
+            Self::Blocks(blocks) => Some(blocks.packing()),
+            Self::Repacked(repacked) => Some(repacked.packing()),
+        }
+    }
+
     pub(crate) fn has_column_order(self) -> bool {
         matches!(self, Self::Composite(composite) if composite.has_order())
     }
 
-    pub(super) fn parts(self) -> Vec<Part<'a, B>> {
+    pub(crate) fn parts(self) -> Vec<Part<'a, B>> {
         if let Self::Composite(composite) = self {
             composite.parts()
         } else {

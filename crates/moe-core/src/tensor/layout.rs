@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::contract::SCALE_BLOCK;
 use crate::{DType, Error, Result};
 
 const MAX_RANK: usize = 6;
@@ -56,6 +57,12 @@ impl Layout {
     /// A matrix whose rows start on 16 bytes whatever their width, as fast kernels need.
     pub(crate) fn padded(dtype: DType, rows: usize, columns: usize) -> Result<Self> {
         Self::strided(dtype, &[rows, columns], &[columns.next_multiple_of(16 / dtype.size()), 1], 0)
+    }
+
+    /// The padded codes of an E4M3 matrix, and its scales.
+    pub(crate) fn fp8(rows: usize, columns: usize) -> Result<[Self; 2]> {
+        let scales = Self::contiguous(DType::F32, &[rows, columns.div_ceil(SCALE_BLOCK)])?;
+        Ok([Self::padded(DType::F8E4M3, rows, columns)?, scales])
     }
 
     /// The type of the elements.

@@ -1,11 +1,12 @@
 //! The ground truth: each op as plain loops over `ndarray`, in any float type.
 //!
-//! It shares no code with the tuned kernels, and rounds nothing in between. Run it in `f64` to judge a back end.
+//! It shares no code with the tuned kernels, and rounds nothing in between but FP8 activations. Run it in `f64` to judge a back end.
 
 pub mod sparse;
 
 mod activation;
 mod experts;
+mod fp8;
 mod index;
 mod losses;
 mod matmul;
@@ -22,6 +23,7 @@ use num_traits::Float;
 
 pub use activation::{activate, activate_backward};
 pub use experts::{Experts, ExpertsGradients};
+pub use fp8::Fp8Matrix;
 pub use index::{cumsum, histogram, replicate, replicate_backward, round_up, sort};
 pub use losses::{RouterLosses, router_losses};
 pub use matmul::{bias_gradient, grouped_matmul, linear, weight_gradient};

@@ -1,0 +1,107 @@
+//! A layer with FP8 activations, and the FP8 copies of its dense weights.
+
+use super::{CHECK, Layer};
+use crate::contract::Device;
+use crate::quant::quantize_weights::empty_fp8;
+use crate::{
+    ActivationFormat, Backend, OwnedWeights, Packed, Packing, Result, Tensor, Weights, quantize_weights_into,
+};
+
+/// The codes and the scales of a dense projection, and those of its transpose.
+#[derive(Debug)]
+pub(super) struct Fp8Copy<B: Device>([[Tensor<B>; 2]; 2]);
+
+impl<B: Device> Fp8Copy<B> {
+    /// Room for the copy of `weights`, if they are dense.
+    fn empty(device: &B, weights: &OwnedWeights<B>) -> Result<Option<Self>> {
+        let Some(dense) = Weights::from(weights).dense() else { return Ok(None) };
+        let [experts, outputs, inputs] = Weights::Dense(dense).stored_shape();
+        let copy = empty_fp8(device, [experts, outputs, inputs])?;
+        Ok(Some(Self([copy, empty_fp8(device, [experts, inputs, outputs])?])))
+    }
+
+    pub fn packed(&self) -> [Packed<'_, B>; 2] {
+        self.0.each_ref().map(|[codes, scales]| {
+            Packed::new(Packing::Fp8, codes, scales).expect("`empty_fp8` gave them their shapes")
+        })
+    }
+}
+
+impl<B: Backend> Layer<B> {
+    /// Quantises the experts' rows before each product: see [`ActivationFormat`]. The router and any latent
+    /// projections stay as they are.
+    ///
+    /// For FP8, [repacked](Self::repacked) weights go back to their own layout. Dense weights become the masters of
+    /// training: the layer adds an FP8 copy of them and of their transpose, which must be
+    /// [refreshed](Self::refresh_fp8_copies) after each change.
+    ///
+    /// A shared expert follows if its weights are FP8 or MXFP4, or if they are dense and so are routed ones. In any
+    /// other format its activations stay floats.
+    pub fn with_activation_format(mut self, format: ActivationFormat) -> Result<Self> {
+        (self.format, self.copies, self.is_stale) = (format, [None, None], false);
+        if format == ActivationFormat::Fp8 {
+            self.check_fp8_formats(true)?;
+            self.device().check_fp8()?;
+            (self.gate_up, self.down) = (self.gate_up.unpacked()?, self.down.unpacked()?);
+            let device = self.device();
+            self.copies = [Fp8Copy::empty(device, &self.gate_up)?, Fp8Copy::empty(device, &self.down)?];
+            self.refresh_own_copies()?;
+        }
+        let shared = self.shared.take().map(|shared| self.as_shared_expert(*shared)).transpose()?;
+        Ok(Self { shared, ..self })
+    }
+
+    /// The format of [`with_activation_format`](Self::with_activation_format).
+    pub fn activation_format(&self) -> ActivationFormat {
+        self.format
+    }
+
+    /// Quantises the dense weights into their FP8 copies again. It allocates nothing and never waits, so a graph can
+    /// record it. A layer without such copies does nothing.
+    ///
+    /// After [`parameters_mut`](Self::parameters_mut), a layer with copies refuses to run until this is called.
+    pub fn refresh_fp8_copies(&mut self) -> Result<()> {
+        self.device().clone().batch(|| {
+            self.shared.as_deref_mut().map_or(Ok(()), Self::refresh_own_copies)?;
+            self.refresh_own_copies()
+        })
+    }
+
+    fn refresh_own_copies(&mut self) -> Result<()> {
+        for (weights, copy) in [&self.gate_up, &self.down].into_iter().zip(&mut self.copies) {
+            let (Some(weights), Some(Fp8Copy(planes))) = (Weights::from(weights).dense(), copy) else {
+                continue;
+            };
+            let [out, transposed] = planes.each_mut().map(|planes| planes.each_mut().map(Tensor::view_mut));
+            quantize_weights_into(self.router.device(), out, Some(transposed), weights)?;
+        }
+        self.is_stale = false;
+        Ok(())
+    }
+
+    /// `shared` in the format that it takes beside this layer's routed experts.
+    pub(super) fn as_shared_expert(&self, shared: Self) -> Result<Box<Self>> {
+        // A checkpoint that quantises only its routed experts means the shared one to stay precise.
+        let follows = shared.check_fp8_formats(self.has_fp8_copies()).is_ok();
+        shared
+            .with_activation_format(if follows { self.format } else { ActivationFormat::Float })
+            .map(Box::new)
+    }
+
+    pub(super) fn has_fp8_copies(&self) -> bool {
+        self.copies.iter().any(Option::is_some)
+    }
+
+    pub(super) fn refuse_stale(&self) -> Result<()> {
+        self.branches()
+            .filter(|branch| branch.is_stale)
+            .try_for_each(|stale| stale.experts().refuse_stale(CHECK))
+    }
+
+    fn check_fp8_formats(&self, copies_dense: bool) -> Result<()> {
+        [("gate_up", Weights::from(&self.gate_up)), ("down", Weights::from(&self.down))]
+            .into_iter()
+            .filter(|(_, weights)| !(copies_dense && weights.dense().is_some()))
+            .try_for_each(|(name, weights)| weights.check_fp8_format(CHECK, name))
+    }
+}
