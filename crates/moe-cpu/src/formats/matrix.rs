@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use moe_core::internal::{Format, GgufOrder};
-use moe_core::{Packed, Result, Weights};
+use moe_core::{Packed, Result, View, Weights};
 
 use super::{Blocks, Decoder, MAX_BLOCK, MAX_CODE_BYTES, Strip, block_bytes, block_length, dequantizer};
 use crate::matrix::Matrix;
@@ -76,6 +76,31 @@ impl<'a> QuantizedMatrix<'a> {
             splits_nibbles: order == GgufOrder::SplitNibbles,
             is_transposed: blocks.is_transposed(),
         })
+    }
+
+    /// FP8 weights with every scale one, which makes them exact in bf16. Those of another format stay as they are.
+    pub fn without_fp8_scales(self) -> Self {
+        if self.format != Format::Fp8 {
+            return self;
+        }
+        let one = View::from_slice(&[1.0f32], &[1, 1]).expect("the shape has one element");
+        // Every row and block then reads that one scale.
+        Self {
+            scales: Matrix::new(one),
+            strides: [self.strides[0], 0],
+            rows_per_scale_log2: usize::BITS - 1,
+            ..self
+        }
+    }
+
+    /// The scale of a block of FP8 weights, and otherwise one.
+    #[inline(always)]
+    pub fn fp8_scale(&self, row: usize, block: usize) -> f32 {
+        let mut scale = [1.0];
+        if self.format == Format::Fp8 && block < self.scales.columns() {
+            self.scales.merge_raw(row >> self.rows_per_scale_log2, block, &mut scale, |_, scale| scale);
+        }
+        scale[0]
     }
 
     /// See [`Decoder::SPLITS_NIBBLES`].

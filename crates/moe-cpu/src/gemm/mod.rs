@@ -22,6 +22,8 @@
 //! what its own tile needs. Quantised weights are dequantised at that point, so the micro-kernel knows no format.
 //! After the last block of the reduction, the [`epilogue`](mod@epilogue) adds the bias, applies the activation and
 //! stores the results. A product with few tokens goes to the [GEMV](crate::gemv) instead.
+//!
+//! FP8 tokens are scaled as they are packed in f32. For the BF16 dot product, see [`scaled`].
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -32,6 +34,7 @@ pub(crate) mod operand;
 pub(crate) mod pack;
 mod row_major;
 mod rows;
+mod scaled;
 mod schedule;
 mod tile;
 

@@ -1,11 +1,14 @@
 //! The two sides of a product, however they are stored.
 
+use moe_core::contract::SCALE_BLOCK;
 use moe_core::{DType, Result, Weights};
 
 use super::rows::Tokens;
 use crate::Cpu;
 use crate::formats::QuantizedMatrix;
 use crate::matrix::Matrix;
+use crate::simd::Simd;
+use crate::simd::floats::E4M3;
 
 /// One side of a product: lines of inputs.
 #[derive(Clone, Copy)]
@@ -14,6 +17,8 @@ pub(crate) struct Operand<'a> {
     pub matrix: Matrix<'a>,
     /// Set for quantised weights. `matrix` is then their codes.
     pub quantized: Option<QuantizedMatrix<'a>>,
+    /// Set for FP8 rows: `[lines, blocks of 128]`, stored as `matrix` is. That is then their E4M3 codes.
+    pub scales: Option<Matrix<'a>>,
     line_tokens: Option<Tokens<'a>>,
     input_tokens: Option<Tokens<'a>>,
 }
@@ -21,12 +26,18 @@ pub(crate) struct Operand<'a> {
 impl<'a> Operand<'a> {
     /// Each row of `matrix` is a line; or with `tokens`, each of their rows.
     pub fn rows(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix, quantized: None, line_tokens: tokens, input_tokens: None }
+        Self { matrix, quantized: None, scales: None, line_tokens: tokens, input_tokens: None }
     }
 
     /// Each row of `matrix` is an input; or with `tokens`, each of their rows.
     pub fn columns(matrix: Matrix<'a>, tokens: Option<Tokens<'a>>) -> Self {
-        Self { matrix: matrix.transposed(), quantized: None, line_tokens: None, input_tokens: tokens }
+        Self {
+            matrix: matrix.transposed(),
+            quantized: None,
+            scales: None,
+            line_tokens: None,
+            input_tokens: tokens,
+        }
     }
 
     /// One expert's matrix. The weights may not be composite.
@@ -74,6 +85,9 @@ impl<'a> Operand<'a> {
         if let Some(quantized) = &self.quantized {
             return if quantized.is_transposed() { Source::Columns } else { Source::Dequantized };
         }
+        if self.scales.is_some() {
+            return Source::Converted;
+        }
         let matrix = &self.matrix;
         let holds_words = if bf16_dot {
             matrix.dtype() == DType::BF16 && matrix.columns().is_multiple_of(2)
@@ -94,8 +108,42 @@ impl<'a> Operand<'a> {
     pub fn suits_bf16_dot(&self) -> bool {
         match &self.quantized {
             Some(quantized) => quantized.is_transposed() || quantized.columns().is_multiple_of(2),
+            None if self.scales.is_some() => self.matrix.columns().is_multiple_of(2),
             None => self.matrix.dtype() == DType::BF16 && self.source(true) != Source::Converted,
         }
+    }
+
+    /// Fills `values` from input `start` of `line` on. It may not be quantised weights, or have scattered inputs.
+    #[inline(always)]
+    pub fn read<S: Simd>(&self, simd: S, line: usize, start: usize, values: &mut [f32]) {
+        let row = self.stored_line(line);
+        self.matrix.read(simd, row, start, values);
+        let Some(scales) = &self.scales else { return };
+        let (head, rest) = values.split_at_mut(values.len().min(start.next_multiple_of(SCALE_BLOCK) - start));
+        let blocks = [head].into_iter().filter(|head| !head.is_empty()).chain(rest.chunks_mut(SCALE_BLOCK));
+        for (values, block) in blocks.zip(start / SCALE_BLOCK..) {
+            let scale = scales.float(row, block);
+            values.iter_mut().for_each(|value| *value *= scale);
+        }
+    }
+
+    /// [`read`](Self::read) for the codes of FP8 rows, without their scales, as the bits of bf16.
+    #[inline(always)]
+    pub fn read_codes(&self, line: usize, start: usize, codes: &mut [u16]) {
+        self.matrix.merge_raw(self.stored_line(line), start, codes, |_, code| {
+            (E4M3.decode(code).to_bits() >> 16) as u16
+        });
+    }
+
+    /// See [`QuantizedMatrix::without_fp8_scales`].
+    pub fn without_fp8_scales(&self) -> Self {
+        Self { quantized: self.quantized.map(QuantizedMatrix::without_fp8_scales), ..*self }
+    }
+
+    /// What [`without_fp8_scales`](Self::without_fp8_scales) leaves out of this `block` of 128 inputs of `line`.
+    #[inline(always)]
+    pub fn fp8_scale(&self, line: usize, block: usize) -> f32 {
+        self.quantized.as_ref().map_or(1.0, |quantized| quantized.fp8_scale(line, block))
     }
 
     #[inline(always)]
@@ -116,7 +164,7 @@ pub(crate) enum Source {
     InPlace,
     /// It is column-major, so adjacent lines are read together.
     Columns,
-    /// Each is converted to f32. This does not suit the BF16 dot product.
+    /// Each is converted to f32. For the BF16 dot product, only FP8 rows are converted: to their bare codes.
     Converted,
     /// Each is dequantised from a row of blocks.
     Dequantized,

@@ -56,10 +56,14 @@ pub(crate) fn lines_of<S: Simd, const BF16_DOT: bool>(
         } else if source == Source::InPlace {
             matrix.address(operand.stored_line(lines.start + lane), inputs.start, inputs.len()).cast()
         } else {
-            let line = operand.stored_line(lines.start + lane);
+            let line = lines.start + lane;
             match &operand.quantized {
                 Some(quantized) => quantized.read::<S, BF16_DOT>(simd, line, inputs.clone(), staging),
-                None => outlined!(simd, matrix.read(simd, line, span.start, &mut staging[..span.len()])),
+                None if BF16_DOT => {
+                    let codes = bytemuck::cast_slice_mut(&mut staging[..span.len()]);
+                    outlined!(simd, operand.read_codes(line, inputs.start, codes));
+                }
+                None => outlined!(simd, operand.read(simd, line, span.start, &mut staging[..span.len()])),
             }
             staging.as_ptr()
         };

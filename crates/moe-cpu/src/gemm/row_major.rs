@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::micro_kernel::{Operands, Prefetcher, multiply};
 use super::operand::{Operand, Source};
 use super::pack::{BLOCK_WORDS, STAGING, lines_of, pack};
+use super::scaled::RowScales;
 use super::tile::{PANELS, Tile};
 use super::{CHUNK, Product, epilogue};
 use crate::activation::Line;
@@ -34,10 +35,13 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
         (tile.rows.len() * S::LANES * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
     let (staging, buffer) = buffer.split_at_mut(STAGING);
     let (panel, all_accumulators) = buffer.split_at_mut(PANELS);
+    let bare_weights = (BF16_DOT && x.scales.is_some())
+        .then(|| [0, 1].map(|half| product.half(half).0.without_fp8_scales()));
 
     for block in 0..blocks {
         let span = block * block_words..words.min((block + 1) * block_words);
         pack::<S, BF16_DOT>(simd, x, tile.rows.clone(), span.clone(), (panel, panel_stride), staging);
+        let row_scales = if BF16_DOT { RowScales::of(x, tile.rows.clone(), &span) } else { None };
         // The whole of a quantised row is prefetched with the first block of the reduction.
         let columns = |weights: &Operand<'_>| match weights.source(BF16_DOT) {
             Source::Dequantized => [0, if block == 0 { weights.matrix.columns() } else { 0 }],
@@ -60,7 +64,8 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
             {
                 let (weights, top) = product.half(half);
                 let (row, count) = (top + start, S::LANES.min(outputs.end - start));
-                let lines = lines_of::<S, BF16_DOT>(simd, weights, row..row + count, span.clone(), staging);
+                let stored = bare_weights.as_ref().map_or(weights, |bare| &bare[half]);
+                let lines = lines_of::<S, BF16_DOT>(simd, stored, row..row + count, span.clone(), staging);
                 let upcoming = S::LANES.min(tile.outputs.end - start - count);
                 let mut prefetcher =
                     Prefetcher::new(&weights.matrix, [row + count, upcoming], columns(weights));
@@ -75,7 +80,18 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                 };
                 stores.iter_mut().for_each(|stores| stores.advance(lines_per_pass));
                 // SAFETY: the lines and the panel have the span's words, and the lanes divide a chunk.
-                unsafe { multiply::<S, BF16_DOT>(simd, (&lines, count), operands, &mut prefetcher) };
+                unsafe {
+                    match &row_scales {
+                        Some(scales) if BF16_DOT => scales.multiply::<S, BF16_DOT>(
+                            simd,
+                            &lines,
+                            (weights, row..row + count),
+                            operands,
+                            &mut prefetcher,
+                        ),
+                        _ => multiply::<S, BF16_DOT>(simd, (&lines, count), operands, &mut prefetcher),
+                    }
+                }
             }
             if block + 1 == blocks {
                 for (accumulators, row) in

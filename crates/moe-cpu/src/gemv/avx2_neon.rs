@@ -69,7 +69,7 @@ fn has_moderate_tokens(simd: impl Bits, product: &Product<'_>, buffer: &mut [f32
     outlined!(
         simd,
         for row in product.rows.clone() {
-            x.matrix.read(simd, x.stored_line(row), 0, values);
+            x.read(simd, row, 0, values);
             for value in &*values {
                 is_moderate &= (*value == 0.0) | MODERATE.contains(&value.abs().to_bits());
             }
@@ -162,7 +162,7 @@ impl<S: Bits, D: Step> Kernel<S> for Avx2NeonKernel<'_, D> {
     fn stage(self, simd: S, row: usize, staging: &mut [f32]) {
         let (x, mut inputs) = (&self.product.x, [0.0; MAX_STEP]);
         for (start, staged) in (0..x.inputs()).step_by(D::STEP).zip(staging.chunks_exact_mut(words::<D>())) {
-            x.matrix.read(simd, x.stored_line(row), start, &mut inputs[..D::STEP]);
+            x.read(simd, row, start, &mut inputs[..D::STEP]);
             let (vectors, sums) = staged.split_at_mut(D::STEP);
             for (vector, slots) in vectors.as_chunks_mut::<SUB_BLOCK>().0.iter_mut().enumerate() {
                 let mut totals = [0.0; LANES];

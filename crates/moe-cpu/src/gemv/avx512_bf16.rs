@@ -2,12 +2,15 @@
 //!
 //! The codes must be exact in bf16. One table lookup turns 32 of them into numbers and one dot product takes those, so
 //! neither side is rounded. Scales multiply the partial sums afterwards. Codes stay in the order in which they come out
-//! of their bytes, and the tokens are staged in that order instead.
+//! of their bytes, and the tokens are staged in that order instead. FP8 tokens are staged as their codes, which are
+//! exact in bf16 too, and each step then ends with their scale.
 
 use std::arch::x86_64::*;
 use std::marker::PhantomData;
 
 use moe_core::DType;
+use moe_core::contract::SCALE_BLOCK;
+use moe_core::internal::Format;
 
 use super::{Chains, Kernel, PREFETCH_DISTANCE, Task, compute_with, prefetch_step, transposed};
 use crate::formats::{Blocks, Decoder, QuantizedMatrix};
@@ -64,14 +67,19 @@ pub(crate) unsafe fn try_compute<D: Step>(cpu: &Cpu, task: &Task<'_>, buffer: &m
         unsafe { transposed::avx512_bf16::compute::<D>(simd.base(), task, buffer) };
         return true;
     }
+    let weights = super::quantized::weights_of::<D>(product, task.halves.start);
+    // The first test spares the other formats a kernel that they never run.
+    if const { matches!(D::FORMAT, Format::Fp8 | Format::Mxfp4) } && product.x.scales.is_some() {
+        assert_eq!(D::STEP, SCALE_BLOCK);
+        let kernel = Avx512Bf16Kernel::<D, true> { product, weights, decoder: PhantomData };
+        // SAFETY: the caller's promise.
+        unsafe { compute_with(simd, &kernel, task, buffer) };
+        return true;
+    }
     if product.x.matrix.dtype() != DType::BF16 || largest_token(simd, product, buffer) > LARGEST_TOKEN {
         return false;
     }
-    let kernel = Avx512Bf16Kernel::<D> {
-        product,
-        weights: super::quantized::weights_of::<D>(product, task.halves.start),
-        decoder: PhantomData,
-    };
+    let kernel = Avx512Bf16Kernel::<D, false> { product, weights, decoder: PhantomData };
     // SAFETY: the caller's promise.
     unsafe { compute_with(simd, &kernel, task, buffer) };
     true
@@ -122,19 +130,20 @@ pub(crate) trait Products {
     unsafe fn subtract<D: Step>(&mut self, minimums: __m512);
 }
 
+/// The tokens are FP8 if `SCALED`.
 #[derive(Clone, Copy)]
-struct Avx512Bf16Kernel<'a, D> {
+struct Avx512Bf16Kernel<'a, D, const SCALED: bool> {
     product: &'a Product<'a>,
     weights: &'a QuantizedMatrix<'a>,
     decoder: PhantomData<D>,
 }
 
-impl<D: Step> Avx512Bf16Kernel<'_, D> {
+impl<D: Step, const SCALED: bool> Avx512Bf16Kernel<'_, D, SCALED> {
     /// The words of a staged step.
-    const WORDS: usize = D::STEP / 2 + if D::HAS_INPUT_SUMS { Set::LANES } else { 0 };
+    const WORDS: usize = D::STEP / 2 + if D::HAS_INPUT_SUMS || SCALED { Set::LANES } else { 0 };
 }
 
-impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
+impl<D: Step, const SCALED: bool> Kernel<Set> for Avx512Bf16Kernel<'_, D, SCALED> {
     #[inline(always)]
     fn for_half(self, _: Set, half: usize) -> Self {
         Self { weights: super::quantized::weights_of::<D>(self.product, half), ..self }
@@ -145,8 +154,16 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
         let x = &self.product.x;
         for (start, words) in (0..x.inputs()).step_by(D::STEP).zip(staging.chunks_exact_mut(Self::WORDS)) {
             let (mut inputs, count) = ([0; MAX_STEP], D::STEP.min(x.inputs() - start));
-            x.matrix.merge_raw(x.stored_line(row), start, &mut inputs[..count], |_, bits: u16| bits);
             let (slots, sums) = words.split_at_mut(D::STEP / 2);
+            match x.scales.as_ref().filter(|_| SCALED) {
+                Some(scales) => {
+                    x.read_codes(row, start, &mut inputs[..count]);
+                    sums.fill(scales.float(x.stored_line(row), start / SCALE_BLOCK));
+                }
+                None => {
+                    x.matrix.merge_raw(x.stored_line(row), start, &mut inputs[..count], |_, bits: u16| bits)
+                }
+            }
             for (slot, &column) in bytemuck::cast_slice_mut::<_, u16>(slots).iter_mut().zip(&D::ORDER) {
                 *slot = inputs[usize::from(column)];
             }
@@ -168,7 +185,8 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
         tokens: [*const f32; TOKENS],
     ) -> [__m512; TOKENS] {
         let (mut blocks, columns) = (self.weights.blocks(row), self.weights.columns());
-        let mut accumulators = Accumulators { simd, tokens, chains: [Chains::new(simd); TOKENS] };
+        let mut accumulators =
+            Accumulators::<TOKENS, SCALED> { simd, tokens, chains: [Chains::new(simd); TOKENS] };
         let (step_blocks, bytes) = const {
             let count = D::STEP / D::FORMAT.block();
             (count, count * D::FORMAT.code_bytes())
@@ -190,13 +208,13 @@ impl<D: Step> Kernel<Set> for Avx512Bf16Kernel<'_, D> {
 }
 
 /// Each token's current step, and its accumulators so far.
-struct Accumulators<const TOKENS: usize> {
+struct Accumulators<const TOKENS: usize, const SCALED: bool> {
     simd: Set,
     tokens: [*const f32; TOKENS],
     chains: [Chains<Set>; TOKENS],
 }
 
-impl<const TOKENS: usize> Products for Accumulators<TOKENS> {
+impl<const TOKENS: usize, const SCALED: bool> Products for Accumulators<TOKENS, SCALED> {
     #[inline(always)]
     unsafe fn add<const TERMS: usize>(&mut self, terms: [(usize, __m512i); TERMS], scales: __m512) {
         for (chains, token) in self.chains.iter_mut().zip(self.tokens) {
@@ -206,7 +224,13 @@ impl<const TOKENS: usize> Products for Accumulators<TOKENS> {
                 let inputs = unsafe { self.simd.load(token.add(vector * Set::LANES)) };
                 sum = self.simd.dot_bf16(bytemuck::cast(codes), inputs, sum);
             }
-            chains.push(self.simd.multiply_add(sum, scales, chains.next()));
+            let mut factors = scales;
+            if SCALED {
+                // SAFETY: a staged step of FP8 ends with this vector.
+                (sum, factors) =
+                    (self.simd.multiply(sum, scales), unsafe { self.simd.load(token.add(SCALE_BLOCK / 2)) });
+            }
+            chains.push(self.simd.multiply_add(sum, factors, chains.next()));
         }
     }
 

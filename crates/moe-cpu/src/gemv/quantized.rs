@@ -67,7 +67,7 @@ impl Operands<'_> {
     #[inline(always)]
     fn stage_as_f32(self, simd: impl Simd, row: usize, staging: &mut [f32]) {
         let x = &self.product.x;
-        x.matrix.read(simd, x.stored_line(row), 0, &mut staging[..x.inputs()]);
+        x.read(simd, row, 0, &mut staging[..x.inputs()]);
     }
 
     /// Prefetches as many codes as `row` has, from further on.

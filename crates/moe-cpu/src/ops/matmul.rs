@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, QuantizeWeightsRequest, ReorderRequest,
+    ScaledMatmulRequest, WeightGradientRequest,
 };
 use moe_core::{OutputMode, Result, View};
 
-use super::{bias_gradient, dequantize, reorder};
+use super::{bias_gradient, dequantize, quantize, reorder};
 use crate::gemm::operand::Operand;
 use crate::gemm::{Product, Rows, Tokens, compute};
 use crate::matrix::{Matrix, MatrixMut};
@@ -26,21 +27,42 @@ fn clear_gaps(out: MatrixMut<'_>, ranges: &[Range<usize>]) {
     }
 }
 
-impl MatmulOps for Cpu {
-    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+impl Cpu {
+    /// `scales` are those of an `x` in FP8.
+    fn multiply(&self, request: MatmulRequest<'_, Self>, scales: Option<View<'_, Self>>) -> Result<()> {
         let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(unsupported("grouped_matmul", "this output mode"));
         }
         let (out, rows) = (MatrixMut::new(out), Rows::new(runs, local));
         let mut products = Product::for_groups(out, Matrix::new(x), weights, bias, &rows)?;
-        products.iter_mut().for_each(|product| product.add = mode == OutputMode::Add);
+        for product in &mut products {
+            (product.add, product.x.scales) = (mode == OutputMode::Add, scales.map(Matrix::new));
+        }
         // SAFETY: groups do not overlap.
         unsafe { compute(self, [&products]) };
         if mode == OutputMode::Replace {
             clear_gaps(out, &rows.ranges);
         }
         Ok(())
+    }
+}
+
+impl MatmulOps for Cpu {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        self.multiply(request, None)
+    }
+
+    fn check_fp8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        self.multiply(request.product, Some(request.scales))
+    }
+
+    fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        quantize::quantize_weights(self, request)
     }
 
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {

@@ -9,6 +9,7 @@ mod losses;
 mod matmul;
 mod norm;
 mod permute;
+mod quantize;
 mod reorder;
 mod routing;
 mod scales;

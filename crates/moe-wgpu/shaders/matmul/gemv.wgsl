@@ -8,8 +8,7 @@ const THREADS = LANES * TILE / 4;
 var<workgroup> partials: array<vec4<f32>, TILE_ROWS * THREADS>;
 
 fn left_sixteen(row: u32, columns: vec4<u32>) -> mat4x4<f32> {
-    let at = row + columns * left_step();
-    return mat4x4(left_quad(at.x, 4), left_quad(at.y, 4), left_quad(at.z, 4), left_quad(at.w, 4));
+    return decode_left(Fragment(left_packet(row, columns.x, 4), left_packet(row, columns.y, 4), left_packet(row, columns.z, 4), left_packet(row, columns.w, 4)));
 }
 
 fn products(lines: array<GemvWeights, 4>, inputs: mat4x4<f32>) -> vec4<f32> {

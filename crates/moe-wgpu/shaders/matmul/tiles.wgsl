@@ -66,7 +66,7 @@ alias Fragment = array<Packet, 4>;
 // Where those rows start. Unless the operand is transposed, that holds for all inputs.
 fn left_rows(tile: Tile, line: u32, input: u32) -> vec4<u32> {
     let rows = select(tile.row + min(line + QUAD, vec4(tile.rows - 1)), tile.start + min(input + QUAD, vec4(tile.inputs - 1)), LEFT_TRANSPOSED);
-    return arguments.left.offset + sources(rows, Side_Left) * arguments.left.strides.z;
+    return left_rows_at(sources(rows, Side_Left));
 }
 
 fn right_rows(tile: Tile, line: u32, input: u32) -> vec4<u32> {
@@ -81,9 +81,8 @@ fn load_left(tile: Tile, rows: vec4<u32>, line: u32, input: u32) -> Fragment {
     let column = clamp_quad(select(input, tile.row + line, LEFT_TRANSPOSED), columns);
     var at = rows;
     if LEFT_TRANSPOSED { at = left_rows(tile, line, input); }
-    at += column * left_step();
     let count = columns - column;
-    return Fragment(left_load(at.x, count), left_load(at.y, count), left_load(at.z, count), left_load(at.w, count));
+    return Fragment(left_packet(at.x, column, count), left_packet(at.y, column, count), left_packet(at.z, column, count), left_packet(at.w, column, count));
 }
 
 fn load_right(tile: Tile, rows: vec4<u32>, line: u32, input: u32) -> Fragment {
@@ -97,7 +96,7 @@ fn load_right(tile: Tile, rows: vec4<u32>, line: u32, input: u32) -> Fragment {
 }
 
 fn decode_left(fragment: Fragment) -> mat4x4<f32> {
-    return mat4x4(left_decode(fragment[0]), left_decode(fragment[1]), left_decode(fragment[2]), left_decode(fragment[3]));
+    return mat4x4(left_values(fragment[0]), left_values(fragment[1]), left_values(fragment[2]), left_values(fragment[3]));
 }
 
 fn decode_right(fragment: Fragment) -> mat4x4<f32> {

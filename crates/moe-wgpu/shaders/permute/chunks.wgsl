@@ -30,13 +30,6 @@ fn real_values(packet: Packet, row: u32, column: u32) -> vec4<f32> {
     return x_decode(packet) * bitcast<f32>(x_scales_fetch(x_scales_at(row, clamp_quad(column, arguments.columns) / SCALE_BLOCK)));
 }
 
-// The built-in division may be off by more than two ulps, so it is corrected once.
-fn quotients(values: vec4<f32>, divisor: f32) -> vec4<f32> {
-    let rough = values / divisor;
-    let corrected = rough + fma(-rough, vec4(divisor), values) / divisor;
-    return select(corrected, rough, are_nan(corrected));
-}
-
 fn store_real(row: u32, column: u32, values: vec4<f32>) {
     if column >= arguments.columns { return; }
     var stored = values;

@@ -8,4 +8,5 @@ mod losses;
 mod matmul;
 mod norm;
 mod permute;
+mod quantize;
 mod routing;

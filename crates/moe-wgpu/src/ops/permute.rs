@@ -99,7 +99,7 @@ impl<'a> Move<'a> {
         let chunks = threads.div_ceil(span);
         let launch = wgpu
             .launch(self.op, sources)
-            .with(sources!["permute/chunks"])
+            .with(sources!["permute/chunks", "common/fp8"])
             .threads(THREADS)
             .size("DEPTH", QUADS_PER_THREAD)
             .size("SCALE_BLOCK", SCALE_BLOCK)
@@ -242,7 +242,7 @@ impl PermuteOps for Wgpu {
             if whole_tensor {
                 self.fill("quantize", "scales", out.view(), f32::MIN_POSITIVE.to_bits())?;
             }
-            self.launch("quantize", sources!["permute/scales"])
+            self.launch("quantize", sources!["permute/scales", "common/fp8"])
                 .size("SCALE_BLOCK", SCALE_BLOCK)
                 .size("BLOCKS", BLOCKS_PER_ITEM)
                 .with_reductions()

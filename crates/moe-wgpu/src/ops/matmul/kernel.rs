@@ -1,5 +1,6 @@
 //! The choice between the GEMV and the two GEMMs, and their launch.
 
+use moe_core::contract::SCALE_BLOCK;
 use moe_core::{DType, Result};
 
 use super::Problem;
@@ -116,6 +117,14 @@ impl<'a> Problem<'a> {
         let (launch, tile, band) = self.kernel(wgpu, in_quads);
         let right_in_quads = in_quads && !right_in_words;
         let [blocks, across] = self.tiles(tile);
+        let launch = match self.row_scales {
+            Some(scales) => launch
+                .with(sources!["matmul/rows_scaled"])
+                .size("SCALE_BLOCK", SCALE_BLOCK)
+                .input("row_scales", scales)
+                .called("x.scales"),
+            None => launch.with(sources!["matmul/rows_plain"]),
+        };
         launch
             .with(sources!["matmul/tiles"])
             .with_activation(self.activation)

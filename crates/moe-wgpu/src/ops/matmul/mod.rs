@@ -8,8 +8,8 @@ mod weights;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, Device, MatmulOps, MatmulRequest, ReorderRequest, Runs,
-    WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, Device, MatmulOps, MatmulRequest, QuantizeWeightsRequest,
+    ReorderRequest, Runs, ScaledMatmulRequest, WeightGradientRequest,
 };
 use moe_core::{OutputMode, Result, View, Weights};
 
@@ -17,8 +17,8 @@ use crate::launch::{Launch, SLICE_COLUMNS, THREADS};
 use crate::ops::permute::clearing_items;
 use crate::shader::{ShaderEnum, shader_enum, sources};
 use crate::{Wgpu, unsupported};
-pub(crate) use problem::Problem;
 use problem::is_transposed;
+pub(crate) use problem::{Problem, matrices_per_binding};
 
 shader_enum! {
     /// The operand whose rows are gathered through a routing.
@@ -56,17 +56,23 @@ impl<'a> Launch<'a> {
     }
 }
 
-impl MatmulOps for Wgpu {
-    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+impl Wgpu {
+    /// `row_scales` are those of an `x` in FP8.
+    fn project(&self, request: MatmulRequest<'_, Self>, row_scales: Option<View<'_, Self>>) -> Result<()> {
         let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
         let (out, has_gaps) = (out.view(), !matches!(runs, Runs::Even { .. }));
-        let op = if has_gaps { "grouped_matmul" } else { "linear" };
+        let op = match row_scales {
+            Some(_) => "scaled_matmul",
+            None if has_gaps => "grouped_matmul",
+            None => "linear",
+        };
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(unsupported(op, "this output mode"));
         }
         let problem = Problem::projection(op, [out, x], weights, bias, runs)?;
         self.batch(|| {
-            Problem { local: local.clone(), add: mode == OutputMode::Add, ..problem }.run(self)?;
+            Problem { local: local.clone(), add: mode == OutputMode::Add, row_scales, ..problem }
+                .run(self)?;
             self.launch(op, sources!["matmul/zero_gaps"])
                 .threads(THREADS)
                 .with_clearing()
@@ -80,6 +86,24 @@ impl MatmulOps for Wgpu {
                     0
                 })
         })
+    }
+}
+
+impl MatmulOps for Wgpu {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        self.project(request, None)
+    }
+
+    fn check_fp8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        self.project(request.product, Some(request.scales))
+    }
+
+    fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        super::quantize::weights(self, request)
     }
 
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
@@ -96,6 +120,7 @@ impl MatmulOps for Wgpu {
             out,
             factors,
             quantized: None,
+            row_scales: None,
             is_weight_gradient: true,
             is_right_transposed: true,
             runs,

@@ -19,6 +19,8 @@ pub(crate) struct Problem<'a> {
     pub(super) factors: [(&'static str, View<'a, Wgpu>); 2],
     /// Set if the second is the codes of quantised weights.
     pub(super) quantized: Option<Quantized<'a>>,
+    /// Set if the first is the codes of FP8 rows.
+    pub(super) row_scales: Option<View<'a, Wgpu>>,
     pub(super) is_weight_gradient: bool,
     pub(super) is_right_transposed: bool,
     pub(super) runs: Runs<'a, Wgpu>,
@@ -36,7 +38,7 @@ pub(super) fn is_transposed(matrices: View<'_, Wgpu>) -> bool {
 }
 
 /// How many of `matrices` fit one binding, but at least one. If they are interleaved, they are not to be split.
-pub(super) fn matrices_per_binding(wgpu: &Wgpu, matrices: View<'_, Wgpu>) -> usize {
+pub(crate) fn matrices_per_binding(wgpu: &Wgpu, matrices: View<'_, Wgpu>) -> usize {
     let matrix_bytes = matrices.layout().strides()[0].saturating_mul(matrices.dtype().size()) as u64;
     let room =
         wgpu.context.limits.max_storage_buffer_binding_size.min(u32::MAX.into()) - BINDING_ALIGNMENT as u64;
@@ -68,6 +70,7 @@ impl<'a> Problem<'a> {
             out,
             factors: [("x", x), ("weights", stored)],
             quantized,
+            row_scales: None,
             is_weight_gradient: false,
             is_right_transposed,
             runs,
