@@ -7,6 +7,7 @@ mod cases;
 mod compare;
 mod data;
 mod families;
+mod fp8_mode;
 mod known;
 mod misuse;
 mod non_finite;
@@ -142,6 +143,7 @@ impl Suite {
         self.add_scenarios(device, "sharing", sharing::all());
         self.add_scenarios(device, "strides", strides::all());
         non_finite::add_all(self, device);
+        fp8_mode::add_all(self, device);
     }
 
     fn add_scenarios<B: Backend>(&mut self, device: &B, family: &str, scenarios: Vec<Scenario<B>>) {

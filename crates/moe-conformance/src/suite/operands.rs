@@ -1,14 +1,18 @@
 //! The experts' inputs on the host, and what both passes must make of them.
 
-use moe_core::{Activation, DType, Parameter};
+use moe_core::{Activation, ActivationFormat, DType, Parameter};
 use moe_cpu::reference::{self, Plan, bias_gradient, combine, gather, pair_dot};
 use ndarray::{Array2, Array3, ArrayD, Ix2, Ix3, s};
 
 use super::Outcome;
 use super::backward::{Expected, Target};
 use super::bounded::Bounded;
+use super::fp8_mode::{Rounded, expect_near, scaled_products};
 use super::products::{by_group, outer_by_group};
 use crate::random::Random;
+
+/// From this many FP8 activations on, the few that round the other way cannot add up to much.
+const MANY_ACTIVATIONS: usize = 8192;
 
 /// Scaled so that every intermediate value is near one.
 pub struct Operands {
@@ -24,6 +28,8 @@ pub struct Operands {
     are_packed: bool,
     /// The products that the first projection takes. Each one's share of the input's gradient is rounded.
     parts: usize,
+    /// Set for FP8 activations.
+    pub fp8: Option<Rounded>,
 }
 
 /// The gradients of the tokens and of the routing weights, which a router carries on, and the parameters'.
@@ -49,6 +55,7 @@ impl Operands {
             dtype,
             are_packed: false,
             parts: 1,
+            fp8: None,
         }
     }
 
@@ -78,21 +85,28 @@ impl Operands {
     }
 
     fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
-        let (weights, terms) =
-            (self.bounded([&self.gate_up, &self.down][projection], self.dtype), rows.values.ncols());
-        let sums = rows.times(&weights, terms, |rows, weights| by_group(rows, weights, plan.groups()))?;
+        let (weights, terms) = ([&self.gate_up, &self.down][projection], rows.values.ncols());
+        let sums = match &self.fp8 {
+            Some(fp8) => scaled_products(rows, weights, fp8.is_mxfp4[projection], plan.groups())?,
+            None => rows.times(&self.bounded(weights, self.dtype), terms, |rows, weights| {
+                by_group(rows, weights, plan.groups())
+            })?,
+        };
         Ok(sums.plus(&self.bias_of_each_row(projection, plan), terms))
     }
 
     /// The first projection of each row.
     pub fn pre_activation(&self, plan: &Plan) -> Outcome<Bounded> {
-        let projected = self.project(0, &Bounded::exact(&gather(self.x.view(), None, plan)?), plan)?;
-        Ok(projected.around(self.reference().pre_activation(self.x.view(), plan)?))
+        let x = self.fp8.as_ref().map_or(&self.x, |fp8| &fp8.x);
+        let projected = self.project(0, &Bounded::exact(&gather(x.view(), None, plan)?), plan)?;
+        Ok(projected.around(self.reference().pre_activation(x.view(), plan)?))
     }
 
     fn output(&self, pre_activation: &Bounded, weights: &Array2<f64>, plan: &Plan) -> Outcome<Bounded> {
-        let results =
-            self.project(1, &pre_activation.activated(self.activation)?.rounded(self.dtype), plan)?;
+        let activated = pre_activation.activated(self.activation)?;
+        let activated =
+            if self.fp8.is_some() { activated.quantized() } else { activated.rounded(self.dtype) };
+        let results = self.project(1, &activated, plan)?;
         results.rounded(self.dtype).times(&Bounded::exact(weights), weights.ncols(), |rows, weights| {
             combine(rows.view(), Some(weights.view()), plan)
         })
@@ -106,8 +120,24 @@ impl Operands {
         weights: &Array2<f64>,
         plan: &Plan,
     ) -> Outcome {
-        let expected = self.reference().forward(self.x.view(), weights.view(), plan)?;
-        self.output(pre_activation, weights, plan)?.around(expected).expect("out", dtype, out)
+        let bounded = self.output(pre_activation, weights, plan)?;
+        if self.fp8.is_none() {
+            let expected = self.reference().forward(self.x.view(), weights.view(), plan)?;
+            return bounded.around(expected).expect("out", dtype, out);
+        }
+        // These bounds hold only around their own values, which start from the device's quantised tokens.
+        bounded.expect("out", dtype, out)?;
+        if !self.has_many_activations(plan) {
+            return Ok(());
+        }
+        let experts = self.reference().with_activation_format(ActivationFormat::Fp8);
+        expect_near("out", out, &experts.forward(self.x.view(), weights.view(), plan)?)
+    }
+
+    /// Whether there are many, and no token is so large that its own few decide the norm.
+    fn has_many_activations(&self, plan: &Plan) -> bool {
+        let count = plan.pair_of_row().iter().flatten().count() * self.down.dim().2;
+        count >= MANY_ACTIVATIONS && self.x.iter().all(|value| value.abs() < 10.0)
     }
 
     /// Checks the pre-activation that the device `saved`, and then its result from that.
@@ -158,7 +188,15 @@ impl Operands {
 
         let (grad_results, activated) =
             (gathered(gradient)?, Bounded::exact(saved).activated(self.activation)?);
-        let grad_activated = carry_back(&grad_results, gradient_dtype, &self.down)?;
+        let with_copy = |projection: usize| self.fp8.as_ref().filter(|fp8| fp8.has_copy[projection]);
+        let through_copy = |rows: &Bounded, weights: &Array3<f64>| {
+            let sums = scaled_products(rows, &weights.clone().permuted_axes([0, 2, 1]), false, groups);
+            sums.map(|sums| sums.rounded(dtype))
+        };
+        let grad_activated = match with_copy(1) {
+            Some(fp8) => through_copy(&gathered(&fp8.gradient)?, &self.down)?,
+            None => carry_back(&grad_results, gradient_dtype, &self.down)?,
+        };
         let grad_projected =
             weigh(&grad_activated)?.through_activation(saved, self.activation)?.rounded(dtype);
         let through_part = |part: usize| {
@@ -170,7 +208,10 @@ impl Operands {
                 &self.gate_up.slice(s![.., rows, ..]).to_owned(),
             )
         };
-        let mut grad_rows = through_part(0)?;
+        let mut grad_rows = match with_copy(0) {
+            Some(_) => through_copy(&grad_projected.quantized(), &self.gate_up)?,
+            None => through_part(0)?,
+        };
         for part in 1..self.parts {
             grad_rows = grad_rows.plus(&through_part(part)?, 1).rounded(dtype);
         }
@@ -178,28 +219,31 @@ impl Operands {
         let grad_weights = row_dots(&grad_activated, &activated, width)?
             .plus(&row_dots(&grad_results, &self.bias_of_each_row(1, plan), hidden)?, width);
 
-        let all =
-            self.reference().backward(gradient.view(), saved.view(), self.x.view(), weights.view(), plan)?;
-        let parameter = |parameter, bounded| Expected { target: Target::Of(parameter), bounded };
+        let mut gate_up = outer(&grad_projected, &gathered(&self.x)?)?;
+        let mut down = outer(&grad_results, &weigh(&activated)?.rounded(dtype))?;
+        let mut biases = [column_sums(&grad_projected)?, column_sums(&weigh(&grad_results)?)?];
+        let mut carried = [grad_x, grad_weights];
+        // With FP8 products, the bounds hold only around their own values.
+        if with_copy(0).or(with_copy(1)).is_none() {
+            let all = self.reference().backward(
+                gradient.view(),
+                saved.view(),
+                self.x.view(),
+                weights.view(),
+                plan,
+            )?;
+            (gate_up.values, down.values) = (all.gate_up, all.down);
+            (biases[0].values, biases[1].values) = (all.gate_up_bias, all.down_bias);
+            (carried[0].values, carried[1].values) = (all.x, all.weights);
+        }
+        let [gate_up_bias, down_bias] = biases;
         let parameters = vec![
-            parameter(
-                Parameter::GateUp,
-                outer(&grad_projected, &gathered(&self.x)?)?.around(all.gate_up).into_dyn(),
-            ),
-            parameter(
-                Parameter::Down,
-                outer(&grad_results, &weigh(&activated)?.rounded(dtype))?.around(all.down).into_dyn(),
-            ),
-            parameter(
-                Parameter::GateUpBias,
-                column_sums(&grad_projected)?.around(all.gate_up_bias).into_dyn(),
-            ),
-            parameter(
-                Parameter::DownBias,
-                column_sums(&weigh(&grad_results)?)?.around(all.down_bias).into_dyn(),
-            ),
+            Expected::new(Target::Of(Parameter::GateUp), gate_up),
+            Expected::new(Target::Of(Parameter::Down), down),
+            Expected::new(Target::Of(Parameter::GateUpBias), gate_up_bias),
+            Expected::new(Target::Of(Parameter::DownBias), down_bias),
         ];
-        Ok(([grad_x.around(all.x), grad_weights.around(all.weights)], parameters))
+        Ok((carried, parameters))
     }
 }
 

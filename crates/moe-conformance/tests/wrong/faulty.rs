@@ -8,9 +8,10 @@ use moe_cpu::{Cpu, CpuBuffer};
 use moe_sparse::contract::*;
 use ndarray::{Array2, Axis};
 
+use crate::faulty_fp8;
 use crate::simple::host::*;
 use crate::simple::{
-    Simple, activation, block_parts, index, losses, matmul, permute, quantized, routing, sparse,
+    Simple, activation, block_parts, fp8, index, losses, matmul, permute, quantized, routing, sparse,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,6 +52,16 @@ pub enum Fault {
     SourcesIgnored,
     CausalByBlocks,
     DecodedToBf16,
+    /// FP8 products read the floats that were quantised, if those were the tokens, or if they were not.
+    Unquantized {
+        tokens: bool,
+    },
+    InfinitySaturates,
+    ScalesMayBeZero,
+    TransposeUnwritten,
+    NoFp8,
+    /// FP8 products are summed with this many bits below the largest. Hopper's 13 are no fault.
+    ShortSums(i32),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -284,6 +295,22 @@ impl MatmulOps for Faulty {
         quantized::reorder_columns(ReorderRequest) => out;
     }
 
+    fn check_fp8(&self) -> Result<()> {
+        if self.0 == Fault::NoFp8 { Err(Error::new(ErrorKind::Unsupported, "fp8", "no FP8")) } else { Ok(()) }
+    }
+
+    fn scaled_matmul(&self, mut request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        faulty_fp8::scaled_matmul(self.0, &mut request)?;
+        self.finish("scaled_matmul", &mut request.product.out)
+    }
+
+    fn quantize_weights(&self, mut request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        request.transposed.take_if(|_| self.0 == Fault::TransposeUnwritten);
+        fp8::quantize_weights(&mut request)?;
+        self.finish("quantize_weights", &mut request.codes)?;
+        self.finish("quantize_weights", &mut request.scales)
+    }
+
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
         static ODD_CALL: AtomicBool = AtomicBool::new(false);
         if self.0 == Fault::NoF16 && request.x.dtype() == DType::F16 {
@@ -380,6 +407,11 @@ impl ActivationOps for Faulty {
 }
 
 impl ExpertsOps for Faulty {
+    fn quantize_rows(&self, mut request: QuantizeRowsRequest<'_, Self>) -> Result<()> {
+        faulty_fp8::quantize_rows(self.0, &mut request)?;
+        self.finish("quantize_rows", &mut request.scales)
+    }
+
     /// The example never does, so half of the cases here try it.
     fn gathers_beforehand(&self, shape: ExpertsShape) -> bool {
         shape.hidden.is_multiple_of(2)

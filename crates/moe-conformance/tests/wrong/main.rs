@@ -1,6 +1,7 @@
 //! The suite, tested: it must catch each fault that is planted in the example back end.
 
 mod faulty;
+mod faulty_fp8;
 #[path = "../../examples/backend/simple/mod.rs"]
 mod simple;
 
@@ -80,6 +81,13 @@ fn a_tenth_less_is_caught_in_each_op_and_dtype() {
         ("bias_gradient", WIDE, "experts", "Bias)"),
         ("combine", WIDE, "layer", "`out`"),
         ("top_k_backward", WIDE, "layer", "gradient"),
+        ("quantize_weights", &[F8E4M3], "fp8_mode_quantize_weights", "`codes`"),
+        ("quantize_weights", &[F32], "fp8_mode_quantize_weights", "`scales`"),
+        ("scaled_matmul", WIDE, "fp8_mode_scaled_matmul", "`out`"),
+        ("scaled_matmul", WIDE, "fp8_mode_experts", "`out`"),
+        ("quantize_rows", &[F32], "fp8_mode_experts", "`out`"),
+        ("activate_backward", WIDE, "fp8_mode_experts", "gradient Input"),
+        ("combine", &[BF16], "fp8_mode_layer", "`out`"),
         ("sampled_matmul", WIDE, "sparse_masked_matmul", "expected"),
         ("grouped_matmul", &[F32], "sparse_dense_mask", "expected"),
         ("sampled_matmul", &[F32], "sparse_attention", "expected"),
@@ -130,6 +138,41 @@ fn a_tenth_less_is_caught_after_long_sums() {
 }
 
 #[test]
+fn a_tenth_less_is_caught_with_fp8_activations() {
+    let forward = [
+        "training_one_token",
+        "training_ten_rows",
+        "training_fifty_rows",
+        "mxfp4_one_token",
+        "mxfp4_ten_rows",
+    ];
+    let backward = ["training_one_token", "training_ten_rows"];
+    let trial = |fault, words| move |name| (fault, format!("::fp8_mode_experts::{name}"), words);
+    let forward = forward.map(trial(Fault::ShrunkExperts, "`out`"));
+    expect_caught(
+        forward
+            .into_iter()
+            .chain(backward.map(trial(Fault::Shrunk("activate_backward", BF16), "gradient Input"))),
+    );
+}
+
+#[test]
+fn hoppers_short_sums_and_a_lack_of_fp8_are_no_faults() {
+    let hopper = [
+        "fp8_mode_experts::training_one_token",
+        "fp8_mode_experts::mxfp4_one_token",
+        "scaled_matmul::long_reduction",
+        "training_ten_rows",
+        "both_passes_follow",
+    ];
+    let trials =
+        hopper.map(|name| (Fault::ShortSums(13), name)).into_iter().chain([(Fault::NoFp8, "fp8_mode")]);
+    for (fault, filter) in trials {
+        assert_eq!(failures(Suite::without_sparse("right", Ok(Faulty(fault))), filter).next(), None);
+    }
+}
+
+#[test]
 fn each_fault_is_caught() {
     let faults = [
         (Fault::HigherIdWinsTies, "top_k::random", "`experts`"),
@@ -163,6 +206,13 @@ fn each_fault_is_caught() {
         (Fault::SoftplusAsSigmoid, "top_k::deepseek_v4", "expected"),
         (Fault::EpsilonIgnored, "norm::random", "the input's gradient"),
         (Fault::NeverAdds, "norm::random", "the added gradient"),
+        (Fault::Unquantized { tokens: true }, "fp8_mode_experts::training_fifty_rows", "`out`"),
+        (Fault::Unquantized { tokens: false }, "fp8_mode_experts::training_fifty_rows", "`out`"),
+        (Fault::Unquantized { tokens: false }, "fp8_mode_experts::f32_one_token", "`out`"),
+        (Fault::InfinitySaturates, "fp8_mode_layers::nan_and_infinity", "expected NaN"),
+        (Fault::ScalesMayBeZero, "fp8_mode_experts::zeros_subnormals", "NaN"),
+        (Fault::TransposeUnwritten, "fp8_mode_quantize_weights::random", "transposed"),
+        (Fault::ShortSums(8), "fp8_mode_scaled_matmul::long_reduction", "`out`"),
         (Fault::NoF16, "::matmul::random", "no f16"),
     ];
     expect_caught(faults);

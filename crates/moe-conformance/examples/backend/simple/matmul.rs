@@ -5,7 +5,7 @@ use std::ops::Range;
 use moe_core::contract::*;
 use moe_core::{OutputMode, Packed, Result, View, Weights};
 use moe_cpu::reference;
-use ndarray::{Array2, Axis, s};
+use ndarray::{Array2, ArrayView2, Axis, s};
 
 use super::host::*;
 use super::permute::gathered;
@@ -17,11 +17,18 @@ pub fn rows_of<B: Host>(
     runs: Runs<'_, B>,
 ) -> (Array2<f32>, Vec<Range<usize>>) {
     match runs {
-        Runs::Groups(groups) => (floats(x), ranges(groups)),
-        Runs::Gathered(routing) => (gathered(&floats(x), weights, routing), ranges(routing.groups())),
+        Runs::Gathered(routing) => (gathered(&floats(x), weights, routing), groups_of(runs)),
+        _ => (floats(x), groups_of(runs)),
+    }
+}
+
+fn groups_of<B: Host>(runs: Runs<'_, B>) -> Vec<Range<usize>> {
+    match runs {
+        Runs::Groups(groups) => ranges(groups),
+        Runs::Gathered(routing) => ranges(routing.groups()),
         Runs::Even { rows, count } => {
             let start = |group: usize| rows.min(group * rows.div_ceil(count));
-            (floats(x), (0..count).map(|group| start(group)..start(group + 1)).collect())
+            (0..count).map(|group| start(group)..start(group + 1)).collect()
         }
     }
 }
@@ -42,14 +49,24 @@ pub fn matrix<B: Host>(weights: Weights<'_, B>, group: usize) -> Result<Array2<f
 }
 
 pub fn grouped_matmul<B: Host>(request: &mut MatmulRequest<'_, B>) -> Result<()> {
-    let (x, groups) = rows_of(request.x, None, request.runs);
+    let (x, _) = rows_of(request.x, None, request.runs);
+    multiply(request, &x, |rows, weights| rows.dot(&weights.t()))
+}
+
+/// The request with the rows `x` in place of its own. `product` takes a group's rows and its matrix.
+pub fn multiply<B: Host>(
+    request: &mut MatmulRequest<'_, B>,
+    x: &Array2<f32>,
+    product: impl Fn(ArrayView2<'_, f32>, Array2<f32>) -> Array2<f32>,
+) -> Result<()> {
+    let groups = groups_of(request.runs);
     let mut out = floats(request.out.view());
     if request.mode == OutputMode::Replace {
         out.fill(0.0);
     }
     for (group, rows) in groups[request.local.clone()].iter().enumerate() {
         let rows = s![rows.clone(), ..];
-        let mut results = x.slice(rows).dot(&matrix(request.weights, group)?.t());
+        let mut results = product(x.slice(rows), matrix(request.weights, group)?);
         if let Some(bias) = request.bias {
             results += &floats(bias).row(group);
         }

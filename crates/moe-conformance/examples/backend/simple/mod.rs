@@ -5,6 +5,7 @@
 
 pub mod activation;
 pub mod block_parts;
+pub mod fp8;
 pub mod host;
 pub mod index;
 pub mod losses;
@@ -170,6 +171,19 @@ impl MatmulOps for Simple {
     fn reorder_columns(&self, mut request: ReorderRequest<'_, Self>) -> Result<()> {
         quantized::reorder_columns(&mut request)
     }
+
+    /// Optional too. It promises the next two, and `quantize_rows`.
+    fn check_fp8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn scaled_matmul(&self, mut request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        fp8::scaled_matmul(&mut request)
+    }
+
+    fn quantize_weights(&self, mut request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        fp8::quantize_weights(&mut request)
+    }
 }
 
 impl ActivationOps for Simple {
@@ -192,7 +206,11 @@ impl ActivationOps for Simple {
 }
 
 /// Both passes of the experts are composed from the ops above. Override them where fusing pays.
-impl ExpertsOps for Simple {}
+impl ExpertsOps for Simple {
+    fn quantize_rows(&self, mut request: QuantizeRowsRequest<'_, Self>) -> Result<()> {
+        fp8::quantize_rows(&mut request)
+    }
+}
 
 /// Only sparse tensors need these.
 impl SparseOps for Simple {

@@ -1,7 +1,8 @@
+pub(super) mod fp8;
 pub(super) mod repacked;
 
 use moe_core::internal::scratch_buffers;
-use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Scratch, experts_into};
+use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Parameter, Scratch, Weights, experts_into};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -12,6 +13,7 @@ use crate::suite::backward::{Backward, Expected, Target};
 use crate::suite::data::{
     ACTIVATIONS, CLAMPED, POST_CLAMPED, PRE_CLAMPED, SOFT_CAPPED, WIDE_FLOATS, dtypes, extent,
 };
+use crate::suite::fp8_mode::Fp8Weights;
 use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, poison, run_twice};
 use crate::suite::quantized::Quantization;
@@ -26,6 +28,7 @@ pub struct Experts {
     activation: Activation,
     biased: bool,
     quantization: Option<Quantization>,
+    fp8: Option<fp8::Fp8Mode>,
     /// Of the input, the experts' weights, the routing weights, and the output and its gradient.
     dtypes: [DType; 4],
     /// Of the input, the two projections, the output and its gradient, and the pre-activation.
@@ -42,6 +45,7 @@ impl Experts {
             activation: Activation::SwiGlu,
             biased: false,
             quantization: None,
+            fp8: None,
             dtypes: [dtype, dtype, DType::F32, dtype],
             placements: [Placement::Packed; 5],
             backward: Backward::all(dtype),
@@ -197,6 +201,7 @@ impl Case for Experts {
                     activation,
                     biased,
                     quantization: packing.map(Quantization::plain),
+                    fp8: None,
                     dtypes,
                     placements,
                     backward,
@@ -219,6 +224,13 @@ impl Experts {
             .quantization
             .map(|formats| formats.apply(device, &mut operands, self.plan.seed))
             .transpose()?;
+        let mut fp8 = self
+            .fp8
+            .map(|mode| Fp8Weights::draw(device, mode.stored, &mut operands, self.plan.seed))
+            .transpose()?;
+        if self.fp8.is_some_and(|mode| mode.has_extremes) {
+            fp8::add_extremes(&mut operands.x, x_dtype);
+        }
         let weights = random.array(weight_dtype, (self.plan.tokens, self.plan.top_k), 1.0);
 
         let x = Placed::input(device, x_dtype, &operands.x, at_x)?;
@@ -227,20 +239,27 @@ impl Experts {
         let down = Placed::input(device, expert_dtype, &operands.down, at_down)?;
         let down_bias = Placed::input(device, expert_dtype, &operands.biases[1], at_down)?;
         let placed_weights = Placed::input(device, weight_dtype, &weights, self.plan.placement)?;
-        let mut experts = match &packed {
-            Some([gate_up, down]) => moe_core::Experts::new(gate_up, down, self.activation)?,
-            None => moe_core::Experts::new(gate_up.view(), down.view(), self.activation)?,
-        };
+        let dense = [gate_up.view(), down.view()];
+        fp8.iter_mut().try_for_each(|fp8| fp8.copy(device, dense))?;
+        let quantized = [0, 1].map(|index| match &packed {
+            Some(both) => Some(&both[index]),
+            None => fp8.as_ref().and_then(|fp8| fp8.quantized[index].as_ref()),
+        });
+        let [first, second] = [0, 1].map(|index| quantized[index].map_or(dense[index].into(), Weights::from));
+        let mut experts = moe_core::Experts::new(first, second, self.activation)?;
+        let mut rows = routing.rows();
+        if let (Some(fp8), Some(mode)) = (&fp8, self.fp8) {
+            (experts, rows) = (fp8.lend_to(experts)?, rows.max(routing.tokens()));
+            operands.use_fp8(device, &experts, mode.stored)?;
+        }
         if self.biased {
             experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
         }
         let soil =
             |scratch: &mut Scratch<B>| scratch_buffers(scratch).try_for_each(|buffer| poison(device, buffer));
 
-        let (output, mut scratch) = (
-            (out_dtype, operands.x.shape(), at_out),
-            Scratch::for_experts(device, &experts, routing.rows(), x_dtype)?,
-        );
+        let (output, mut scratch) =
+            ((out_dtype, operands.x.shape(), at_out), Scratch::for_experts(device, &experts, rows, x_dtype)?);
         let [out] = run_twice(device, [output], |[out]| {
             soil(&mut scratch)?;
             experts_into(device, out, x.view(), &experts, placed_weights.view(), &routing, &mut scratch)
@@ -249,7 +268,7 @@ impl Experts {
         operands.expect_inference((&out, out_dtype), &projected, &weights, &plan)?;
 
         let pass = ExpertsPass::new(device, x.view(), &experts, placed_weights.view(), &routing)?;
-        let mut scratch = Scratch::for_training(device, &experts, routing.rows(), x_dtype)?;
+        let mut scratch = Scratch::for_training(device, &experts, rows, x_dtype)?;
         let mut saved =
             Placed::output(device, x_dtype, &[routing.rows(), operands.gate_up.dim().1], at_saved)?;
         let [out] = run_twice(device, [output], |[out]| {
@@ -261,17 +280,16 @@ impl Experts {
 
         let gradient = random.array(out_dtype, operands.x.dim(), 1.0);
         let placed_gradient = Placed::input(device, out_dtype, &gradient, at_out)?;
+        operands.note_gradient(device, &gradient)?;
         let ([grad_x, grad_weights], parameters) =
             operands.gradients((&gradient, out_dtype), &pre_activation, &weights, &plan)?;
         let mut expected =
             vec![Expected::new(Target::Input, grad_x), Expected::new(Target::RoutingWeights, grad_weights)];
-        expected.extend(
-            parameters.into_iter().take(if self.biased { 4 } else { 2 }).skip(if packed.is_some() {
-                2
-            } else {
-                0
-            }),
-        );
+        expected.extend(parameters.into_iter().filter(|own| match own.target {
+            Target::Of(Parameter::GateUp) => quantized[0].is_none(),
+            Target::Of(Parameter::Down) => quantized[1].is_none(),
+            _ => self.biased,
+        }));
         self.backward.check(device, expected, |gradients| {
             soil(&mut scratch)?;
             pass.backward_into(gradients, placed_gradient.view(), saved.view(), &mut scratch)

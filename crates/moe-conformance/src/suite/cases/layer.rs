@@ -1,7 +1,11 @@
+pub(super) mod fp8;
+
 use moe_core::internal::scratch_buffers;
-use moe_core::{Activation, Backend, DType, Gate, Parameter, RoutingSpec, Tape};
+use moe_core::{
+    Activation, ActivationFormat, Backend, DType, Gate, OwnedWeights, Parameter, RoutingSpec, Tape,
+};
 use moe_cpu::reference;
-use ndarray::{Array1, Array2, Axis, Ix2};
+use ndarray::{Array1, Array2, Array3, Axis, Ix2};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -12,6 +16,7 @@ use crate::suite::backward::{Backward, Expected, Target};
 use crate::suite::bounded::Bounded;
 use crate::suite::compare::{FUNCTION_ERROR, expect_close, expect_equal, sum_error};
 use crate::suite::data::{ACTIVATIONS, CLAMPED, GATES, WIDE_FLOATS, extent};
+use crate::suite::fp8_mode::{Fp8Weights, Stored};
 use crate::suite::operands::{Operands, used_rows};
 use crate::suite::placed::{Placed, Placement, download, poison, run_twice, upload};
 use crate::suite::{Case, Outcome};
@@ -26,6 +31,8 @@ pub struct Layer {
     /// Whether the router and the experts have biases.
     biased: bool,
     capacity_factor: Option<f64>,
+    /// The projections, with FP8 activations.
+    fp8: Option<[Stored; 2]>,
     /// Whether the logits have a gradient of their own.
     has_loss: bool,
     dtype: DType,
@@ -49,18 +56,7 @@ impl Case for Layer {
     const OP: &'static str = "layer";
 
     fn examples() -> Vec<(&'static str, Self)> {
-        let case = |sizes, top_k, dtype| Self {
-            sizes,
-            gate: Gate::softmax(top_k).renormalize(),
-            activation: Activation::SwiGlu,
-            biased: false,
-            capacity_factor: None,
-            has_loss: false,
-            dtype,
-            placements: [Placement::Packed; 2],
-            backward: Backward::all(dtype),
-            seed: 1,
-        };
+        let case = Self::plain;
         let (f32, bf16) = (DType::F32, DType::BF16);
         vec![
             ("no_tokens", Self { biased: true, ..case([0, 8, 8, 4], 2, bf16) }),
@@ -107,6 +103,7 @@ impl Case for Layer {
                     activation,
                     biased,
                     capacity_factor,
+                    fp8: None,
                     has_loss,
                     dtype,
                     placements,
@@ -119,9 +116,28 @@ impl Case for Layer {
 }
 
 impl Layer {
+    fn plain(sizes: [usize; 4], top_k: usize, dtype: DType) -> Self {
+        Self {
+            sizes,
+            gate: Gate::softmax(top_k).renormalize(),
+            activation: Activation::SwiGlu,
+            biased: false,
+            capacity_factor: None,
+            fp8: None,
+            has_loss: false,
+            dtype,
+            placements: [Placement::Packed; 2],
+            backward: Backward::all(dtype),
+            seed: 1,
+        }
+    }
+
     pub fn check<B: Backend>(&self, device: &B) -> Outcome {
-        let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, problem) = (*self, self.draw()?);
-        let (layer, Problem { operands, ids, weights, plan, .. }) = (self.build(device, &problem)?, &problem);
+        let (Self { sizes: [tokens, hidden, _, experts], dtype, .. }, mut problem) = (*self, self.draw()?);
+        let (layer, mut random) = (self.build(device, &mut problem)?, Random::new(!self.seed));
+        let gradient = random.array(dtype, (tokens, hidden), 1.0);
+        problem.operands.note_gradient(device, &gradient)?;
+        let Problem { operands, ids, weights, plan, .. } = &problem;
         let x = Placed::input(device, dtype, &operands.x, self.placements[0])?;
         let output = (dtype, operands.x.shape(), self.placements[1]);
         // A larger call on NaN comes first, and leaves the workspace and the tape dirty.
@@ -148,10 +164,14 @@ impl Layer {
         let saved = used_rows(download(device, tape.pre_activation())?, plan)?;
         operands.expect_training((&out, dtype), (&saved, &projected), &own_weights, plan)?;
 
-        let mut random = Random::new(!self.seed);
-        let gradient = random.array(dtype, (tokens, hidden), 1.0);
         let loss_gradient = random.array(DType::F32, (tokens, experts), f64::from(self.has_loss));
-        let expected = self.gradients(device, &problem, &tape, [&gradient, &loss_gradient, &saved])?;
+        let mut expected = self.gradients(device, &problem, &tape, [&gradient, &loss_gradient, &saved])?;
+        expected.retain(|own| match own.target {
+            Target::Of(wanted @ (Parameter::GateUp | Parameter::Down)) => {
+                self.fp8.is_none_or(|stored| stored[usize::from(wanted == Parameter::Down)] == Stored::Dense)
+            }
+            _ => true,
+        });
         let gradient = Placed::input(device, dtype, &gradient, self.placements[1])?;
         let loss_gradient = Placed::optional(
             device,
@@ -190,19 +210,29 @@ impl Layer {
         Ok(Problem { operands, router, router_bias, logits, ids, weights, plan })
     }
 
-    fn build<B: Backend>(&self, device: &B, problem: &Problem) -> Outcome<moe_core::Layer<B>> {
-        let Problem { operands: Operands { gate_up, down, biases, .. }, router, router_bias, .. } = problem;
+    fn build<B: Backend>(&self, device: &B, problem: &mut Problem) -> Outcome<moe_core::Layer<B>> {
+        let Problem { operands, router, router_bias, .. } = problem;
+        let fp8 = self.fp8.map(|stored| Fp8Weights::draw(device, stored, operands, self.seed)).transpose()?;
+        let [gate_up, down] = fp8.map_or([None, None], |fp8| fp8.quantized);
+        let weights = |quantized: Option<OwnedWeights<B>>, values: &Array3<f64>| {
+            quantized.map_or_else(|| upload(device, self.dtype, values, values.shape()).map(Into::into), Ok)
+        };
         let matrix = |values: &Array2<f64>| upload(device, self.dtype, values, values.shape());
         let mut layer = moe_core::Layer::new(
             matrix(router)?,
             self.gate,
-            upload(device, self.dtype, gate_up, gate_up.shape())?,
-            upload(device, self.dtype, down, down.shape())?,
+            weights(gate_up, &operands.gate_up)?,
+            weights(down, &operands.down)?,
             self.activation,
         )?;
         if self.biased {
-            layer = layer.with_router_bias(upload(device, self.dtype, router_bias, router_bias.shape())?)?;
-            layer = layer.with_biases(matrix(&biases[0])?, matrix(&biases[1])?)?;
+            layer =
+                layer.with_router_bias(upload(device, self.dtype, &*router_bias, router_bias.shape())?)?;
+            layer = layer.with_biases(matrix(&operands.biases[0])?, matrix(&operands.biases[1])?)?;
+        }
+        if let Some(stored) = self.fp8 {
+            layer = layer.repacked()?.with_activation_format(ActivationFormat::Fp8)?;
+            operands.use_fp8(device, &layer.experts(), stored)?;
         }
         Ok(match self.capacity_factor {
             Some(factor) => layer.with_capacity_factor(factor)?,
