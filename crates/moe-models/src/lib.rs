@@ -24,7 +24,7 @@ pub use description::Summary;
 pub use families::CustomFamily;
 pub use load::{Checkpoint, LoadOptions, Part};
 
-/// What moekit's own program uses, for its input files, its built-in layer and its reports. It may change in any release.
+/// What moekit's own program and Python package use. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::container::safetensors::TensorFile;
@@ -34,6 +34,7 @@ pub mod internal {
     #[cfg(feature = "hub")]
     pub use crate::hub::{Downloads, HubModel, open as open_on_hub};
     pub use crate::load::{estimate_memory, model_files, quantization_targets, quantize_weights};
+    pub use crate::quant::gguf::gguf_planes;
 }
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.

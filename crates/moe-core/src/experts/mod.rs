@@ -166,3 +166,8 @@ impl<'a, B: Device> Experts<'a, B> {
         }
     }
 }
+
+/// Whether `experts` [weigh their inputs](Experts::weighing_inputs).
+pub fn weighs_inputs<B: Device>(experts: &Experts<'_, B>) -> bool {
+    experts.weighs_inputs
+}

@@ -17,7 +17,7 @@ use std::ops::Range;
 pub use backward::LayerGradients;
 pub use forward::RoutedLayer;
 pub use tape::{Tape, Workspace};
-pub use transforms::NormPlace;
+pub use transforms::{NormPlace, norm_epsilon};
 
 use chain::{Chains, Transform};
 use fp8::Fp8Copy;

@@ -63,3 +63,11 @@ impl<B: Backend> Layer<B> {
         Ok(self)
     }
 }
+
+/// The epsilon of the norm of `layer` whose weight is `parameter`, if there is one.
+pub fn norm_epsilon<B: Backend>(layer: &Layer<B>, parameter: Parameter) -> Option<f32> {
+    layer.transforms.iter().find_map(|transform| match transform.kind {
+        Kind::Norm { epsilon } if transform.parameter == parameter => Some(epsilon),
+        _ => None,
+    })
+}

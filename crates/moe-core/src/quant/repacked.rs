@@ -1,7 +1,8 @@
 //! Quantised weights in a layout that their back end chose.
 
-use crate::contract::Device;
-use crate::{Packing, Result, View};
+use crate::contract::{Device, MatmulOps, RepackRequest};
+use crate::internal::check::{Check, is};
+use crate::{DType, Packed, Packing, Result, View, ViewMut};
 
 /// Borrowed weights from [`OwnedWeights::repacked`](crate::OwnedWeights::repacked).
 ///
@@ -49,6 +50,26 @@ impl<'a, B: Device> Repacked<'a, B> {
 pub fn repacked_matrix<B: Device>(weights: Repacked<'_, B>, index: usize) -> Result<Repacked<'_, B>> {
     let [_, rows, inputs] = weights.shape;
     Ok(Repacked { shape: [1, rows, inputs], bytes: weights.bytes.narrow(0, index, 1)?, ..weights })
+}
+
+/// Writes `weights` in the layout of `device` into `out`, for a caller that owns the memory.
+pub fn repack_into<B: MatmulOps>(device: &B, out: ViewMut<'_, B>, weights: Packed<'_, B>) -> Result<()> {
+    let check = Check("repack");
+    let bytes = device.repacked_bytes(weights).filter(|_| !weights.is_transposed());
+    let bytes = bytes.ok_or_else(|| check.error("this device runs `weights` as they are"))?;
+    let shape = [is("matrices", weights.stored_shape()[0]), is("bytes", bytes)];
+    check.tensor("out", out.layout(), &[DType::U8], shape)?;
+    check.that(out.layout().is_contiguous(), || "`out` is not contiguous".into())?;
+    device.repack(RepackRequest { out, weights })
+}
+
+/// The `bytes` that [`repack_into`] wrote on their device, for weights of this format and stored shape.
+pub fn repacked_from_bytes<B: Device>(
+    packing: Packing,
+    shape: [usize; 3],
+    bytes: View<'_, B>,
+) -> Repacked<'_, B> {
+    Repacked::new(packing, shape, bytes)
 }
 
 impl<B: Device> Clone for Repacked<'_, B> {

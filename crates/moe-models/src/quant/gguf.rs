@@ -10,6 +10,13 @@ pub(super) fn format_names() -> String {
     formats.map(|format| format.name().to_uppercase()).collect::<Vec<_>>().join(", ")
 }
 
+/// The codes and the scales of `blocks`, which are of a format that GGUF has.
+pub fn gguf_planes(format: Format, blocks: &[u8]) -> [Vec<u8>; 2] {
+    let order = format.row().gguf.expect("only GGUF's formats come in blocks").order;
+    let Planes { codes, scales } = split_blocks(format, order, blocks);
+    [codes, scales]
+}
+
 pub(super) fn split_blocks(format: Format, order: GgufOrder, blocks: &[u8]) -> Planes {
     let (code_bytes, scale_bytes) = (format.code_bytes(), format.scale_bytes());
     let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());

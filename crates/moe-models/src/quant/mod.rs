@@ -6,7 +6,7 @@
 mod config;
 mod fp4;
 mod fp8;
-mod gguf;
+pub(crate) mod gguf;
 mod integer;
 pub(crate) mod round;
 pub(crate) mod shuffle;
