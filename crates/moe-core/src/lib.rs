@@ -28,6 +28,7 @@ pub use half::{bf16, f16};
 pub use contract::Backend;
 pub use error::{Error, ErrorKind, Result};
 pub use experts::gradients::{Gradients, Parameter};
+pub use experts::lora::{Adapter, LoraPass};
 pub use experts::{Experts, ExpertsPass, experts, experts_into};
 pub use layer::{Layer, LayerGradients, NormPlace, RoutedLayer, Tape, Workspace};
 pub use ops::activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};

@@ -170,7 +170,11 @@ impl LayerWork {
     }
 
     /// Makes the layer of each seed. Quantised weights are drawn once, and each layer gets a copy of its own.
-    fn layers<B: Backend>(self, device: &B, dtype: DType) -> Result<impl Fn(u64) -> Result<Layer<B>>> {
+    pub(super) fn layers<B: Backend>(
+        self,
+        device: &B,
+        dtype: DType,
+    ) -> Result<impl Fn(u64) -> Result<Layer<B>>> {
         let shape = self.shape;
         let draw = |packing| {
             let [gate_up, down] = shape
@@ -198,7 +202,7 @@ impl LayerWork {
         Ok(x)
     }
 
-    fn checked_tokens(self) -> usize {
+    pub(super) fn checked_tokens(self) -> usize {
         let dense = (CHECKED_WEIGHTS / (self.shape.top_k * self.shape.expert_weights())).max(1);
         // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
         dense.div_ceil(if self.packing.is_some() || self.activations != ActivationFormat::Float {
@@ -231,7 +235,7 @@ impl LayerWork {
     }
 }
 
-fn expert_bytes<B: Backend>(layer: &Layer<B>) -> usize {
+pub(super) fn expert_bytes<B: Backend>(layer: &Layer<B>) -> usize {
     let (experts, bytes) =
         (layer.experts(), |view: View<'_, B>| view.layout().element_count() * view.dtype().size());
     let views = multiplied_weights(&experts).into_iter().flat_map(stored_views);

@@ -4,6 +4,7 @@
 
 pub(crate) mod data;
 pub(crate) mod layer;
+mod lora;
 mod matmul;
 mod permute;
 mod recorded;

@@ -220,7 +220,11 @@ pub(super) fn multiplied_weights<'a, B: Backend>(experts: &Experts<'a, B>) -> [W
 }
 
 /// `[1, outputs, inputs]`.
-fn download_expert<B: Backend>(device: &B, weights: Weights<'_, B>, expert: usize) -> Result<Array3<f32>> {
+pub(super) fn download_expert<B: Backend>(
+    device: &B,
+    weights: Weights<'_, B>,
+    expert: usize,
+) -> Result<Array3<f32>> {
     let packed = match weights {
         Weights::Dense(all) => return Ok(download(device, all.select(expert)?)?.insert_axis(Axis(0))),
         Weights::Packed(packed) => packed,
@@ -241,7 +245,7 @@ fn download_expert<B: Backend>(device: &B, weights: Weights<'_, B>, expert: usiz
     reference::unpack(Packed::new(packed.packing(), &codes?, &scales?)?)
 }
 
-fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>> {
+pub(super) fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>> {
     let (values, top_k) = (ids.to_vec::<i32>(device)?, ids.shape()[1]);
     Ok(Array2::from_shape_fn((ids.shape()[0], top_k), |(token, choice)| {
         values[token * top_k + choice].into()
@@ -249,7 +253,7 @@ fn download_ids<B: Backend>(device: &B, ids: View<'_, B>) -> Result<Array2<i64>>
 }
 
 /// The pairs of `expert`, as if it were the only one.
-fn plan_of_one(ids: &Array2<i64>, expert: usize) -> Result<reference::Plan> {
+pub(super) fn plan_of_one(ids: &Array2<i64>, expert: usize) -> Result<reference::Plan> {
     let ids = ids.mapv(|id| id - expert as i64);
     reference::plan(ids.view(), RoutingSpec::new(1).max_pairs(ids.iter().filter(|&&id| id == 0).count()))
 }

@@ -9,7 +9,7 @@ use super::matmul::Pass;
 use super::permute::{Permutation, Step};
 use super::recorded::Recorded;
 use super::sparse::{self, Sparsity};
-use super::{LayerShape, Prepared, matmul};
+use super::{LayerShape, Prepared, lora, matmul};
 use crate::packed::packings;
 
 const GRANITE: LayerShape = LayerShape::GRANITE;
@@ -48,6 +48,8 @@ enum Work {
     Train(LayerWork),
     Decode(LayerWork),
     Refresh(LayerWork),
+    /// Frozen experts, and whether they have adapters.
+    Frozen(LayerWork, bool),
     /// With the inputs and outputs of one projection.
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
@@ -95,6 +97,7 @@ impl Workload {
             Work::Train(work) => work.train(device, dtype),
             Work::Decode(work) => work.decode(device, dtype),
             Work::Refresh(work) => work.refresh(device, dtype),
+            Work::Frozen(work, has_lora) => lora::prepare(device, work, has_lora, dtype),
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
             Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
@@ -148,6 +151,16 @@ fn add_layers(mut add: impl FnMut(String, &'static [DType], Suits, Work)) {
             let work = if format == "/fp8-fp8" { with_copies } else { work };
             let dtypes: &[_] = if is_dense && shape == GRANITE { &[BF16, F32] } else { &[BF16] };
             add(format!("train/{name}{format}"), dtypes, usually(is_dense, suits), Work::Train(work));
+            if work.activations == ActivationFormat::Float {
+                for (kind, has_lora) in [("frozen", false), ("lora", true)] {
+                    add(
+                        format!("{kind}/{name}{format}"),
+                        &[BF16],
+                        Suits::Neither,
+                        Work::Frozen(work, has_lora),
+                    );
+                }
+            }
         }
     }
     for (name, shape) in GROWING_SHAPES {

@@ -9,6 +9,7 @@ mod data;
 mod families;
 mod fp8_mode;
 mod known;
+mod lora_operands;
 mod misuse;
 mod non_finite;
 mod operands;
@@ -126,6 +127,7 @@ impl Suite {
         if cases::Repacked::applies_to(device) {
             self.add_case(device, cases::Repacked::check);
         }
+        self.add_case(device, cases::Lora::check);
         self.add_case(device, cases::Dequantize::check);
         self.add_case(device, cases::Router::check);
         self.add_case(device, cases::Layer::check);

@@ -21,9 +21,9 @@ pub struct Operands {
     pub down: Array3<f64>,
     /// Of the two projections; zeros unless they were asked for.
     pub biases: [Array2<f64>; 2],
-    activation: Activation,
+    pub activation: Activation,
     /// That of the tokens, which intermediate rows are rounded to.
-    dtype: DType,
+    pub dtype: DType,
     /// Whether the weights are decoded, and so may be rounded too.
     are_packed: bool,
     /// The products that the first projection takes. Each one's share of the input's gradient is rounded.
@@ -75,7 +75,7 @@ impl Operands {
             .with_biases(self.biases[0].view(), self.biases[1].view())
     }
 
-    fn bias_of_each_row(&self, projection: usize, plan: &Plan) -> Bounded {
+    pub fn bias_of_each_row(&self, projection: usize, plan: &Plan) -> Bounded {
         let biases = &self.biases[projection];
         let mut rows = Array2::zeros((plan.pair_of_row().len(), biases.ncols()));
         for (group, bias) in plan.groups().iter().zip(biases.rows()) {
@@ -84,7 +84,7 @@ impl Operands {
         Bounded::exact(&rows)
     }
 
-    fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
+    pub fn project(&self, projection: usize, rows: &Bounded, plan: &Plan) -> Outcome<Bounded> {
         let (weights, terms) = ([&self.gate_up, &self.down][projection], rows.values.ncols());
         let sums = match &self.fp8 {
             Some(fp8) => scaled_products(rows, weights, fp8.is_mxfp4[projection], plan.groups())?,
@@ -153,6 +153,32 @@ impl Operands {
         self.output(&Bounded::exact(saved).rounded(self.dtype), weights, plan)?.expect("out", dtype, out)
     }
 
+    /// Gradients `rows` of `dtype` times the transpose of `weights`, as the device stores them.
+    pub fn carry_back(
+        &self,
+        rows: &Bounded,
+        dtype: DType,
+        weights: &Array3<f64>,
+        plan: &Plan,
+    ) -> Outcome<Bounded> {
+        let sums = rows.times(&self.bounded(weights, dtype), weights.dim().1, |rows, weights| {
+            by_group(rows, &weights.clone().permuted_axes([0, 2, 1]), plan.groups())
+        })?;
+        Ok(sums.rounded(self.dtype))
+    }
+
+    /// The gradient of each row's token, from that of its pre-activation.
+    pub fn back_through_gate_up(&self, grad_projected: &Bounded, plan: &Plan) -> Outcome<Bounded> {
+        let through_part = |part: usize| {
+            let length = self.gate_up.dim().1 / self.parts;
+            let rows = part * length..(part + 1) * length;
+            let weights = self.gate_up.slice(s![.., rows.clone(), ..]).to_owned();
+            self.carry_back(&grad_projected.columns(rows), self.dtype, &weights, plan)
+        };
+        (1..self.parts)
+            .try_fold(through_part(0)?, |sum, part| Ok(sum.plus(&through_part(part)?, 1).rounded(self.dtype)))
+    }
+
     /// The reference's gradients. It starts from the pre-activation that the device `saved`, since rounding one may
     /// cross a kink of the activation.
     pub fn gradients(
@@ -169,12 +195,6 @@ impl Operands {
         let (factors, units) =
             (Bounded::exact(&gather(ones.view(), Some(weights.view()), plan)?), Bounded::exact(&ones));
         let weigh = |rows: &Bounded| rows.times(&factors, 1, |rows, factors| Ok(rows * factors));
-        let carry_back = |rows: &Bounded, rows_dtype, weights: &Array3<f64>| {
-            let sums = rows.times(&self.bounded(weights, rows_dtype), weights.dim().1, |rows, weights| {
-                by_group(rows, &weights.clone().permuted_axes([0, 2, 1]), groups)
-            });
-            sums.map(|sums| sums.rounded(dtype))
-        };
         let outer = |left: &Bounded, right: &Bounded| {
             left.times(right, longest, |left, right| outer_by_group(left, right, groups))
         };
@@ -195,26 +215,14 @@ impl Operands {
         };
         let grad_activated = match with_copy(1) {
             Some(fp8) => through_copy(&gathered(&fp8.gradient)?, &self.down)?,
-            None => carry_back(&grad_results, gradient_dtype, &self.down)?,
+            None => self.carry_back(&grad_results, gradient_dtype, &self.down, plan)?,
         };
         let grad_projected =
             weigh(&grad_activated)?.through_activation(saved, self.activation)?.rounded(dtype);
-        let through_part = |part: usize| {
-            let length = self.gate_up.dim().1 / self.parts;
-            let rows = part * length..(part + 1) * length;
-            carry_back(
-                &grad_projected.columns(rows.clone()),
-                dtype,
-                &self.gate_up.slice(s![.., rows, ..]).to_owned(),
-            )
-        };
-        let mut grad_rows = match with_copy(0) {
+        let grad_rows = match with_copy(0) {
             Some(_) => through_copy(&grad_projected.quantized(), &self.gate_up)?,
-            None => through_part(0)?,
+            None => self.back_through_gate_up(&grad_projected, plan)?,
         };
-        for part in 1..self.parts {
-            grad_rows = grad_rows.plus(&through_part(part)?, 1).rounded(dtype);
-        }
         let grad_x = grad_rows.times(&units, weights.ncols(), |rows, _| combine(rows.view(), None, plan))?;
         let grad_weights = row_dots(&grad_activated, &activated, width)?
             .plus(&row_dots(&grad_results, &self.bias_of_each_row(1, plan), hidden)?, width);

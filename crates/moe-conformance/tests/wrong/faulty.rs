@@ -344,6 +344,9 @@ impl MatmulOps for Faulty {
                 request.weights = Weights::Dense(decoded.view());
             }
         }
+        if self.0 == Fault::NeverAdds && request.mode == moe_core::OutputMode::Add {
+            request.mode = moe_core::OutputMode::ReplaceLocal;
+        }
         matmul::grouped_matmul(&mut request)?;
         if is_shrunk { shrink(&mut request.out) } else { self.finish("grouped_matmul", &mut request.out) }
     }

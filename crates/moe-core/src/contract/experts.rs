@@ -1,8 +1,8 @@
 //! The contract of the expert MLP and its gradients.
 
 use super::{
-    ActivateBackwardRequest, ActivationOps, Device, MatmulOps, PermuteOps, QuantizeRowsRequest, RoutedRows,
-    Runs,
+    ActivateBackwardRequest, ActivationOps, Device, LoraActivationRequest, LoraGradientRequest,
+    LoraMatmulRequest, MatmulOps, PermuteOps, QuantizeRowsRequest, RoutedRows, Runs,
 };
 use crate::experts::composed;
 use crate::experts::multiplier::Multiplier;
@@ -50,6 +50,22 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
     /// activation. Override it to do both at once.
     fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {
         request.in_two_steps(self)
+    }
+
+    /// A product of a [`LoraPass`](crate::LoraPass) plus its low-rank term. Override it to sum both in one kernel, as
+    /// more steps of the same reduction.
+    fn lora_matmul(&self, request: LoraMatmulRequest<'_, Self>) -> Result<()> {
+        request.in_steps(self)
+    }
+
+    /// [`lora_matmul`](Self::lora_matmul) for the first projection, and then the activation.
+    fn lora_activation(&self, request: LoraActivationRequest<'_, Self>) -> Result<()> {
+        request.in_steps(self)
+    }
+
+    /// [`pre_activation_gradient`](Self::pre_activation_gradient) with a low-rank term in its product.
+    fn lora_pre_activation_gradient(&self, request: LoraGradientRequest<'_, Self>) -> Result<()> {
+        request.in_steps(self)
     }
 
     /// The scratch that [`fp8_experts`](Self::fp8_experts) will be given.

@@ -13,6 +13,7 @@ mod activation;
 mod experts;
 mod fp8;
 mod index;
+mod lora;
 mod losses;
 mod matmul;
 mod measure;
@@ -30,6 +31,7 @@ pub use experts::{
 };
 pub use fp8::{QuantizeRowsRequest, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
+pub use lora::{LoraActivationRequest, LoraGradientRequest, LoraMatmulRequest, LowRank};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
 pub use matmul::{
     BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, ReorderRequest, RepackRequest, Runs,

@@ -80,17 +80,7 @@ pub(crate) fn backward<B: ExpertsOps>(
     };
     let (gathered, groups) = (Runs::Gathered(routing), Runs::Groups(routing.groups()));
 
-    // An expert's output holds its bias, so a routing weight's gradient holds `dot(bias, gradient)`.
-    let bias = experts.down_bias().filter(|_| gradients.weights.is_some());
-    if let Some(bias) = bias {
-        let columns = bias.broadcast(&[1, experts.count(), experts.hidden()])?.transpose(0, 1)?;
-        device.grouped_matmul(MatmulRequest::new(
-            offsets.into(),
-            gradient,
-            Weights::Dense(columns),
-            gathered,
-        ))?;
-    }
+    let offsets = bias_offsets(device, offsets, gradient, inputs, gradients.weights.is_some())?;
     let [(gate_up, gate_up_format), (down, down_format)] = experts.transposed()?;
     let is_fp8 = down_format == ActivationFormat::Fp8;
     // An FP8 product gathers for itself, so that each token is quantised once.
@@ -108,7 +98,7 @@ pub(crate) fn backward<B: ExpertsOps>(
             weights,
             weighted: gradients.down.is_some().then(|| weighted.view_mut()),
             weights_gradient: gradients.weights.as_mut().map(ViewMut::view_mut),
-            offsets: bias.map(|_| offsets.view()),
+            offsets,
         },
         scratch: narrowed(shared, experts.width())?,
     };
@@ -189,8 +179,24 @@ impl<B: ExpertsOps> PreActivationGradientRequest<'_, B> {
     }
 }
 
+/// An expert's output holds its bias, so a routing weight's gradient holds `dot(bias, gradient)`. This writes that of
+/// each row into `offsets`, if there is a bias and that gradient `is_wanted`.
+pub(super) fn bias_offsets<'a, B: MatmulOps>(
+    device: &B,
+    offsets: &'a mut ViewMut<'_, B>,
+    gradient: View<'_, B>,
+    ExpertsInputs { experts, routing, .. }: ExpertsInputs<'_, B>,
+    is_wanted: bool,
+) -> Result<Option<View<'a, B>>> {
+    let Some(bias) = experts.down_bias().filter(|_| is_wanted) else { return Ok(None) };
+    let columns = bias.broadcast(&[1, experts.count(), experts.hidden()])?.transpose(0, 1)?;
+    let runs = Runs::Gathered(routing);
+    device.grouped_matmul(MatmulRequest::new(offsets.view_mut(), gradient, Weights::Dense(columns), runs))?;
+    Ok(Some(offsets.view()))
+}
+
 /// `tokens` as a product's operand: gathered into `sorted` if that has room for them, or else left to the product.
-fn rows_of<'a, B: PermuteOps>(
+pub(super) fn rows_of<'a, B: PermuteOps>(
     device: &B,
     sorted: &'a mut ViewMut<'_, B>,
     tokens: View<'a, B>,
@@ -204,7 +210,10 @@ fn rows_of<'a, B: PermuteOps>(
 }
 
 /// The memory of `matrix` as one that is no wider, without the gaps that narrowing it would leave.
-fn narrowed<'a, B: Device>(matrix: &'a mut ViewMut<'_, B>, columns: usize) -> Result<ViewMut<'a, B>> {
+pub(super) fn narrowed<'a, B: Device>(
+    matrix: &'a mut ViewMut<'_, B>,
+    columns: usize,
+) -> Result<ViewMut<'a, B>> {
     let layout = Layout::padded(matrix.dtype(), matrix.shape()[0], columns)?;
     ViewMut::new(matrix.view_mut().into_memory(), layout)
 }

@@ -40,6 +40,14 @@ pub enum Parameter {
     OutputNorm,
     /// `[E]`, each expert's factor on its routing weights.
     ExpertScales,
+    /// `[E, R, H]`, the first factor of the first projection's [`Adapter`](crate::Adapter).
+    GateUpLoraA,
+    /// `[E, 2I, R]`, or `[E, I, R]` without a gate: its second factor.
+    GateUpLoraB,
+    /// `[E, R, I]`, the first factor of the second projection's adapter.
+    DownLoraA,
+    /// `[E, H, R]`, its second factor.
+    DownLoraB,
 }
 
 impl Parameter {
@@ -68,6 +76,10 @@ impl Parameter {
             Self::ExpertsOutputNorm => "experts_output_norm",
             Self::OutputNorm => "output_norm",
             Self::ExpertScales => "expert_scales",
+            Self::GateUpLoraA => "gate_up_lora_a",
+            Self::GateUpLoraB => "gate_up_lora_b",
+            Self::DownLoraA => "down_lora_a",
+            Self::DownLoraB => "down_lora_b",
         }
     }
 }
@@ -133,7 +145,9 @@ impl<'a, B: Device> Gradients<'a, B> {
         let validate = |name: &str, out: &ViewMut<'_, B>, shape: Option<&[usize]>| {
             let name = format!("gradients.{name}");
             let shape = shape.ok_or_else(|| {
-                check.error(format!("`{name}` is set, but there is no such parameter, or it is packed"))
+                check.error(format!(
+                    "`{name}` is set, but there is no such parameter, or it is packed or frozen"
+                ))
             })?;
             check.dtype(&name, out.dtype(), WIDE_FLOATS)?;
             check.that(out.shape() == shape, || {

@@ -3,6 +3,7 @@
 pub(crate) mod composed;
 mod fp8;
 pub(crate) mod gradients;
+pub(crate) mod lora;
 pub(crate) mod multiplier;
 mod pass;
 mod path;

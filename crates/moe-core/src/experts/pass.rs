@@ -6,7 +6,7 @@ use crate::internal::check::{Check, WIDE_FLOATS, is};
 use crate::ops::permute::check_weights;
 use crate::{Backend, Experts, Gradients, Result, Routing, Scratch, Tensor, View, ViewMut};
 
-const BACKWARD: Check = Check("experts_backward");
+pub(super) const BACKWARD: Check = Check("experts_backward");
 
 /// `out[t] = sum over k of weights[t, k] * MLP[expert of (t, k)](x[t])`, for `x` of `[T, H]`.
 ///
@@ -67,7 +67,7 @@ pub fn experts_into<'o, 'x, 'w, B: Backend>(
 /// The backward pass needs them again, and the pre-activation, but never the gathered tokens or the experts' outputs.
 /// Both passes take their scratch from [`Scratch::for_training`].
 pub struct ExpertsPass<'a, B: Backend> {
-    device: &'a B,
+    pub(super) device: &'a B,
     pub(crate) inputs: ExpertsInputs<'a, B>,
 }
 
@@ -143,18 +143,18 @@ impl<'a, B: Backend> ExpertsPass<'a, B> {
         inputs.experts.forward(device, ExpertsRequest { out, add, pre_activation, inputs, scratch })
     }
 
-    fn shape(&self) -> ExpertsShape {
+    pub(super) fn shape(&self) -> ExpertsShape {
         let ExpertsInputs { x, experts, routing, .. } = self.inputs;
         experts.shape(routing.tokens(), routing.rows(), x.dtype())
     }
 
-    fn check_tokens(&self, check: Check, name: &str, matrix: View<'_, B>) -> Result<()> {
+    pub(super) fn check_tokens(&self, check: Check, name: &str, matrix: View<'_, B>) -> Result<()> {
         let shape = [is("tokens", self.inputs.routing.tokens()), is("hidden", self.inputs.experts.hidden)];
         check.tensor(name, matrix.layout(), WIDE_FLOATS, shape)?;
         self.device.check_memory(check.0, name, matrix.memory())
     }
 
-    fn check_pre_activation(&self, check: Check, matrix: View<'_, B>) -> Result<()> {
+    pub(super) fn check_pre_activation(&self, check: Check, matrix: View<'_, B>) -> Result<()> {
         let ExpertsShape { rows, projected, dtype, .. } = self.shape();
         check.tensor(
             "pre_activation",

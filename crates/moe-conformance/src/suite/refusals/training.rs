@@ -4,6 +4,7 @@ use moe_core::DType::{BF16, F32, I32, U8};
 use moe_core::*;
 
 use super::{expect_refusal, refuses, small_routing};
+use crate::suite::compare::expect;
 use crate::suite::{Outcome, Scenario};
 
 pub fn all<B: Backend>() -> Vec<Scenario<B>> {
@@ -11,6 +12,7 @@ pub fn all<B: Backend>() -> Vec<Scenario<B>> {
         ("single_gradients", bad_single_gradients),
         ("losses", bad_losses),
         ("experts_backward", bad_experts_backward),
+        ("lora", bad_lora),
         ("layer_backward", bad_layer_backward),
     ]
 }
@@ -162,5 +164,39 @@ fn bad_layer_backward<B: Backend>(device: &B) -> Outcome {
     })?;
     refuses(device, &[8, 5], "`tape` is for 7", |out| {
         layer.forward_taped_into(out, &x, &mut layer.tape(7, F32)?, &mut scratch)
+    })
+}
+
+fn bad_lora<B: Backend>(device: &B) -> Outcome {
+    let zeros = |shape: &[usize]| Tensor::zeros(device, F32, shape);
+    let (x, weights, routing) = (zeros(&[8, 6])?, zeros(&[8, 2])?, small_routing(device)?);
+    let (up, down, a, b) = (zeros(&[4, 5, 6])?, zeros(&[4, 6, 5])?, zeros(&[4, 3, 6])?, zeros(&[4, 5, 3])?);
+    let (experts, adapter) = (Experts::new(&up, &down, Activation::Relu)?, Some(Adapter::new(&a, &b)));
+    let base = |experts| ExpertsPass::new(device, &x, experts, &weights, &routing);
+    expect_refusal(base(&experts)?.with_lora(None, adapter), "`down_lora.a` has shape [4, 3, 6]")?;
+    expect_refusal(
+        base(&experts)?.with_lora(Some(Adapter::new(&a, &a)), None),
+        "`gate_up_lora.b` has shape",
+    )?;
+    let weighing = Experts::new(&up, &down, Activation::Relu)?.weighing_inputs();
+    let refusal = base(&weighing)?.with_lora(adapter, None).err().map(|error| error.kind());
+    expect(refusal == Some(ErrorKind::Unsupported), "experts that weigh their inputs take no adapter")?;
+
+    let pass = base(&experts)?.with_lora(adapter, None)?;
+    let (mut saved, mut scratch) = ([zeros(&[16, 5])?, zeros(&[16, 4])?], Scratch::for_lora(&pass)?);
+    refuses(device, &[8, 6], "`saved[1]` has shape [16, 4]", |out| {
+        pass.forward_into(out, saved.each_mut().map(Tensor::view_mut), &mut scratch)
+    })?;
+    saved[1] = zeros(&[16, 3])?;
+    let refusals = [
+        (Parameter::GateUp, [4, 5, 6], "`gradients.gate_up` is set"),
+        (Parameter::DownLoraA, [4, 3, 5], "`gradients.down_lora_a` is set"),
+        (Parameter::GateUpLoraA, [4, 3, 6], "`scratch` has buffers"),
+    ];
+    refusals.into_iter().try_for_each(|(parameter, shape, words)| {
+        refuses(device, &shape, words, |out| {
+            let wanted = Gradients::new().parameter(parameter, out);
+            pass.backward_into(wanted, &x, saved.each_ref().map(Tensor::view), &mut scratch)
+        })
     })
 }
