@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use moe_core::{Error, ErrorKind, Result};
 pub use moe_foreign::invalid;
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 pyo3::import_exception!(torch, OutOfMemoryError);
@@ -18,6 +18,7 @@ pub fn to_python(error: Error) -> PyErr {
     match error.kind() {
         ErrorKind::InvalidArgument => PyValueError::new_err(error.to_string()),
         ErrorKind::OutOfMemory => OutOfMemoryError::new_err(error.to_string()),
+        ErrorKind::File => PyOSError::new_err(error.to_string()),
         _ => PyRuntimeError::new_err(error.to_string()),
     }
 }

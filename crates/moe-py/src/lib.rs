@@ -6,13 +6,18 @@
 
 #![expect(clippy::too_many_arguments, reason = "they are those of the ops' schemas")]
 
+mod activation;
 mod device;
 mod error;
 mod experts;
+mod export;
+mod fp8;
 mod index;
+mod load;
 mod matmul;
 mod permute;
 mod pool;
+mod quantized;
 mod sparse;
 mod tensor;
 mod top_k;
@@ -25,14 +30,17 @@ use crate::error::invalid;
 mod _native {
     #[pymodule_export]
     use super::{
-        experts::{experts, experts_backward, is_gated},
+        activation::{activate, activate_backward, is_gated},
+        experts::{experts, experts_backward},
         index::{cumsum, histogram, replicate, replicate_backward, round_up, sort},
-        matmul::{bias_gradient, grouped_matmul, linear, weight_gradient},
+        load::load,
+        matmul::{bias_gradient, grouped_matmul, linear, quantized_matmul, weight_gradient},
         permute::{combine, combine_backward, gather},
         pool::after_fork,
+        quantized::{dequantize, describe_planes, plane_dtypes, quantize, repack},
         sparse::{Pattern, masked_matmul, sample, softmax, softmax_backward, sparse_matmul, to_dense},
         tensor::check,
-        top_k::{top_k, top_k_backward},
+        top_k::{check_rule, top_k, top_k_backward},
     };
 }
 

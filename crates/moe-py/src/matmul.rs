@@ -1,10 +1,11 @@
 //! Grouped matmul and its gradients.
 
-use moe_core::{Groups, MatmulOptions, OutputMode, Result, convert_into};
+use moe_core::{DType, Granularity, Groups, MatmulOptions, OutputMode, Result, convert_into};
 use pyo3::prelude::*;
 
 use crate::count;
 use crate::device::{Call, Host, on_device};
+use crate::quantized::{LentWeights, Operand};
 use crate::tensor::Foreign;
 
 /// The groups of the rows of `x`, and the options of a shard of them.
@@ -99,5 +100,39 @@ pub fn linear(py: Python<'_>, out: Foreign, x: Foreign, weight: Foreign) -> PyRe
     on_device!(py, x, |call| {
         let (x, weight) = (call.lend("x", &x)?, call.lend("weight", &weight)?);
         moe_core::linear_into(&call.device, call.lend("out", &out)?.output()?, x.view(), weight.view())
+    })
+}
+
+/// [`grouped_matmul`] by quantised `weights`, or by their transpose. `x` may be quantised to FP8 first.
+#[pyfunction]
+pub fn quantized_matmul(
+    py: Python<'_>,
+    out: Foreign,
+    x: Foreign,
+    weights: Operand,
+    sizes: Foreign,
+    bias: Option<Foreign>,
+    offset: Option<i64>,
+    is_transposed: bool,
+    is_fp8: bool,
+) -> PyResult<()> {
+    on_device!(py, x, |call| {
+        let (mut out, bias) = (call.lend("out", &out)?, call.optional("bias", &bias)?);
+        let (groups, options) = shard(call, &sizes, &x, offset)?;
+        let options = bias.iter().fold(options, |options, bias| options.bias(bias.view()));
+        let (x, lent) = (call.lend("x", &x)?, LentWeights::new(call, "weights", &weights)?);
+        let weights = if is_transposed { lent.weights()?.transpose()? } else { lent.weights()? };
+        if !is_fp8 {
+            return moe_core::grouped_matmul_into(
+                &call.device,
+                out.output()?,
+                x.view(),
+                weights,
+                &groups,
+                options,
+            );
+        }
+        let rows = moe_core::quantize(&call.device, x.view(), DType::F8E4M3, Granularity::RowBlocks)?;
+        moe_core::scaled_matmul_into(&call.device, out.output()?, &rows, weights, &groups, options)
     })
 }

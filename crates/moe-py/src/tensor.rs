@@ -73,7 +73,12 @@ impl<'py> FromPyObject<'_, 'py> for Foreign {
 #[pyfunction]
 pub fn check(_tensor: Foreign) {}
 
-fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
+/// The name that torch has for `dtype`.
+pub fn torch_name(dtype: DType) -> &'static str {
+    DTYPES.iter().find(|&&(_, own)| own == dtype).expect("torch has every dtype").0
+}
+
+pub fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
     static KNOWN: PyOnceLock<Vec<Py<PyAny>>> = PyOnceLock::new();
     let known = KNOWN.get_or_try_init(dtype.py(), || {
         let torch = dtype.py().import("torch")?;

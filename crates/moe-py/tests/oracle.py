@@ -13,6 +13,11 @@ def assert_near(actual, expected, dtype=torch.float32):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=TOLERANCE[dtype] * scale)
 
 
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
 def assert_agrees(ours, plain, *tensors):
     """Runs `plain` in float64, and sends one random gradient through both."""
     dtype = max((tensor.dtype for tensor in tensors), key=TOLERANCE.get)

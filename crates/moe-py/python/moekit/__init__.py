@@ -8,11 +8,14 @@ from importlib.metadata import version
 
 from . import _native, compat, hf
 from ._experts import experts
+from ._load import load
 from ._matmul import grouped_matmul
 from ._module import MoE
+from ._quantized import QuantizedWeights
+from ._routing import Routing
 from ._top_k import top_k
 
-__all__ = ["MoE", "compat", "experts", "grouped_matmul", "hf", "top_k"]
+__all__ = ["MoE", "QuantizedWeights", "Routing", "compat", "experts", "grouped_matmul", "hf", "load", "top_k"]
 __version__ = version("moekit")
 
 # Windows has no fork.

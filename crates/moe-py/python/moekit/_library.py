@@ -49,7 +49,7 @@ class Op(Generic[Result]):
         torch.library.register_fake(f"moekit::{self.name}", shapes, lib=_LIBRARY)
         self.registered: Callable[..., Result] = getattr(torch.ops.moekit, self.name).default
         # The type and the name of each argument.
-        self.formals: list[tuple[str, str]] = re.findall(r"([^\s(]+) (\w+)[,)]", schema.partition("->")[0])
+        self.formals: list[tuple[str, str]] = re.findall(r"([^\s(]+) (\w+)[,)=]", schema.partition("->")[0])
 
     def count_flops(self, formula: Callable[..., int]) -> None:
         """Tells `FlopCounterMode` of `formula(outputs, *arguments)`, in which each tensor stands as its shape."""
@@ -107,7 +107,7 @@ class Op(Generic[Result]):
 
     def _name_unreadable(self, arguments: tuple[object, ...]) -> None:
         """The native side does not know whose tensor it could not read, and may have met our output first."""
-        for (kind, name), argument in zip(self.formals, arguments, strict=True):
+        for (kind, name), argument in zip(self.formals, arguments, strict=False):
             if isinstance(argument, torch.dtype):
                 argument = torch.empty(0, dtype=argument)
             elif not kind.startswith("Tensor") or (argument is None and kind.endswith("?")):

@@ -1,11 +1,14 @@
 """Grouped matmul and its gradients."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import _native
 from ._arguments import as_indices, autocast, expect_axes
 from ._library import Context, Op
+from ._quantized import Operand, Weights, as_operand, is_fp8
 
 _SHARD = "SymInt? offset, SymInt matrices, ScalarType dtype"
 
@@ -15,6 +18,12 @@ product: Op[Tensor] = Op(
     "ScalarType dtype) -> Tensor",
     lambda x, weights, *rest: x.new_empty((x.shape[0], weights.shape[1]), dtype=rest[-1]),
     _native.grouped_matmul,
+)
+_quantized_product: Op[Tensor] = Op(
+    "quantized_matmul(Tensor x, Tensor weights, Tensor? scales, str format, Tensor sizes, Tensor? bias, "
+    "SymInt? offset, bool is_transposed, bool fp8, SymInt outputs, ScalarType dtype) -> Tensor",
+    lambda x, *rest: x.new_empty((x.shape[0], rest[-2]), dtype=rest[-1]),
+    lambda out, x, *rest: _native.quantized_matmul(out, x, rest[:3], *rest[3:-2]),
 )
 # Here `existing` is added.
 weight_gradient: Op[Tensor] = Op(
@@ -60,6 +69,22 @@ def _product_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None
     )
 
 
+def _save_quantized(context: Context, _: Tensor, *arguments: Any) -> None:  # noqa: ANN401
+    x, weights, scales, context.format, sizes, bias, context.offset, context.is_transposed = arguments[:8]
+    context.save_for_backward(weights, scales, sizes, bias)
+    context.inputs, context.dtype = x.shape[1], x.dtype
+
+
+def _quantized_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (weights, scales, sizes, bias), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
+    gradient, back = gradient.contiguous(), (not context.is_transposed, False, context.inputs, context.dtype)
+    return (
+        _quantized_product(gradient, weights, scales, context.format, sizes, None, offset, *back) if needs[0] else None,
+        *[None] * 4,
+        _bias_gradient(gradient, sizes, offset, weights.shape[0], bias.dtype) if needs[5] else None,
+    )
+
+
 def _outside(rows: Tensor, sizes: Tensor, offset: int, matrices: int) -> Tensor:
     """`rows`, with zeros for those of the local groups."""
     sizes, numbers = sizes.clamp(min=0), torch.arange(rows.shape[0], device=rows.device)[:, None]
@@ -89,30 +114,53 @@ def _linear_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None,
 
 
 product.differentiate(_save_product, _product_backward)
+_quantized_product.differentiate(_save_quantized, _quantized_backward)
 weight_gradient.differentiate(_save_weight_gradient, _weight_gradient_backward)
 linear.differentiate(lambda context, _, *operands: context.save_for_backward(*operands), _linear_backward)
 # Every row counts, whether or not it is in a local group: the sizes may be on a GPU.
-product.count_flops(lambda out, x, *_: 2 * out[0] * out[1] * x[1])
+for _op in (product, _quantized_product):
+    _op.count_flops(lambda out, x, *_: 2 * out[0] * out[1] * x[1])
 weight_gradient.count_flops(lambda _, gradient, x, *__: 2 * x[0] * gradient[1] * x[1])
 linear.count_flops(lambda out, x, _: 2 * out[0] * out[1] * x[1])
 
 
+def multiply(
+    x: Tensor,
+    weights: Operand,
+    sizes: Tensor,
+    bias: Tensor | None = None,
+    offset: int | None = None,
+    dtype: torch.dtype | None = None,
+    activations: str | None = None,
+) -> Tensor:
+    """`grouped_matmul` of an operand."""
+    fp8, (x, values) = is_fp8(activations, weights=weights), autocast(x, weights.values)
+    if weights.format is not None:
+        operand = (values, weights.scales, weights.format)
+        return _quantized_product(x, *operand, sizes, bias, offset, False, fp8, values.shape[1], dtype or x.dtype)
+    if fp8:
+        raise ValueError("`weights` are dense, but FP8 activations in a grouped matmul need them in fp8 or mxfp4")
+    return product(x, values, sizes, bias, None, offset, dtype or x.dtype)
+
+
 def grouped_matmul(
     x: Tensor,
-    weights: Tensor,
+    weights: Weights,
     group_sizes: Tensor,
     *,
     bias: Tensor | None = None,
     group_offset: int | None = None,
     out_dtype: torch.dtype | None = None,
+    activations: str | None = None,
 ) -> Tensor:
     """`x[r] @ weights[g].T + bias[g]` for each row `r` of each group `g`. Rows in no group are zero.
 
     `x` is [rows, inputs], `weights` is [groups, outputs, inputs], and `group_sizes` holds integers on their device.
     On the CPU, sizes that are negative or pass the rows are refused. On a GPU they are clamped, to avoid a read-back.
     With `group_offset` the weights are a shard, whose first matrix is that group's.
+
+    `weights` may be `QuantizedWeights`. If those are in "fp8" or "mxfp4", `activations="fp8"` rounds `x` to FP8 too.
     """
     expect_axes(2, x=x)
-    expect_axes(3, weights=weights)
-    x, weights = autocast(x, weights)
-    return product(x, weights, as_indices(group_sizes), bias, None, group_offset, out_dtype or x.dtype)
+    operand, sizes = as_operand("weights", weights), as_indices(group_sizes)
+    return multiply(x, operand, sizes, bias, group_offset, out_dtype, activations)

@@ -48,9 +48,9 @@ def top_k(
 ) -> tuple[Tensor, Tensor]:
     """Each token's `k` best experts, from `logits` [T, E]: float32 weights and int32 ids, both [T, k] and best first.
 
-    `score` is "softmax" or "sigmoid". `renormalize` divides a token's weights by their sum, before `scale`.
-    `bias` [E] is added to the scores for the choice alone. With `groups`, only the `kept_groups` best groups of
-    consecutive experts compete, ranked by their "best" score or their "best_two".
+    `score` is "softmax", "sigmoid" or "sqrt_softplus". `renormalize` divides a token's weights by their sum, before
+    `scale`. `bias` [E] is added to the scores for the choice alone. With `groups`, only the `kept_groups` best groups
+    of consecutive experts compete, ranked by their "best" score or their "best_two".
     """
     expect_axes(2, logits=logits)
     if not 1 <= k <= logits.shape[1]:
