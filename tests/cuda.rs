@@ -7,8 +7,8 @@ use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F32};
 use moekit::contract::{Device, Memory};
 use moekit::{
-    Activation, Cpu, Cuda, DType, ErrorKind, Gate, Groups, MatmulOptions, OwnedWeights, Packed, Packing,
-    RouterLosses, Tensor, Weights, bf16, convert_into,
+    Activation, Cpu, Cuda, DType, ErrorKind, Experts, Gate, Groups, MatmulOptions, OwnedWeights, Packed,
+    Packing, RouterLosses, Routing, RoutingSpec, Tensor, Weights, bf16, convert_into,
 };
 
 #[test]
@@ -270,6 +270,51 @@ fn repacking_keeps_weights_with_extreme_scales() {
                 (false, _) => !result.is_finite(),
             };
             assert!(is_right, "{packing} has {result:e} for {weight:e} in row {row}");
+        }
+    }
+}
+
+/// Such groups are multiplied by copies of the weights in the scratch, a few experts at a time. The suite's reference
+/// would take minutes over them.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn very_long_groups_match_the_dequantised_experts() {
+    let (device, [tokens, hidden, width, count]) = (Cuda::new(0).unwrap(), [8200, 256, 768, 23]);
+    let random =
+        |dtype, shape: &[usize], spread, seed| random_tensor(&device, dtype, shape, spread, seed).unwrap();
+    let (x, weights) = (random(BF16, &[tokens, hidden], 1.0, 0), random(F32, &[tokens, 2], 1.0, 1));
+    // The lengths differ, and some are zero.
+    let ids = Vec::from_iter((0..2 * tokens).map(|pair| ((pair / 2 * pair % 1009).pow(2) % count) as i32));
+    let ids = Tensor::from_slice(&device, &ids, &[tokens, 2]).unwrap();
+    let routing = Routing::new(&device, &ids, RoutingSpec::new(count)).unwrap();
+    let biases = [2 * width, hidden].map(|outputs| random(BF16, &[count, outputs], 1.0, outputs as u64));
+    for (packing, rows_per_scale, unit) in [(Packing::Iq3S, 1, 4e-4), (Packing::Fp8, 128, 1e-3)] {
+        let [gate_up, down] = [[2 * width, hidden], [hidden, width]].map(|[outputs, inputs]| {
+            let ([(code_dtype, codes), (scale_dtype, _)], blocks) =
+                (packing.parts(), inputs / packing.block());
+            // No byte is FP8's NaN.
+            let bytes =
+                Vec::from_iter((0..count * outputs * blocks * codes).map(|at| (at * at % 1013) as u8 & 0xf7));
+            let codes =
+                Tensor::from_bytes(&device, code_dtype, &bytes, &[count, outputs, blocks * codes]).unwrap();
+            let scales = random(scale_dtype, &[count, outputs / rows_per_scale, blocks], unit, 2);
+            OwnedWeights::packed(packing, codes, scales).unwrap()
+        });
+        let dense = [&gate_up, &down].map(|packed| moekit::dequantize(&device, packed, BF16).unwrap());
+        let both = [
+            Experts::new(&gate_up, &down, Activation::SwiGlu),
+            Experts::new(&dense[0], &dense[1], Activation::SwiGlu),
+        ];
+        let [results, expected] = both.map(|experts| {
+            let experts = experts.unwrap().with_biases(biases[0].view(), biases[1].view()).unwrap();
+            moekit::experts(&device, &x, &experts, &weights, &routing).unwrap().to_vec::<bf16>().unwrap()
+        });
+        for (index, (result, expected)) in results.into_iter().zip(expected).enumerate() {
+            let (result, expected) = (result.to_f32(), expected.to_f32());
+            assert!(
+                result == expected && result.is_finite(),
+                "{packing} has {result} for {expected} at {index}"
+            );
         }
     }
 }

@@ -41,6 +41,17 @@ inline void wait_for_earlier_kernels() {
 #endif
 }
 
+// As `__byte_perm`, which would mask the selectors first. If a selector's top bit is set, its byte is eight copies of
+// the selected byte's top bit.
+inline uint32 permute_bytes(uint32 low, uint32 high, uint32 selectors) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+    return low;
+}
+
+// A constant that stays in a register. Otherwise ptxas may fill one again for each instruction that has two constants.
+// Blocks have one dimension, so this adds zero.
+inline uint32 in_register(uint32 constant) { return constant + threadIdx.y; }
+
 inline void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Over each LANES adjacent lanes. The whole warp calls them together.

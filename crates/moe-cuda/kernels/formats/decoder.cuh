@@ -11,7 +11,8 @@
 // Loading is apart from decoding so that a kernel can compute while its loads are in flight. A decoder derived from
 // `AffineDecoder` gets the last two from its integer codes, scale and offset.
 //
-// If the core's table gives a format a codebook, the host defines its bytes as the array of words CODEBOOK.
+// If the core's table gives a format a codebook, the host defines its bytes as the array of words CODEBOOK. One of more
+// than 16 bytes is defined as codebook.cuh says.
 //
 // Tuning is optional, and stays in the format's file: define `operator[]` or `pair` there, or set TWIN_DISTANCE.
 #pragma once

@@ -5,7 +5,7 @@
 #pragma once
 #include "formats/iq1_s.cuh"
 
-struct Iq1M : CodebookFormat<48, 8> {
+struct Iq1M : CodebookFormat<8, 48, 8> {
     template <int COUNT> struct Decoder : TernaryDecoder<Decoder<COUNT>, COUNT> {
         Fields<COUNT, 8, 8> low;
         Fields<COUNT, 8, 4> high;
@@ -25,7 +25,7 @@ struct Iq1M : CodebookFormat<48, 8> {
             const uint32 nibbles = (header[0] >> 12 & 0x000f000f) | (header[1] >> 4 & 0x0f000f00);
             const uint32 word = this->position < 128 ? header[0] : header[1];
             const uint32 fields = word >> (this->position / 64 % 2 * 16 + this->position / 16 % 4 * 3);
-            return 0.125f * decode<F16>(nibbles | nibbles >> 12) * odd_number(fields >> 3 * twin & 7);
+            return decode<F16>(nibbles | nibbles >> 12) * odd_multiple(0.125f, fields >> 3 * twin & 7);
         }
     };
 };

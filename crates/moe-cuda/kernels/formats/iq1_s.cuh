@@ -5,17 +5,17 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-// For a codebook of -1, 0 and 1, whose values are shifted up or down by an eighth. `Self` also has
-// `shifts_down(index)`, and its scale is that of an eighth.
-template <class Self, int COUNT> struct TernaryDecoder : CodebookDecoder<Self, COUNT, 8>, AffineDecoder<Self> {
-    // In eighths, plus 17. A value's low two bits, with the higher one flipped, are the value plus 2.
-    uint32 codes(int quad) const {
-        return (this->values(quad) << 3 & 0x18181818) ^ (this->self().shifts_down(4 * quad) ? 0x10101010 : 0x12121212);
+// For a codebook of -1, 0 and 1, whose values are shifted up or down by an eighth. Its levels count eighths: those
+// shifted up, and from rank 4 on those shifted down. `Self` has `shifts_down(index)` instead of signs.
+template <class Self, int COUNT> struct TernaryDecoder : CodebookDecoder<Self, COUNT, 8, -7, 1, 9, 9, -9, -1, 7> {
+    uint32 ranks(int quad) const {
+        const uint32 entry = Codebook<8>::look_up(this->self().entry(4 * quad));
+        return (this->self().shifts_down(4 * quad) ? entry | 0x44444444 : entry) >> 16 * this->half_of(quad);
     }
-    float offset(int twin) const { return -17 * this->self().scale(twin); }
+    uint32 signs(int) const { return 0; }
 };
 
-struct Iq1S : CodebookFormat<48> {
+struct Iq1S : CodebookFormat<8, 48> {
     template <int COUNT> struct Decoder : TernaryDecoder<Decoder<COUNT>, COUNT> {
         Fields<COUNT, 8, 8> low;
         Fields<COUNT, 32, 16> high;
@@ -31,6 +31,6 @@ struct Iq1S : CodebookFormat<48> {
 
         uint32 entry(int index) const { return low[index] | (high[0] >> 3 * this->octet(index) & 7) << 8; }
         bool shifts_down(int) const { return high[0] & 0x8000; }
-        float scale(int) const { return 0.125f * decode<F16>(factor_bits) * odd_number(high[0] >> 12 & 7); }
+        float scale(int) const { return decode<F16>(factor_bits) * odd_multiple(0.125f, high[0] >> 12 & 7); }
     };
 };

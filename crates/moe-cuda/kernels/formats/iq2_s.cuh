@@ -4,8 +4,8 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct Iq2S : CodebookFormat<80> {
-    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 8> {
+struct Iq2S : CodebookFormat<8, 80> {
+    template <int COUNT> struct Decoder : Iq2Decoder<Decoder<COUNT>, COUNT> {
         Fields<COUNT, 8, 8> low, sign_bits;
         Fields<COUNT, 8, 2> high;
         Fields<COUNT, 16, 4> scale_fields;
@@ -22,7 +22,7 @@ struct Iq2S : CodebookFormat<80> {
         }
 
         uint32 entry(int index) const { return low[index] | high[index] << 8; }
-        uint32 signs(int index) const { return sign_bits[index]; }
-        float scale(int twin) const { return 0.125f * decode<F16>(factor_bits) * odd_number(scale_fields[16 * twin]); }
+        uint32 signs(int quad) const { return this->spread(sign_bits[4 * quad], quad); }
+        float scale(int twin) const { return decode<F16>(factor_bits) * odd_multiple(0.125f, scale_fields[16 * twin]); }
     };
 };

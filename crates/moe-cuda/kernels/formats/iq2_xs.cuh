@@ -4,8 +4,8 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct Iq2Xs : CodebookFormat<72> {
-    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 8> {
+struct Iq2Xs : CodebookFormat<8, 72> {
+    template <int COUNT> struct Decoder : Iq2Decoder<Decoder<COUNT>, COUNT> {
         Fields<COUNT, 8, 16> octets;
         Fields<COUNT, 16, 4> scale_fields;
         uint32 factor_bits;
@@ -19,7 +19,7 @@ struct Iq2Xs : CodebookFormat<72> {
         }
 
         uint32 entry(int index) const { return octets[index] & 0x1ff; }
-        uint32 signs(int index) const { return with_parity(octets[index] >> 9); }
-        float scale(int twin) const { return 0.125f * decode<F16>(factor_bits) * odd_number(scale_fields[16 * twin]); }
+        uint32 signs(int quad) const { return this->spread_with_parity(octets[4 * quad] >> 9, quad); }
+        float scale(int twin) const { return decode<F16>(factor_bits) * odd_multiple(0.125f, scale_fields[16 * twin]); }
     };
 };

@@ -4,8 +4,8 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct Iq2Xxs : CodebookFormat<64> {
-    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 8> {
+struct Iq2Xxs : CodebookFormat<8, 64> {
+    template <int COUNT> struct Decoder : Iq2Decoder<Decoder<COUNT>, COUNT> {
         uint32 words[2], factor_bits;
 
         void load(const char* codes, const char* scales, uint32 column) {
@@ -16,7 +16,7 @@ struct Iq2Xxs : CodebookFormat<64> {
         }
 
         uint32 entry(int index) const { return words[0] >> 8 * this->octet(index) & 0xff; }
-        uint32 signs(int index) const { return with_parity(words[1] >> 7 * this->octet(index)); }
-        float scale(int) const { return 0.125f * decode<F16>(factor_bits) * odd_number(words[1] >> 28); }
+        uint32 signs(int quad) const { return this->spread_with_parity(words[1] >> 7 * this->octet(4 * quad), quad); }
+        float scale(int) const { return decode<F16>(factor_bits) * odd_multiple(0.125f, words[1] >> 28); }
     };
 };

@@ -4,8 +4,8 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct Iq3S : CodebookFormat<108> {
-    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 4> {
+struct Iq3S : CodebookFormat<4, 108> {
+    template <int COUNT> struct Decoder : CodebookDecoder<Decoder<COUNT>, COUNT, 4, 1, 3, 5, 7, 9, 11, 13, 15> {
         Fields<COUNT, 4, 8, ALIGNMENT> low;
         Fields<COUNT, 4, 1> high;
         Fields<COUNT, 8, 8> sign_bits;
@@ -28,7 +28,7 @@ struct Iq3S : CodebookFormat<108> {
             const uint32 two = __byte_perm(low.words[index / 16], ninth_bits, index / 8 % 2 ? 0x7362 : 0x5140);
             return two >> index / 4 % 2 * 16 & 0xffff;
         }
-        uint32 signs(int index) const { return sign_bits[index]; }
-        float scale(int) const { return decode<F16>(factor_bits) * odd_number(scale_fields[0]); }
+        uint32 signs(int quad) const { return this->spread(sign_bits[4 * quad], quad); }
+        float scale(int) const { return decode<F16>(factor_bits) * odd_multiple(1, scale_fields[0]); }
     };
 };

@@ -5,8 +5,8 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct Iq3Xxs : CodebookFormat<96> {
-    template <int COUNT> struct Decoder : SignedDecoder<Decoder<COUNT>, COUNT, 4> {
+struct Iq3Xxs : CodebookFormat<4, 96> {
+    template <int COUNT> struct Decoder : CodebookDecoder<Decoder<COUNT>, COUNT, 4, 4, 12, 20, 28, 36, 44, 52, 62> {
         Fields<COUNT, 4, 8> entries;
         Fields<COUNT, 32, 32> words;
         uint32 factor_bits;
@@ -20,7 +20,7 @@ struct Iq3Xxs : CodebookFormat<96> {
         }
 
         uint32 entry(int index) const { return entries[index]; }
-        uint32 signs(int index) const { return with_parity(words[0] >> 7 * this->octet(index)); }
-        float scale(int) const { return 0.25f * decode<F16>(factor_bits) * odd_number(words[0] >> 28); }
+        uint32 signs(int quad) const { return this->spread_with_parity(words[0] >> 7 * this->octet(4 * quad), quad); }
+        float scale(int) const { return decode<F16>(factor_bits) * odd_multiple(0.25f, words[0] >> 28); }
     };
 };

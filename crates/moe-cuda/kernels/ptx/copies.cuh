@@ -57,6 +57,16 @@ inline void add_releasing(uint32* to, uint32 value) {
     asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
+// Adds one to `counter`, whose value so far goes to `before`. The thread waits for that only when it is used.
+// ptxas would share an `atom.add` among the warp's lanes, and so wait at once.
+inline void count_if(bool wanted, uint32* counter, uint32& before) {
+    asm volatile(
+        "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n@wanted atom.global.inc.u32 %0, [%2], 0x7fffffff;\n}"
+        : "+r"(before)
+        : "r"((int)wanted), "l"(counter)
+        : "memory");
+}
+
 // To 16 bytes of shared memory.
 inline void store_chunk(uint32 to, const uint32 (&words)[4]) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),

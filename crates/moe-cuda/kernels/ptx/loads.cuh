@@ -1,4 +1,4 @@
-// Wide loads from global memory.
+// Wide loads, and loads from tables.
 #pragma once
 #include "common/prelude.cuh"
 
@@ -47,15 +47,9 @@ template <int BYTES, int ALIGNMENT, int WORDS> void load_in_pieces(uint32 (&word
     }
 }
 
-// Entry `index`, of one or two WORDS, of a table that never changes. It comes through the read-only cache. In C++, the
-// compiler would load two words one by one, and take more instructions for the address.
-template <int WORDS> uint2 load_entry(const uint32* table, uint32 index) {
-    uint64 address;
-    uint2 entry = {};
-    asm("mad.wide.u32 %0, %1, %2, %3;"
-        : "=l"(address)
-        : "r"(index), "n"(4 * WORDS), "l"(__cvta_generic_to_global(table)));
-    if constexpr (WORDS == 1) asm("ld.global.nc.b32 %0, [%1];" : "=r"(entry.x) : "l"(address));
-    else asm("ld.global.nc.v2.b32 {%0, %1}, [%2];" : "=r"(entry.x), "=r"(entry.y) : "l"(address));
-    return entry;
+// A word of shared memory that no longer changes. In C++, the compiler would load it again after every `asm` statement
+// that may write to memory.
+inline uint32 load_unchanging(uint32 address) {
+    asm("ld.shared.b32 %0, [%0];" : "+r"(address));
+    return address;
 }

@@ -46,18 +46,17 @@ struct Iq4Codes {
     }
     static int word_of(uint32 number) { return number / 4; }
     static uint32 pair(uint32 word, uint32, uint32 number) {
-        const uint32 shift = number / 2 % 2 * 16, within = (word & 0x77777777) >> shift;
-        const uint32 low = permute(0x3f2d1801, 0x766a5d4f, within), high = permute(0xa6998d81, 0xf1d9c5b5, within);
-        const uint32 four = permute(low, high, ((word >> 1 & 0x44444444) | 0x32103210) >> shift);
-        return permute(four, 0, 0x4140 + number % 2 * 0x0202);
+        // The first eight entries are negative and the others positive. A permute looks up the magnitudes of either
+        // kind, and gives zero for an index whose top bit is set.
+        auto magnitudes = [&](uint32 low, uint32 high, uint32 indices) {
+            // The dot product is a shift that the multipliers do, which have less work.
+            return permute_bytes(in_register(low), high, number & 2 ? __dp2a_lo(indices, 0x100u, 0u) : indices);
+        };
+        const uint32 four = 0x80808080 - magnitudes(0x4153687f, 0x0a162331, word) +
+                            magnitudes(0x26190d01, 0x71594535, word ^ 0x88888888);
+        return permute_bytes(four, 0, 0x4140 + number % 2 * 0x0202);
     }
     static float value(uint32 pair, int half) { return IntegerCodes<8>::value(pair, half); }
-
-    // `__byte_perm` would mask the selectors again.
-    static uint32 permute(uint32 low, uint32 high, uint32 selectors) {
-        asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
-        return low;
-    }
 };
 
 // E2M1. A sign and three bits at their distance in bf16 cannot tile a word, so every fourth pair is in two pieces.

@@ -6,6 +6,7 @@
 #pragma once
 #include "ptx/sm80.cuh"
 #include "repacked/fragments.cuh"
+#include "repacked/pair_table.cuh"
 
 template <class Recipe, DType ELEMENT> constexpr bool CAN_SCALE_SUMS = ELEMENT == BF16 && Recipe::Codes::IS_BF16;
 
@@ -16,7 +17,8 @@ struct StepInputs {
     uint32& at(int slice, int half) { return words[slice / 2][slice % 2 * 2 + half]; }
 };
 
-template <class Recipe, int PANELS> struct ScaledSums {
+// With HAS_TABLE, the block has prepared a `PairTable`.
+template <class Recipe, int PANELS, bool HAS_TABLE = false> struct ScaledSums {
     using Step = RepackedStep<Recipe, PANELS>;
     static constexpr bool HAS_OFFSET = Recipe::SCALING == Scaling::Offset;
     static constexpr bool HAS_ZERO_POINT = Recipe::SCALING == Scaling::ZeroPoint;
@@ -29,6 +31,10 @@ template <class Recipe, int PANELS> struct ScaledSums {
     float scales[2 * PANELS], offsets[2 * PANELS];
     uint32 addends[2 * PANELS];
 
+    // A code at the end of a mantissa needs only an exponent, instead of a multiplication, but is then 128 too large.
+    // An offset can take that off, which costs 2^-17 of a step at most.
+    static bool adds_128(uint32 row) { return HAS_OFFSET && (row % 2 == 0 || Recipe::Codes::ODD_EXPONENT == 0); }
+
     // `totals` are laid out as a wgmma's accumulators. `is_new` says whether a header came with this step.
     template <int COUNT>
     void add_step(float (&totals)[PANELS][COUNT], const Step& weights, bool is_new, StepInputs (&inputs)[COUNT / 4]) {
@@ -37,7 +43,7 @@ template <class Recipe, int PANELS> struct ScaledSums {
             if (Step::starts_group(slice, is_new)) {
                 const auto [scale, shift] = weights.own_factors(slice);
                 Step::share(scales, scale * (Step::CODE_UNIT / RESTORE));
-                if (HAS_OFFSET) Step::share(offsets, shift / RESTORE);
+                if (HAS_OFFSET) Step::share(offsets, fmaf(adds_128(threadIdx.x) ? -128 : 0, scale, shift) / RESTORE);
                 if (HAS_ZERO_POINT) Step::share(addends, Step::addend_for(shift));
             }
             add_group(totals, weights, inputs, slice);
@@ -72,6 +78,8 @@ template <class Recipe, int PANELS> struct ScaledSums {
 
     uint32 codes(const Step& weights, int panel, int number) const {
         const int row = 2 * panel + number % 2;
+        if constexpr (HAS_TABLE) return PairTable<Recipe>::look_up(weights.words[panel], number);
+        if (adds_128(row)) return weights.pair(panel, number) | in_register(power_of_two_pair(7 - Step::UNIT_EXPONENT));
         const uint32 addend = HAS_ZERO_POINT ? addends[row] : Step::addend_for(Recipe::ZERO);
         return Step::in_bf16(weights.pair(panel, number), row, addend);
     }

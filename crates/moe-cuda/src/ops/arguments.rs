@@ -30,7 +30,7 @@ cuda_struct! {
 
 impl GroupTable {
     /// The groups `local`, which must be among these.
-    fn narrow(self, local: Range<usize>) -> Self {
+    pub fn narrow(self, local: Range<usize>) -> Self {
         let skipped = (local.start * size_of::<i32>()) as u64;
         Self {
             starts: self.starts + skipped,

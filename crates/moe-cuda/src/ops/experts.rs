@@ -40,7 +40,7 @@ impl ExpertsOps for Cuda {
     }
 
     fn experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        let ExpertsRequest { out, add, pre_activation, inputs, scratch, .. } = request;
+        let ExpertsRequest { mut out, add, pre_activation, inputs, scratch, .. } = request;
         let (arguments, ExpertsInputs { x, experts, weights, routing, .. }) =
             (self.arguments("experts"), inputs);
         let [activated, results, counters] = scratch.as_slice() else {
@@ -89,7 +89,14 @@ impl ExpertsOps for Cuda {
                 second.launch_combined((self, arguments), &first, [out.view(), weights], routing, add)
             };
         } else {
-            first.launch(self)?;
+            // SAFETY: the first product uses `results` only if its weights are dense.
+            unsafe { first.launch_with_room((self, arguments), results)? };
+            if let Some(halves) = second.in_halves((self, arguments), results)? {
+                return halves.launch(self, |columns, results| {
+                    let out = out.view_mut().narrow(1, columns.start, columns.len())?;
+                    self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)
+                });
+            }
             second.launch(self)?;
         }
         self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)

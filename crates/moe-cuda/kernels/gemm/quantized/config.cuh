@@ -50,7 +50,7 @@ inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 constexpr int CACHED_GROUPS = 512 / BLOCKS;
 
 // `Packed` weights are copied a span of steps at a time, which is a whole number of blocks in every format.
-constexpr int SPAN_STEPS = 4, SPAN_BYTES = WeightFormat::bytes_of(SPAN_STEPS * PANEL_STEP);
+constexpr int SPAN_STEPS = 4, SPAN_INPUTS = SPAN_STEPS * PANEL_STEP, SPAN_BYTES = WeightFormat::bytes_of(SPAN_INPUTS);
 // Eight rows are read at once, and the padding puts them on different banks.
 constexpr int SPAN_PITCH = SPAN_BYTES + (SPAN_BYTES % 32 == 0 ? 16 : 0);
 
@@ -78,7 +78,7 @@ struct __align__(1024) Shared {
     Barrier empty(int stage) const { return {shared_address(empty_barriers + stage)}; }
 };
 constexpr int SHARED_BYTES = sizeof(Shared);
-static_assert(STAGES >= 2 && STAGES <= THREADS);
+static_assert(STAGES >= 2);
 
 // One thread's position in the ring of stages.
 struct Position {

@@ -18,6 +18,7 @@
 //   GRANULE        the distance between the widths that are compiled
 //   CONSUMERS      consumer warpgroups in a block
 //   BLOCKS         blocks on a multiprocessor
+//   PAIR_TABLE     whether short tiles look their codes up in repacked/pair_table.cuh
 //   STAGES, DEPTH  the stages in the ring, and the steps in a stage, which divide those of each projection
 //
 // Inputs and outputs are multiples of 64, and the rows of all matrices but the bias start on 16 bytes.
@@ -37,13 +38,16 @@ gemm_quantized(const __grid_constant__ Projections projections) {
     Shared& shared = *(Shared*)__cvta_shared_to_generic((uint32)uniform(shared_address(dynamic_shared)));
     const int warp = uniform(threadIdx.x / 32);
 
-    if (threadIdx.x < STAGES) {
-        shared.full(threadIdx.x).initialize(1 + PRODUCER_THREADS);
-        shared.empty(threadIdx.x).initialize(CONSUMER_THREADS);
+    if (warp == 0 && is_elected()) {
+#pragma unroll 1
+        for (int stage = 0; stage < STAGES; ++stage) {
+            shared.full(stage).initialize(CONSUMERS + PRODUCER_THREADS);
+            shared.empty(stage).initialize(CONSUMER_THREADS);
+        }
     }
     // Bulk copies use the barriers too.
     fence_async_proxy();
-    WeightFormat::prepare_block();
+    WeightFormat::prepare_block(), ShortLoop<WeightFormat>::prepare_block();
     wait_for_earlier_kernels();
     if (FUSED && threadIdx.x == THREADS - 1) shared.claimed = atomicAdd(projections.counters, 1);
     const GroupTable& groups = projections.both[0].groups;
@@ -59,6 +63,6 @@ gemm_quantized(const __grid_constant__ Projections projections) {
         consume(projections, shared, (uint32)warp / 4);
     } else {
         if constexpr (MOVES_REGISTERS) release_registers<PRODUCER_REGISTERS>();
-        produce(projections, shared, warp - 4 * CONSUMERS);
+        produce(projections, shared, PRODUCER_WARPS == 1 ? 0 : warp - 4 * CONSUMERS);
     }
 }

@@ -87,7 +87,7 @@ template <class Format> struct SpanCopies {
                                                                   : PIECES > 8 ? 16
                                                                   : PIECES > 4 ? 8
                                                                                : 4;
-    static_assert(PIECE >= 4 && PIECES <= 32 && SPAN_STEPS * PANEL_STEP % Format::BLOCK == 0);
+    static_assert(PIECE >= 4 && PIECES <= 32 && SPAN_INPUTS % Format::BLOCK == 0);
 
     const Gemm& problem;
     char (&spans)[2][32][SPAN_PITCH];
@@ -117,9 +117,9 @@ template <class Format> struct SpanCopies {
         start(span + 1);
     }
 
-    // Where the codes of a thread's `row` would start, if all its spans were there.
+    // A thread's `row` in `span`.
     const char* codes(uint32 span, int half, int row) const {
-        return spans[span % 2][16 * half + lane_index() / 4 * 2 + row] - (int64)span * SPAN_BYTES;
+        return spans[span % 2][16 * half + row] + lane_index() / 4 * 2 * SPAN_PITCH;
     }
 };
 
@@ -145,10 +145,16 @@ template <class Format> struct PackedLoop {
         const int64 next_scales = problem.rows_per_scale_log2 == 0 ? problem.scales.row_stride : 0;
         typename Format::template Decoder<16> decoders[2];
         auto load = [&](uint32 step, int half) {
+            // A decoder takes its span for the start of the row, which leaves it less to work out. That will not do if
+            // the row's scales have a header.
+            const uint32 span = step / SPAN_STEPS, skipped = Format::SCALE_HEADER_BYTES > 0 ? 0 : span;
+            const uint32 column =
+                (span - skipped) * SPAN_INPUTS + step % SPAN_STEPS * PANEL_STEP + threadIdx.x % 4 * 16;
 #pragma unroll
             for (int row = 0; row < 2; ++row) {
-                decoders[row].load(copies.codes(step / SPAN_STEPS, half, row), scales[half] + row * next_scales,
-                                   step * PANEL_STEP + threadIdx.x % 4 * 16);
+                decoders[row].load(copies.codes(span, half, row) - (int64)(span - skipped) * SPAN_BYTES,
+                                   Format::block_scales(scales[half] + row * next_scales, skipped * SPAN_INPUTS),
+                                   column);
             }
         };
         const int steps = steps_of(problem);

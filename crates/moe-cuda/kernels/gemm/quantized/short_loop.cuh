@@ -10,11 +10,15 @@ template <class Format, bool = REPACKED> constexpr bool HAS_SHORT_LOOP = false;
 template <class Format> constexpr bool HAS_SHORT_LOOP<Format, true> = CAN_SCALE_SUMS<typename Format::Recipe, ELEMENT>;
 
 template <class Format> struct ShortLoop {
+    static void prepare_block() {
+        if constexpr (PAIR_TABLE && HAS_SHORT_LOOP<Format>) PairTable<typename Format::Recipe>::prepare_block();
+    }
+
     template <int COUNT>
     static void run(float (&accumulators)[2][COUNT], const Gemm& problem, Shared& shared, const TokenTile&,
                     int consumer, Position& at) {
         RepackedStep<typename Format::Recipe, 2> weights = {};
-        ScaledSums<typename Format::Recipe, 2> sums = {};
+        ScaledSums<typename Format::Recipe, 2, PAIR_TABLE> sums = {};
         const int steps = steps_of(problem);
         __builtin_assume(steps > 0);
         const uint32 thread = thread_in_warpgroup(), own_chunk = swizzled(thread % 8, thread % 32 / 8);

@@ -1,5 +1,7 @@
 //! What a kernel needs of a quantised format: its decoder, its codebook, and aligned memory.
 
+use std::collections::BTreeSet;
+
 use moe_core::internal::{Format, for_each_format};
 use moe_core::{Packed, Result, Weights};
 
@@ -22,10 +24,25 @@ macro_rules! decoder_files {
 }
 for_each_format!(decoder_files);
 
+/// Whether formats/codebook.cuh reads this format's codebook. IQ4's has one entry for each value of a nibble instead.
+pub(super) fn has_codebook_of_ranks(format: Format) -> bool {
+    format.row().codebook.len() > 16
+}
+
+/// Each value as a nibble: its rank among the distinct ones.
+fn ranks(codebook: &[u8]) -> Vec<u8> {
+    let levels = BTreeSet::from_iter(codebook.iter().map(|value| value.cast_signed()));
+    assert!(levels.len() <= 8, "a byte permute selects among eight");
+    let rank = |value: u8| levels.range(..value.cast_signed()).count() as u8;
+    codebook.as_chunks().0.iter().map(|&[low, high]| rank(low) | rank(high) << 4).collect()
+}
+
 /// Sets `WeightFormat`, and checks it against the core's table.
 pub(super) fn with_format(mut program: Program, format: Format) -> Program {
     let codebook = format.row().codebook;
-    if !codebook.is_empty() {
+    if has_codebook_of_ranks(format) {
+        program = program.set_table("CODEBOOK", &ranks(codebook));
+    } else if !codebook.is_empty() {
         program = program.set_table("CODEBOOK", codebook);
     }
     // One format's file may build on another's.

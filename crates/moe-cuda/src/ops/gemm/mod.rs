@@ -2,6 +2,7 @@
 
 mod bias_gradient;
 mod dequantize;
+mod expand;
 mod few_tokens;
 mod formats;
 mod gemv;

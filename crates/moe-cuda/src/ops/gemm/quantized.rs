@@ -1,9 +1,11 @@
 //! The Hopper GEMM for quantised weights: when a product takes it, its tiles, and its launch.
 
+use std::ops::RangeInclusive;
+
 use moe_core::internal::Format;
 use moe_core::{DType, Result};
 
-use super::formats::has_ragged_rows;
+use super::formats::{has_codebook_of_ranks, has_ragged_rows};
 use super::repack::{FRAGMENT_HEADERS, LAYOUT_HEADERS, PANEL, Recipe};
 use super::{Form, Gemm, Product, Variant, tiled};
 use crate::Cuda;
@@ -26,8 +28,10 @@ const HEADERS: &[Source] = &[
 const SHARED_BYTES: usize = 228 << 10;
 /// For the cached groups and the barriers, of all a multiprocessor's blocks.
 const BOOKKEEPING_BYTES: usize = 8 << 10;
-/// With `Packed` weights the ring holds only tokens, and the weights need the rest.
-const PACKED_TOKEN_BYTES: usize = 64 << 10;
+/// The most that formats/codebook.cuh or repacked/pair_table.cuh takes, beside the kernel's own shared memory.
+const TABLE_BYTES: usize = 32 << 10;
+/// With `Packed` weights the ring holds only tokens. The more stages, the further ahead the producer permutes them.
+const PACKED_STAGES: RangeInclusive<usize> = 3..=5;
 /// From this many inputs on, a tile takes longer than a launch of the GEMV, which shares a row among its warps.
 const LONG_ROW: i32 = 2048;
 
@@ -59,6 +63,7 @@ impl Tiling {
             Tiling { tokens, granule, consumers, blocks }
         }
         const REPACKED: &[(usize, Tiling)] = &[
+            (8, tiling([24, 8, 1, 4])),
             (16, tiling([32, 8, 1, 4])),
             (32, tiling([48, 8, 4, 1])),
             (64, tiling([80, 8, 3, 1])),
@@ -67,8 +72,13 @@ impl Tiling {
         const PACKED: &[(usize, Tiling)] =
             &[(48, tiling([64, 16, 3, 1])), (usize::MAX, tiling([160, 32, 2, 1]))];
         let all = if variant.is_repacked { REPACKED } else { PACKED };
-        all.iter().copied().filter(move |(_, tiling)| {
-            tiling.span_bytes(variant) + PACKED_TOKEN_BYTES + BOOKKEEPING_BYTES < SHARED_BYTES
+        let adapted = all.iter().map(move |&(most, tiling)| match wants_pair_table(variant) {
+            // A multiprocessor has room for only one table, so its blocks become one.
+            true => (most, Self { consumers: tiling.consumers * tiling.blocks, blocks: 1, ..tiling }),
+            false => (most, tiling),
+        });
+        adapted.filter(move |(_, tiling)| {
+            variant.is_repacked || PACKED_STAGES.contains(&tiling.stages(variant, 1))
         })
     }
 
@@ -77,13 +87,17 @@ impl Tiling {
         depth * self.tokens * 2 * PANEL + self.consumers * weights
     }
 
-    fn stages(self, recipe: Option<Recipe>, depth: usize) -> usize {
-        let room = (SHARED_BYTES - BOOKKEEPING_BYTES) / self.blocks - 1024;
-        if recipe.is_some() {
-            room / self.stage_bytes(recipe, depth)
-        } else {
-            (PACKED_TOKEN_BYTES / self.stage_bytes(None, 1)).min(4)
-        }
+    fn stages(self, variant: Variant, depth: usize) -> usize {
+        let has_table = self.has_pair_table(variant) || variant.format.is_some_and(has_codebook_of_ranks);
+        let taken = self.span_bytes(variant) + if has_table { TABLE_BYTES } else { 0 };
+        let room = ((SHARED_BYTES - BOOKKEEPING_BYTES) / self.blocks - 1024).saturating_sub(taken);
+        let stages = room / self.stage_bytes(variant.recipe(), depth);
+        if variant.is_repacked { stages } else { stages.min(*PACKED_STAGES.end()) }
+    }
+
+    /// Longer tiles are seldom short enough to use it.
+    fn has_pair_table(self, variant: Variant) -> bool {
+        wants_pair_table(variant) && self.consumers == 4
     }
 
     /// Of the consumers' own copies of `Packed` weights: two spans of 256 inputs for each row.
@@ -94,7 +108,8 @@ impl Tiling {
     }
 
     /// The steps in a stage, for projections of these many `steps`. Deeper stages take fewer barriers.
-    pub fn depth(self, recipe: Option<Recipe>, steps: [usize; 2]) -> usize {
+    pub fn depth(self, variant: Variant, steps: [usize; 2]) -> usize {
+        let recipe = variant.recipe();
         let suits = |&depth: &usize| {
             let fits_headers =
                 recipe.is_some_and(|recipe| recipe.header_steps == 1 || recipe.header_steps % depth == 0);
@@ -102,10 +117,14 @@ impl Tiling {
             let enough = if self.consumers == 2 { 2 } else { 3 };
             fits_headers
                 && steps.iter().all(|steps| steps % depth == 0)
-                && self.stages(recipe, depth) >= enough
+                && self.stages(variant, depth) >= enough
         };
         [2, 3].into_iter().find(suits).unwrap_or(1)
     }
+}
+
+fn wants_pair_table(variant: Variant) -> bool {
+    variant.is_repacked && matches!(variant.format, Some(Format::Iq4Nl | Format::Iq4Xs))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -125,7 +144,7 @@ impl Kernel for QuantizedGemm {
     fn program(self) -> Program {
         let Self { variant, dtypes: [out, element], tiling, depth, saves, fused } = self;
         let Tiling { tokens, granule, consumers, blocks } = tiling;
-        let stages = tiling.stages(variant.recipe(), depth);
+        let stages = tiling.stages(variant, depth);
         let ring_bytes = stages * tiling.stage_bytes(variant.recipe(), depth);
         variant
             .program(source!("gemm/quantized/kernel.cu"), c"gemm_quantized", None)
@@ -138,6 +157,7 @@ impl Kernel for QuantizedGemm {
             .set("GRANULE", granule)
             .set("CONSUMERS", consumers)
             .set("BLOCKS", blocks)
+            .set("PAIR_TABLE", tiling.has_pair_table(variant))
             .set("STAGES", stages)
             .set("DEPTH", depth)
             .threads("THREADS", 128 * consumers + if blocks == 1 { 128 } else { 32 })
@@ -214,7 +234,7 @@ impl Product {
             variant: Variant { extras: false, ..variant },
             dtypes: [out, element],
             tiling,
-            depth: tiling.depth(variant.recipe(), both.map(|problem| problem.inputs as usize / PANEL)),
+            depth: tiling.depth(variant, both.map(|problem| problem.inputs as usize / PANEL)),
             saves: problem.pre_activation.data != 0,
             fused: fused.is_some(),
         };

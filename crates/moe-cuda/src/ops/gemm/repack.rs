@@ -17,6 +17,7 @@ const FORMAT_HEADER: Source = source!("repacked/format.cuh");
 pub(super) const FRAGMENT_HEADERS: &[Source] = &[
     source!("ptx/pairs.cuh"),
     source!("repacked/fragments.cuh"),
+    source!("repacked/pair_table.cuh"),
     source!("repacked/scaled_sums.cuh"),
     source!("repacked/step.cuh"),
 ];

@@ -5,6 +5,7 @@ use moe_core::internal::Format;
 
 use super::bias_gradient::BiasGradient;
 use super::dequantize::Dequantize;
+use super::expand::Expand;
 use super::few_tokens::FewTokens;
 use super::formats::{DECODER_HEADER, with_format};
 use super::gemv::Gemv;
@@ -158,7 +159,7 @@ fn hopper_formats(target: Target) -> Vec<Program> {
         // The short tiles compile soonest, so they have most turns.
         let tilings = Vec::from_iter(quantized::Tiling::all(variant));
         let (_, tiling) = tilings.get(turn % 11).unwrap_or(&tilings[0]);
-        let (fused, depth) = (is_repacked && turn % 2 == 1, tiling.depth(recipe, [1 + turn % 3; 2]));
+        let (fused, depth) = (is_repacked && turn % 2 == 1, tiling.depth(variant, [1 + turn % 3; 2]));
         let dtypes = [if turn % 4 == 2 { DType::F32 } else { element }, element];
         programs.push(Program::of(QuantizedGemm {
             variant,
@@ -169,6 +170,7 @@ fn hopper_formats(target: Target) -> Vec<Program> {
             fused,
         }));
         if !is_repacked {
+            programs.push(Program::of(Expand { variant, element }));
             continue;
         }
         let plain = Variant { activation: ActivationKind::default(), ..variant };
@@ -202,7 +204,7 @@ pub(crate) fn quantized_tiles() -> Vec<Program> {
         for (_, tiling) in quantized::Tiling::all(variant) {
             // Rows of whole blocks of 256 never have an odd number of steps.
             for steps in [1, 2, 3].map(|blocks| blocks * format.block().div_ceil(64)) {
-                let (dtypes, depth) = ([DType::BF16; 2], tiling.depth(recipe, [steps; 2]));
+                let (dtypes, depth) = ([DType::BF16; 2], tiling.depth(variant, [steps; 2]));
                 let kernel =
                     QuantizedGemm { variant, dtypes, tiling, depth, saves: false, fused: is_repacked };
                 kernels.extend((!kernels.contains(&kernel)).then_some(kernel));
