@@ -31,10 +31,20 @@ fn unusual_layer<B: Backend>(device: &B) -> Layer<B> {
 fn nothing_is_compiled_later<B: Backend>(device: &B, counts: &[usize], kernel_count: impl Fn() -> usize) {
     let limit = *counts.last().unwrap();
     let all = random_tensor(device, BF16, &[limit, HIDDEN], 1.0, 0).unwrap();
-    let plain = moe_conformance::internal::LayerShape::new([limit, HIDDEN, 128, 16, 2])
-        .random_layer(device, BF16, 0)
-        .unwrap();
-    for (layer, trains) in [(&plain, false), (&unusual_layer(device), false), (&plain, true)] {
+    let shape = moe_conformance::internal::LayerShape::new([limit, HIDDEN, 128, 16, 2]);
+    let plain = shape.random_layer(device, BF16, 0).unwrap();
+    let unusual = unusual_layer(device);
+    let in_fp8 = device.check_fp8().is_ok().then(|| {
+        shape
+            .random_layer(device, BF16, 0)
+            .unwrap()
+            .with_activation_format(moekit::ActivationFormat::Fp8)
+            .unwrap()
+    });
+    let layers = [(&plain, false), (&unusual, false), (&plain, true)];
+    for (layer, trains) in
+        layers.into_iter().chain(in_fp8.iter().flat_map(|layer| [(layer, false), (layer, true)]))
+    {
         let before = kernel_count();
         if trains { layer.precompile_training(limit, BF16) } else { layer.precompile(limit, BF16) }.unwrap();
         let compiled = kernel_count();

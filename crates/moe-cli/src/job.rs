@@ -6,7 +6,7 @@ use std::path::Path;
 use moe_conformance::internal::LayerShape;
 use moekit::models::LoadOptions;
 use moekit::models::internal::{Downloads, quantize_weights};
-use moekit::{Backend, DType, Layer, Packing, Weights, convert};
+use moekit::{ActivationFormat, Backend, DType, Layer, Packing, Weights, convert};
 
 use crate::Result;
 use crate::input::Tokens;
@@ -23,6 +23,7 @@ pub struct Job {
     pub dtype: Option<DType>,
     quantize: Option<Packing>,
     dequantize: bool,
+    activations: ActivationFormat,
     pub output: Option<OutputFile>,
 }
 
@@ -38,9 +39,18 @@ impl Job {
             tokens.check_range_of_f16()?;
         }
         let RunOptions { quantize, dequantize, .. } = *options;
+        let activations = options.activations.into();
         let Some(name) = &options.model else {
             tokens.check_hidden_size(BUILT_IN.hidden)?;
-            return Ok(Self { layer: None, tokens, dtype, quantize, dequantize, output: output_file });
+            return Ok(Self {
+                layer: None,
+                tokens,
+                dtype,
+                quantize,
+                dequantize,
+                activations,
+                output: output_file,
+            });
         };
 
         let model = Model::open(name, Downloads::All)?;
@@ -68,7 +78,15 @@ impl Job {
         if dtype.is_none() && parts.iter().any(|part| part.name == "router" && part.format == f16) {
             tokens.check_range_of_f16()?;
         }
-        Ok(Self { layer: Some((model, layer)), tokens, dtype, quantize, dequantize, output: output_file })
+        Ok(Self {
+            layer: Some((model, layer)),
+            tokens,
+            dtype,
+            quantize,
+            dequantize,
+            activations,
+            output: output_file,
+        })
     }
 
     pub fn is_built_in(&self) -> bool {
@@ -91,7 +109,7 @@ impl Job {
         device: &B,
         share: impl FnOnce(usize) -> Range<usize>,
     ) -> Result<Layer<B>> {
-        Ok(match &self.layer {
+        let layer = match &self.layer {
             Some((Model { checkpoint, .. }, layer)) => {
                 let options =
                     LoadOptions::new().dtype(self.dtype).experts(share(checkpoint.summary().experts));
@@ -104,10 +122,13 @@ impl Job {
             }
             None => {
                 let dense = BUILT_IN.random_layer(device, self.dtype.unwrap_or(DType::BF16), 0)?;
-                let Some(packing) = self.quantize else { return Ok(dense) };
-                quantized(&dense, packing)?
+                match self.quantize {
+                    Some(packing) => quantized(&dense, packing)?,
+                    None => dense,
+                }
             }
-        })
+        };
+        Ok(layer.with_activation_format(self.activations)?)
     }
 }
 

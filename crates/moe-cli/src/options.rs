@@ -7,7 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use moekit::internal::Format;
 use moekit::models::internal::quantization_targets;
-use moekit::{DType, Packing};
+use moekit::{ActivationFormat, DType, Packing};
 
 /// Runs and times Mixture-of-Experts layers.
 ///
@@ -57,6 +57,10 @@ pub struct RunOptions {
     /// Decode quantised experts to --dtype while loading them
     #[arg(long, conflicts_with = "quantize", requires = "model")]
     pub dequantize: bool,
+    /// The format of the rows that the experts multiply. With fp8, the experts are in fp8 or mxfp4, or are dense and
+    /// get a copy in fp8
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t, ignore_case = true)]
+    pub activations: Activations,
     /// The number of random tokens [default: 512]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     pub tokens: Option<usize>,
@@ -121,6 +125,22 @@ impl From<FloatType> for DType {
             FloatType::F32 => Self::F32,
             FloatType::F16 => Self::F16,
             FloatType::Bf16 => Self::BF16,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum Activations {
+    #[default]
+    Float,
+    Fp8,
+}
+
+impl From<Activations> for ActivationFormat {
+    fn from(choice: Activations) -> Self {
+        match choice {
+            Activations::Float => Self::Float,
+            Activations::Fp8 => Self::Fp8,
         }
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use moekit::dist::{self, Collectives, Mpi, Nccl, ParallelLayer, ParallelTape, Ranks};
-use moekit::{Backend, Cpu, Error, ErrorKind, Gradients, Layer, Tensor, View, Weights, convert};
+use moekit::{Backend, Cpu, Error, ErrorKind, Gradients, Layer, Parameter, Tensor, View, Weights, convert};
 
 use crate::device::AnyDevice;
 use crate::input::Input;
@@ -202,11 +202,15 @@ fn columns(first: &str, others: [String; 6]) -> String {
     format!("{first:>7}{}", others.map(|text| format!("{text:>11}")).concat())
 }
 
-fn weight_bytes<B: Backend>(layer: &Layer<B>) -> usize {
+fn weight_bytes<'a, B: Backend>(layer: &'a Layer<B>) -> usize {
     let all = [layer.experts()].into_iter().chain(layer.shared_expert());
-    let frozen = all
-        .flat_map(|experts| [experts.gate_up(), experts.down()])
-        .filter(|weights| !matches!(weights, Weights::Dense(_)));
+    let with_copies = |experts: moekit::Experts<'a, B>| {
+        let copies = [Parameter::GateUp, Parameter::Down].into_iter().filter_map(|own| experts.fp8_copy(own));
+        Vec::from_iter(
+            [experts.gate_up(), experts.down()].into_iter().chain(copies.flatten().map(Weights::from)),
+        )
+    };
+    let frozen = all.flat_map(with_copies).filter(|weights| !matches!(weights, Weights::Dense(_)));
     let packed = frozen.flat_map(moekit::internal::stored_views);
     let views = layer.parameters().map(|(_, view)| view).chain(packed);
     views.map(|view| view.layout().element_count() * view.dtype().size()).sum()

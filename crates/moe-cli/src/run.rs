@@ -7,7 +7,7 @@ use moe_conformance::bench::median_time;
 use moe_conformance::internal::{LayerShape, verify_layer};
 use moekit::contract::Measure;
 use moekit::internal::format_name;
-use moekit::{Backend, DType, Experts, Gradients, Layer, Parameter, Tensor, Weights};
+use moekit::{ActivationFormat, Backend, DType, Experts, Gradients, Layer, Parameter, Tensor, Weights};
 
 use crate::device::{AnyDevice, with_device};
 use crate::input::Input;
@@ -103,11 +103,15 @@ pub fn report_speed<B: Backend>(
         Weights::Dense(_) => String::new(),
         quantized => format!(" on {} weights", format_name(quantized)),
     };
+    let activations = match layer.activation_format() {
+        ActivationFormat::Float => String::new(),
+        format => format!(", {format} activations"),
+    };
     let latent = latent_size(layer).map(|latent| format!(", latent {latent}")).unwrap_or_default();
     let flops = 2.0 * tokens as f64 * weights_per_token(layer) as f64;
     writeln!(
         out,
-        "shape    {tokens} tokens, hidden {hidden}{latent}, width {}, {} experts, top {}, {dtype}{packing}",
+        "shape    {tokens} tokens, hidden {hidden}{latent}, width {}, {} experts, top {}, {dtype}{packing}{activations}",
         shape.width, shape.experts, shape.top_k
     )?;
     writeln!(out, "time     {}", report::time(time))?;

@@ -69,6 +69,29 @@ fn experts_are_quantised_or_dequantised_on_request() {
 }
 
 #[test]
+fn activations_are_fp8_on_request() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |model: &str| {
+        let (model, mut command) = (fixture(model), moekit("run --backend cpu --activations fp8"));
+        command.arg(&model).arg("--input").arg(model.join("io.safetensors"));
+        command.arg("--output").arg(folder.path().join("out"));
+        command
+    };
+    for model in ["fp8", "fbgemm-llama4", "mxfp4"].map(|name| format!("quantized/{name}")) {
+        assert!(succeeds(&mut run(&model)).contains("weights, fp8 activations"));
+        let error = worst_row_error("y", &folder.path().join("out"), &fixture(&model).join("io.safetensors"));
+        assert!((0.02..0.1).contains(&error), "{model}: {error}");
+    }
+    succeeds(
+        moekit("run --backend cpu --activations fp8 --tokens 20")
+            .arg(fixture("quantized/gguf-gpt_oss/model.gguf")),
+    );
+    fails(&mut run("quantized/gptq"), 1, "is int4, but FP8 activations need weights in fp8 or mxfp4");
+    let report = succeeds(&mut moekit("run --backend cpu --tokens 1 --activations fp8"));
+    assert!(report.contains("bf16, fp8 activations") && report.contains("check    passed"), "{report}");
+}
+
+#[test]
 fn x_may_have_any_float_dtype_and_rank() {
     let folder = tempfile::tempdir().unwrap();
     let (input, output) = (folder.path().join("in"), folder.path().join("out"));

@@ -120,7 +120,8 @@ impl<B: Backend> ParallelLayer<B> {
             Tensor::empty(device, DType::F32, &[gradient.shape()[0], self.shard.gate().top_k()])?;
         let mut grad_x = x_dtype.map(|dtype| Tensor::empty(device, dtype, gradient.shape())).transpose()?;
         if let Some(ReceivedTokens { x, weights, routing, pre_activation }) = received_tokens {
-            let mut scratch = Scratch::for_training(device, &experts, routing.rows(), x.dtype())?;
+            let mut scratch =
+                Scratch::for_training(device, &experts, routing.rows().max(routing.tokens()), x.dtype())?;
             let gradients =
                 grad_x.iter_mut().fold(gradients.routing_weights(&mut grad_weights), Gradients::input);
             let pass = ExpertsPass::new(device, x, &experts, weights, routing)?;

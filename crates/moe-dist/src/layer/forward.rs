@@ -111,7 +111,8 @@ impl<B: Backend> ParallelLayer<B> {
         }
         let routing = self.tables.local_routing(&ids, self.local_spec(totals)?)?;
         let (rows, projected) = (routing.rows(), experts.activation().operands() * experts.width());
-        let mut scratch = Scratch::for_experts(device, &experts, rows, dtype)?;
+        // A capacity may leave fewer rows than tokens, and FP8 activations need room for each token.
+        let mut scratch = Scratch::for_experts(device, &experts, rows.max(routing.tokens()), dtype)?;
         let mut pre_activation = Tensor::empty(device, dtype, &[if saves { rows } else { 0 }, projected])?;
         if saves {
             let pass = ExpertsPass::new(device, &x, &experts, &weights, &routing)?;

@@ -86,6 +86,11 @@ impl<B: Backend> ParallelLayer<B> {
         self.shard.parameters_mut()
     }
 
+    /// See [`Layer::refresh_fp8_copies`].
+    pub fn refresh_fp8_copies(&mut self) -> Result<()> {
+        self.shard.refresh_fp8_copies()
+    }
+
     /// See [`Layer::selection_bias_mut`]. Give it the same update on every rank.
     pub fn selection_bias_mut(&mut self) -> Option<ViewMut<'_, B>> {
         self.shard.selection_bias_mut()

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use moe_conformance::internal::random_tensor;
-use moe_core::{Activation, Backend, DType, Gate, Layer, Tensor, View, convert};
+use moe_core::{Activation, ActivationFormat, Backend, DType, Gate, Layer, Tensor, View, convert};
 use moe_models::Checkpoint;
 
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +18,7 @@ pub struct Case {
     /// Biases, and a shared expert with a gate.
     pub has_extras: bool,
     pub weighs_inputs: bool,
+    pub activations: ActivationFormat,
     pub capacity_factor: Option<f64>,
     pub seed: u64,
 }
@@ -32,6 +33,7 @@ impl Case {
         skew: 0.0,
         has_extras: false,
         weighs_inputs: false,
+        activations: ActivationFormat::Float,
         capacity_factor: None,
         seed: 0,
     };
@@ -59,6 +61,7 @@ impl Case {
         if let Some(factor) = self.capacity_factor {
             layer = layer.with_capacity_factor(factor).unwrap();
         }
+        let layer = layer.with_activation_format(self.activations).unwrap();
         if self.weighs_inputs { layer.weighing_inputs() } else { layer }
     }
 }

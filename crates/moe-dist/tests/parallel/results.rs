@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use moe_core::{Backend, DType, Tensor};
+use moe_core::{ActivationFormat, Backend, DType, Tensor};
 use moe_dist::{Collectives, ParallelLayer, Ranks};
 use moe_models::internal::TensorFile;
 
@@ -40,7 +40,7 @@ pub fn transfers<B: Backend>(device: &B, ranks: &dyn Collectives<B>) {
 }
 
 const ALL_ON_RANK_0: Case = Case { experts: 13, skew: 30.0, ..Case::PLAIN };
-pub const CASES: [Case; 8] = [
+pub const CASES: [Case; 9] = [
     Case::PLAIN,
     Case { has_extras: true, skew: 1.5, ..Case::PLAIN },
     ALL_ON_RANK_0,
@@ -48,6 +48,14 @@ pub const CASES: [Case; 8] = [
     Case { has_extras: true, weighs_inputs: true, ..Case::PLAIN },
     Case { capacity_factor: Some(0.9), skew: 1.0, ..Case::PLAIN },
     Case { capacity_factor: Some(0.0), ..Case::PLAIN },
+    // Ranks get more tokens than they have rows.
+    Case {
+        activations: ActivationFormat::Fp8,
+        capacity_factor: Some(0.2),
+        has_extras: true,
+        dtype: DType::BF16,
+        ..Case::PLAIN
+    },
     Case {
         dtype: DType::BF16,
         hidden: 128,
