@@ -4,9 +4,10 @@
 //!
 //! Tokens lie in eight clusters, and each cluster has a linear map of its own to learn.
 
-use moekit::{
-    Activation, Backend, Cpu, DType, Gate, Layer, Result, RouterLosses, Tensor, View, convert, convert_into,
-};
+mod common;
+
+use common::Adam;
+use moekit::{Activation, Backend, Cpu, DType, Gate, Layer, Result, RouterLosses, Tensor, convert_into};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -90,7 +91,8 @@ fn train<B: Backend>(device: &B, balance: f32) -> Result<Vec<Step>> {
         for (((_, parameter), (_, gradient)), adam) in
             layer.parameters_mut().zip(&gradients.parameters).zip(&mut optimisers)
         {
-            let updated = Tensor::from_slice(device, adam.step(&gradient.to_vec()?), gradient.shape())?;
+            let updated =
+                Tensor::from_slice(device, adam.step(&gradient.to_vec()?, LEARNING_RATE), gradient.shape())?;
             convert_into(device, parameter, &updated)?;
         }
         let error = misses.iter().map(|miss| miss * miss * share).sum();
@@ -132,34 +134,6 @@ impl Task {
             );
         }
         (x, targets)
-    }
-}
-
-/// The optimiser is the caller's. This one keeps its copy of a parameter on the host.
-struct Adam {
-    values: Vec<f32>,
-    moments: Vec<[f32; 2]>,
-    steps: i32,
-}
-
-impl Adam {
-    fn new<B: Backend>(device: &B, parameter: View<'_, B>) -> Result<Self> {
-        let values = convert(device, parameter, DType::F32)?.to_vec()?;
-        Ok(Self { moments: vec![[0.0; 2]; values.len()], values, steps: 0 })
-    }
-
-    fn step(&mut self, gradient: &[f32]) -> &[f32] {
-        self.steps += 1;
-        let [mean_correction, square_correction] = [0.9f32, 0.99].map(|decay| 1.0 - decay.powi(self.steps));
-        for ((value, [mean, square]), derivative) in
-            self.values.iter_mut().zip(&mut self.moments).zip(gradient)
-        {
-            *mean += 0.1 * (derivative - *mean);
-            *square += 0.01 * (derivative * derivative - *square);
-            *value -=
-                LEARNING_RATE * (*mean / mean_correction) / ((*square / square_correction).sqrt() + 1e-8);
-        }
-        &self.values
     }
 }
 
