@@ -45,8 +45,8 @@ def generation(model: Any, batch: int) -> Callable[[], torch.Tensor]:  # noqa: A
     def generate(tokens: int = NEW_TOKENS, **options: object) -> torch.Tensor:
         cache.reset()
         model.get_compiled_call = lambda _: step
-        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        result: torch.Tensor = model.generate(prompt, past_key_values=cache, do_sample=False, **lengths, **options)
+        options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "attention_mask": torch.ones_like(prompt)}
+        result: torch.Tensor = model.generate(prompt, past_key_values=cache, do_sample=False, **options)
         return result
 
     expected = generate(4, disable_compile=True)

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 
+import peft
 import pytest
 import tiny_models
 import torch
@@ -63,6 +64,27 @@ def test_data_parallel_gradients_include_the_routers_losses(wrap, format, tmp_pa
         for actual, expected in zip(module.parameters(), single.parameters(), strict=True):
             if expected.requires_grad:
                 assert_near(whole(actual.grad), expected.grad)
+
+    on_two_ranks(work, tmp_path)
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.parallel.DistributedDataParallel, fully_shard])
+def test_adapters_over_quantised_experts(wrap, tmp_path):
+    model, tokens = tiny_models.model("granitemoe"), tiny_models.tokens()
+    moekit.hf.quantize(model, "int4")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    moekit.hf.fuse_lora(model)
+
+    def work(rank):
+        single, own = copy.deepcopy(model), tokens[rank : rank + 1]
+        parallel = wrap(model)
+        parallel(own, labels=own).loss.backward()
+        single(tokens, labels=tokens).loss.backward()
+        pairs = [pair for pair in zip(model.parameters(), single.parameters(), strict=True) if pair[1].requires_grad]
+        assert len(pairs) == 2
+        for actual, expected in pairs:
+            assert_near(whole(actual.grad), expected.grad)
 
     on_two_ranks(work, tmp_path)
 

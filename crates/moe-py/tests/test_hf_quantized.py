@@ -1,5 +1,6 @@
 """Quantised experts under transformers."""
 
+import copy
 import json
 
 import pytest
@@ -7,8 +8,9 @@ import safetensors.torch
 import tiny_models
 import torch
 import transformers
-from oracle import assert_near, relative_error
+from oracle import assert_near, random_ids, relative_error
 from tiny_models import logits
+from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import moekit
 from moekit import QuantizedWeights
@@ -89,6 +91,43 @@ def test_an_fp8_checkpoint(tmp_path, width, block, device):
     }
     tensors = rewrite(tmp_path / "fp8", quantize, config)
     assert_stays_quantised(tmp_path / "fp8", tensors, "fp8", load(tmp_path / "dense", "eager", device), device)
+
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("options", "gate"),
+    [
+        ({"weight_block_size": None}, {"limit": 0.5}),
+        ({"scale_fmt": "ue8m0"}, {"limit": 0.5, "limit_after_act": True}),
+        ({"scale_fmt": "ue8m0", "expert_dtype": "fp4"}, {"limit": 0.5, "swiglu_alpha": 1.5}),
+        ({}, {"gate_softcap": 0.6, "up_softcap": 1.1}),
+    ],
+)
+def test_fp8_experts_of_each_kind_in_place_and_patched(options, gate, device):
+    model = tiny_models.model("qwen3_moe", "moekit")
+    replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config(**options))
+    experts, dense = model.model.layers[0].mlp.experts.to_empty(device=device), []
+    vars(experts).update(gate)
+    for name in ("gate_up_proj", "down_proj"):
+        codes, scales = getattr(experts, name).data, getattr(experts, f"{name}_scale_inv").data
+        scales.copy_(2.0 ** torch.randint(-4, -1, scales.shape))
+        if codes.dtype == torch.int8:
+            nibbles = torch.stack([codes.random_(-128, 128).long() & 15, codes.long() >> 4 & 15], -1).flatten(2)
+            values = torch.tensor(E2M1 + [-value for value in E2M1])[nibbles]
+        else:
+            values = codes.copy_(torch.randn(codes.shape)).float()
+        dense.append(values * torch.nn.functional.interpolate(scales.float()[None], values.shape[1:])[0])
+
+    x, ids, weights = torch.randn(9, 32), random_ids(9, 4, 2), torch.rand(9, 2)
+    activated = experts._apply_gate(torch.einsum("th,tkoh->tko", x, dense[0][ids]))
+    expected = torch.einsum("tki,tkhi,tk->th", activated, dense[1][ids], weights)
+    assert_near(experts(x, ids, weights), expected)
+    state = copy.deepcopy(experts.state_dict())
+    assert moekit.hf.patch(experts) == {"": f"fused, {'mxfp4' if 'expert_dtype' in options else 'fp8'}"}
+    assert_near(experts(x, ids, weights), expected)
+    assert all(torch.equal(own.float().cpu(), state[name].float().cpu()) for name, own in experts.state_dict().items())
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "llama4_text", "switch_transformers"])

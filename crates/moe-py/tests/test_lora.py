@@ -127,3 +127,28 @@ def test_adapters_over_quantised_experts(tmp_path):
     assert_same_gradients(ours, theirs)
     with pytest.warns(UserWarning, match="rounding to q8_0 again"):
         assert relative_error(logits(ours.merge_and_unload(), tokens), logits(theirs, tokens)) < 0.02
+
+
+def test_an_adapted_block_compiles_to_one_graph():
+    model, x = adapted(tiny_models.model("granitemoe")), torch.randn(1, 5, 32)
+    moekit.hf.fuse_lora(model)
+    moekit.hf.quantize(model, "int4")
+    block = model.base_model.model.model.layers[0].block_sparse_moe
+    factors = [own for own in block.parameters() if own.requires_grad]
+    outcomes = [function(x) for function in (torch.compile(block, fullgraph=True, backend="aot_eager"), block)]
+    for actual, expected in zip(*(torch.autograd.grad(y.square().sum(), factors) for y in outcomes), strict=True):
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("switch_transformers", {"target_modules": ["expert_2.wo"]}),
+        ("jetmoe", {"target_modules": [], "target_parameters": ["mlp.input_linear.weight"]}),
+    ],
+)
+def test_an_adapter_that_would_be_left_out_is_refused(family, targets):
+    model = tiny_models.model(family)
+    moekit.hf.patch(model)
+    with pytest.raises(ValueError, match="has an adapter of its own"):
+        logits(peft.get_peft_model(model, peft.LoraConfig(**targets)), tiny_models.tokens())

@@ -135,6 +135,15 @@ def test_a_captured_graph_follows_a_loaded_state():
     assert torch.equal(captured, expected)
 
 
+def test_only_portable_weights_are_exported():
+    module, x = moekit.MoE(128, 64, 3, 2).quantize("int4"), torch.randn(5, 128)
+    if module.down.repacked is not None:
+        with pytest.raises(RuntimeError, match="cannot be exported"):
+            torch.export.export(module, (x,))
+    module.gate_up.repack = module.down.repack = False
+    assert torch.equal(torch.export.export(module, (x,)).module()(x), module(x))
+
+
 def in_fp8(rows):
     """Rows of at most 128 values, which share one scale."""
     scales = rows.abs().amax(-1, keepdim=True).float() / 448

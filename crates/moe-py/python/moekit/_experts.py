@@ -93,10 +93,11 @@ _TENSORS = (*range(7), *range(11, 17))
 _DIFFERENTIABLE = (0, *range(2, 7), *range(11, 15))
 
 
-def _results(*given: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
-    own = _Arguments(*given)
-    rank = 0 if own.gate_up_a is None else own.gate_up_a.shape[1]
-    return like(own.x), own.x.new_empty((own.ids.numel() if own.keeps else 0, own.gate_up.shape[1] + rank))
+def _results(x: Tensor, ids: Tensor, _: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:  # noqa: ANN401
+    # Making an `_Arguments` would add to the time of every small call.
+    keeps, gate_up_a = rest[6], rest[7] if len(rest) > 7 else None
+    rank = 0 if gate_up_a is None else gate_up_a.shape[1]
+    return like(x), x.new_empty((ids.numel() if keeps else 0, gate_up.shape[1] + rank))
 
 
 def _run_forward(out: Tensor, saved: Tensor, *given: Any) -> None:  # noqa: ANN401
@@ -179,15 +180,14 @@ _forward.count_flops(lambda _, *arguments: sum(_flops(_Arguments(*arguments))))
 _backward.count_flops(_backward_flops)
 
 
-def _factors(name: str, projection: Projection, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+def _factors(name: str, lora: Adapter | None, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
     """They are small, so they are copied into the form that the kernels are fastest on."""
-    if projection.lora is None:
+    if lora is None:
         return None, None
-    if len(projection.lora) != 2:
-        raise ValueError(f"`{name}` has {len(projection.lora)} items, expected the two factors")
-    a, b = projection.lora
-    expect_axes(3, **{f"{name}[0]": a, f"{name}[1]": b})
-    return a.to(dtype).contiguous(), b.to(dtype).contiguous()
+    if len(lora) != 2:
+        raise ValueError(f"`{name}` has {len(lora)} items, expected the two factors")
+    expect_axes(3, **{f"{name}[0]": lora[0], f"{name}[1]": lora[1]})
+    return lora[0].to(dtype).contiguous(), lora[1].to(dtype).contiguous()
 
 
 def fused_experts(
@@ -201,39 +201,31 @@ def fused_experts(
 ) -> Tensor:
     """`experts`, with its arguments in groups."""
     expect_axes(2, x=x, ids=ids, weights=weights)
-    fp8 = is_fp8(activations, gate_up=first.weights, down=second.weights)
-    gate_up, down, casts = first.weights.values, second.weights.values, False
+    (gate_up, gate_up_scales, gate_up_format), gate_up_bias, gate_up_lora = first
+    (down, down_scales, down_format), down_bias, down_lora = second
+    fp8, casts = activations is not None and is_fp8(activations, gate_up=first[0], down=second[0]), False
     if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
         # The op casts float32 master weights itself, or quantises them straight to FP8.
         x, casts = autocast(x)[0], not fp8
         gate_up, down = (own if own.dtype == torch.float32 else autocast(own)[0] for own in (gate_up, down))
-    factors = (*_factors("gate_up_lora", first, x.dtype), *_factors("down_lora", second, x.dtype))
-    has_lora, tracks = first.lora is not None or second.lora is not None, torch.is_grad_enabled()
-    if has_lora and tracks and (gate_up.requires_grad or down.requires_grad):
-        raise ValueError("`gate_up` and `down` must be frozen to have adapters, but one requires a gradient")
-    tensors = (x, as_indices(ids), weights, gate_up, down, first.bias, second.bias)
-    keeps = has_lora or (tracks and any(tensor is not None and tensor.requires_grad for tensor in tensors))
-    return _forward(
-        *tensors,
-        activation.name,
-        float(activation.limit),
-        float(activation.alpha),
-        keeps,
-        *factors,
-        first.weights.scales,
-        second.weights.scales,
-        first.weights.format,
-        second.weights.format,
-        fp8 or None,
-        casts or None,
-    )[0]
+    tensors, tracks = (x, as_indices(ids), weights, gate_up, down, gate_up_bias, down_bias), torch.is_grad_enabled()
+    keeps = tracks and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    factors: tuple[Tensor | None, ...] = (None,) * 4
+    if gate_up_lora is not None or down_lora is not None:
+        if tracks and (gate_up.requires_grad or down.requires_grad):
+            raise ValueError("`gate_up` and `down` must be frozen to have adapters, but one requires a gradient")
+        factors = _factors("gate_up_lora", gate_up_lora, x.dtype) + _factors("down_lora", down_lora, x.dtype)
+        keeps = True
+    name, limit, alpha = activation
+    options = (gate_up_scales, down_scales, gate_up_format, down_format, fp8 or None, casts or None)
+    return _forward(*tensors, name, float(limit), float(alpha), keeps, *factors, *options)[0]
 
 
 def weighing_inputs(x: Tensor, weights: Tensor, ids: Tensor, run: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
     """`run(x, weights, ids)` with the weights on the experts' inputs, as in Llama-4. Each pair becomes a token."""
     pairs, ids = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1), ids.reshape(-1, 1)
     out = run(pairs, torch.ones_like(ids, dtype=torch.float32), ids)
-    return out if weights.shape[1] == 1 else out.unflatten(0, weights.shape).sum(1)
+    return out if weights.shape[1] == 1 else torch.unflatten(out, 0, weights.shape).sum(1)
 
 
 def experts(

@@ -90,7 +90,7 @@ class Op(Generic[Result]):
         # On plain tensors the dispatcher would add nothing but overhead, more than the rest of the call has.
         needs_gradients = False
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if argument is not None and isinstance(argument, Tensor):
                 if type(argument) not in _PLAIN or argument.is_meta or argument.is_neg():
                     return self._dispatch(arguments)
                 needs_gradients = needs_gradients or argument.requires_grad

@@ -92,7 +92,7 @@ class QuantizedWeights(nn.Module):
         if self.repacked is None:
             assert self.codes is not None
             return Operand(self.codes, self.scales, self.format)
-        if torch.compiler.is_exporting():
+        if _is_exporting():
             raise RuntimeError("repacked weights suit only this GPU, so they cannot be exported; set `repack = False`")
         return Operand(self.repacked, None, self.format)
 
@@ -164,6 +164,12 @@ class QuantizedWeights(nn.Module):
         return _unpickle, (self.format, *self.planes(), self._repack, torch.empty(0, device=self.device))
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """It is called and not traced, since some releases of `torch.compile` trace the question as always true."""
+    return torch.compiler.is_exporting()
+
+
 def _unpickle(format: str, codes: Tensor, scales: Tensor, repack: bool, place: Tensor) -> QuantizedWeights:
     return QuantizedWeights(format, codes, scales, repack=repack).to(place.device)
 
@@ -179,7 +185,8 @@ Weights = Tensor | QuantizedWeights
 def as_operand(name: str, weights: Weights) -> Operand:
     if isinstance(weights, QuantizedWeights):
         return weights.operand()
-    expect_axes(3, **{name: weights})
+    if not isinstance(weights, Tensor) or weights.dim() != 3:
+        expect_axes(3, **{name: weights})
     return Operand(weights)
 
 

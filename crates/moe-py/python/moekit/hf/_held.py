@@ -60,7 +60,7 @@ def attach(module: Experts, layouts: tuple[Layout, Layout]) -> Held:
     return held
 
 
-def owner_of(module: Experts, path: str) -> tuple[Any, str]:
+def _owner_of(module: Experts, path: str) -> tuple[Any, str]:
     *children, name = path.split(".")
     for child in children:
         module = getattr(module, child)
@@ -70,7 +70,7 @@ def owner_of(module: Experts, path: str) -> tuple[Any, str]:
 
 
 def stored(module: Experts, layout: Layout) -> list[Tensor]:
-    return [getattr(*owner_of(module, path)) for path in layout.names]
+    return [getattr(*_owner_of(module, path)) for path in layout.names]
 
 
 def arranged(layout: Layout, tensors: Sequence[Tensor], repack: bool) -> Weights:
@@ -96,7 +96,7 @@ def take(module: Experts, role: str, weights: Weights, dtype: torch.dtype) -> No
             shapes[target] = (experts, inputs, outputs) if layout.is_transposed else (experts, outputs, inputs)
         for path, shape in shapes.items():
             stand_in = StandIn(torch.empty((*shape, 0), dtype=dtype, device=weights.device), requires_grad=False)
-            setattr(*owner_of(module, path), stand_in)
+            setattr(*_owner_of(module, path), stand_in)
     delattr(held, role)
     setattr(held, role, weights)
 
@@ -141,4 +141,4 @@ def _from_checkpoint(module: Experts, state: dict[str, Any], prefix: str, *_: ob
             weights, key = arranged(layout, tensors, repack=False), f"{prefix}moekit.{role}"
             state.update({key: weights} if isinstance(weights, Tensor) else weights.state_dict(prefix=f"{key}."))
         for path in stand_ins:
-            state.setdefault(prefix + path, getattr(*owner_of(module, path)))
+            state.setdefault(prefix + path, getattr(*_owner_of(module, path)))

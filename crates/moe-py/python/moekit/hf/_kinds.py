@@ -11,7 +11,7 @@ from .._experts import Adapter, weighing_inputs
 from . import _gates
 from ._forward import Steps, interface_forward, interface_layouts, interface_steps, run
 from ._gates import Experts
-from ._held import owner_of
+from ._held import stored
 from ._layouts import ByExpert, Flattened, Layout
 
 
@@ -30,6 +30,12 @@ def _gated(function: Callable[[Tensor], Tensor]) -> Steps:
         return function(gate) * up
 
     return Steps(activate, _gates.plain(function, True))
+
+
+def _refuse_adapters(module: Experts) -> None:
+    """Adapters may have been put on the experts' own layers since the patch, and those layers no longer run."""
+    for layout in module.moekit.layouts:
+        stored(module, layout)
 
 
 def _llama4(module: Experts, x: Tensor, ids: Tensor, weights: Tensor, **adapters: Adapter) -> Tensor:
@@ -59,9 +65,7 @@ def _switch_steps(module: Experts) -> Steps:
 
 def _switch(module: Experts, hidden_states: Tensor, selected_experts: Tensor, routing_weights: Tensor) -> Tensor:
     """`selected_experts` is [T, 1, E], with a one for the choice, or none if that expert was full."""
-    # This refuses adapters that were put on the experts' own layers after the patch.
-    for layout in module.moekit.layouts:
-        owner_of(module, layout.names[0])
+    _refuse_adapters(module)
     is_chosen, ids = selected_experts.max(-1)
     return run(module, _switch_steps(module), hidden_states, routing_weights, ids.masked_fill(is_chosen == 0, -1), {})
 
@@ -72,13 +76,12 @@ def _dbrx_layouts(module: Experts) -> tuple[Layout, Layout]:
 
 
 def _dbrx(module: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    _refuse_adapters(module)
     steps, tokens = _gated(module.mlp.activation_fn), hidden_states.reshape(-1, module.hidden_size)
     return run(module, steps, tokens, top_k_weights, top_k_index, {}).view(len(hidden_states), -1, module.hidden_size)
 
 
 def _jetmoe(module: Experts, layer_input: Tensor) -> Tensor:
-    for layout in module.moekit.layouts:
-        owner_of(module, layout.names[0])
     tokens = layer_input.flatten(0, 1)
     # The model records the logits as they leave the router, which also sorts the tokens for nothing.
     logits, ids = module.router(tokens)[-1].topk(module.router.top_k)

@@ -112,7 +112,8 @@ class Fp8Blocks(Layout):
         return False
 
     def read(self, tensors: Sequence[Tensor]) -> Operand:
-        codes, scales = (tensor.detach() for tensor in tensors)
+        # In the `state_dict` of repacked weights, only the codes are on the host.
+        codes, scales = (tensor.detach().to(tensors[0].device) for tensor in tensors)
         if codes.dtype == torch.int8:
             exponents = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
             return Operand(codes.view(torch.uint8), exponents, "mxfp4")

@@ -58,8 +58,8 @@ class ParamWrapper(layer.ParamWrapper):  # type: ignore[misc]
 
     def _factors(self, name: str) -> Adapter:
         """PEFT keeps each as one matrix of all the experts: [E * R, inputs], and [outputs, R * E]."""
-        a = self.lora_A[name].weight.unflatten(0, (self.num_experts, -1))
-        b = self.lora_B[name].weight.unflatten(1, (-1, self.num_experts)).permute(2, 0, 1) * self.scaling[name]
+        a = torch.unflatten(self.lora_A[name].weight, 0, (self.num_experts, -1))
+        b = torch.unflatten(self.lora_B[name].weight, 1, (-1, self.num_experts)).permute(2, 0, 1) * self.scaling[name]
         # PEFT goes by the module's flag, which a family outside the experts interface lacks.
         is_flagged = getattr(self.get_base_layer(), "is_transposed", False)
         return (a, b) if is_flagged == self._layout().is_transposed else (b.mT, a.mT)

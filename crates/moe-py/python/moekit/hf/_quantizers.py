@@ -69,8 +69,8 @@ def _fp8_linear(module: Model, x: Tensor) -> Tensor:
     groups = getattr(module, "n_groups", 1)
     layout = Fp8Blocks(("weight", "weight_scale_inv"), block=module.block_size and tuple(module.block_size))
     scales = module.weight_scale_inv
-    scales = scales.unflatten(0, (groups, -1)) if scales.dim() == 2 else scales.expand(groups)
-    weights = layout.read([module.weight.unflatten(0, (groups, -1)), scales])
+    scales = torch.unflatten(scales, 0, (groups, -1)) if scales.dim() == 2 else scales.expand(groups)
+    weights = layout.read([torch.unflatten(module.weight, 0, (groups, -1)), scales])
     rows = x.reshape(-1, groups, x.shape[-1]).transpose(0, 1)
     sizes = x.new_full((groups,), rows.shape[1], dtype=torch.int32)
     out = multiply(rows.flatten(0, 1), weights, sizes, None if module.bias is None else module.bias.view(groups, -1))
