@@ -164,6 +164,9 @@ fn hoppers_short_sums_and_a_lack_of_fp8_are_no_faults() {
         "fp8_mode_experts::training_one_token",
         "fp8_mode_experts::mxfp4_one_token",
         "scaled_matmul::long_reduction",
+        "fp8_mode_scaled_matmul::random",
+        "fp8_mode_layer::random",
+        "zeros_subnormals_and_outliers",
         "training_ten_rows",
         "both_passes_follow",
     ];

@@ -15,6 +15,9 @@ use crate::suite::products::by_group;
 
 /// What a sum of 128 products may lose, relative to the sum of their magnitudes.
 const SUM_ERROR: f64 = 1.0 / (1 << 11) as f64;
+/// What it may lose besides, at most and usually, relative to the L2 norm of the products. Each is cut off 13 bits below
+/// the largest, so where a few products dominate, the many small ones lose more than their magnitudes suggest.
+const CUT_ERRORS: [f64; 2] = [1.0 / (1 << 7) as f64, 1.0 / (1 << 10) as f64];
 /// What an MXFP4 weight may lose, relative to the largest of its 128.
 const MXFP4_ERROR: f64 = 1.0 / (1 << 15) as f64;
 const LARGEST: f64 = 448.0;
@@ -49,11 +52,13 @@ pub fn scaled_products(
     }
     // The bound on the short sums also covers the few roundings to f32 that the scales bring.
     let truncated = by_group(&rows.magnitudes(), &sizes, groups)? * SUM_ERROR;
+    let norms = by_group(&rows.magnitudes().pow2(), &sizes.pow2(), groups)?.sqrt();
     let mut sums = rows.times(&Bounded::within(weights.clone(), lost), inputs, |rows, weights| {
         by_group(rows, weights, groups)
     })?;
     sums.squares += &(truncated.pow2() / inputs.div_ceil(SCALE_BLOCK).max(1) as f64);
-    sums.errors += &truncated;
+    sums.squares += &(&norms * CUT_ERRORS[1]).pow2();
+    sums.errors += &(truncated + norms * CUT_ERRORS[0]);
     Ok(sums)
 }
 
