@@ -22,6 +22,8 @@ fn cuda() -> Vec<Suite> {
     let older = |architecture| Cuda::with_options(0, CudaOptions::default().max_architecture(architecture));
     vec![
         Suite::new("cuda", Cuda::new(0)),
+        // Its other kernels are those of sm_80.
+        Suite::new("cuda-sm89", older(89)).only("fp8_mode"),
         Suite::new("cuda-sm80", older(80)),
         Suite::new("cuda-sm75", older(75)),
     ]

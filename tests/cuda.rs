@@ -7,8 +7,8 @@ use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F32};
 use moekit::contract::{Device, Memory};
 use moekit::{
-    Activation, Cpu, Cuda, DType, ErrorKind, Experts, Gate, Groups, MatmulOptions, OwnedWeights, Packed,
-    Packing, RouterLosses, Routing, RoutingSpec, Tensor, Weights, bf16, convert_into,
+    Activation, ActivationFormat, Cpu, Cuda, DType, ErrorKind, Experts, Gate, Groups, MatmulOptions,
+    OwnedWeights, Packed, Packing, RouterLosses, Routing, RoutingSpec, Tensor, Weights, bf16, convert_into,
 };
 
 #[test]
@@ -317,4 +317,50 @@ fn very_long_groups_match_the_dequantised_experts() {
             );
         }
     }
+}
+
+/// With FP8 activations, such groups are multiplied by FP8 copies of MXFP4. The suite checks the shorter ones.
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn very_long_groups_with_fp8_activations_match_shorter_ones() {
+    let (device, [tokens, hidden, width, count]) = (Cuda::new(0).unwrap(), [8200, 320, 1984, 23]);
+    let random =
+        |dtype, shape: &[usize], spread, seed| random_tensor(&device, dtype, shape, spread, seed).unwrap();
+    let (x, weights) = (random(BF16, &[tokens, hidden], 1.0, 0), random(F32, &[tokens, 2], 1.0, 1));
+    let ids = Vec::from_iter((0..2 * tokens).map(|pair| ((pair / 2 * pair % 1009).pow(2) % count) as i32));
+    let ids = Tensor::from_slice(&device, &ids, &[tokens, 2]).unwrap();
+    let biases = [2 * width, hidden].map(|outputs| random(BF16, &[count, outputs], 1.0, outputs as u64));
+    let [gate_up, down] = [[2 * width, hidden], [hidden, width]].map(|[outputs, inputs]| {
+        let plane = |columns, byte: fn(usize) -> usize| {
+            let bytes = Vec::from_iter((0..count * outputs * columns).map(|at| byte(at * at % 1013) as u8));
+            Tensor::from_slice(&device, &bytes, &[count, outputs, columns]).unwrap()
+        };
+        // The scales span all that a copy holds exactly.
+        let (codes, scales) =
+            (plane(inputs / 2, |noise| noise), plane(inputs / 32, |noise| 110 + noise % 15));
+        OwnedWeights::packed(Packing::Mxfp4, codes, scales).unwrap()
+    });
+    let experts = Experts::new(&gate_up, &down, Activation::SwiGlu)
+        .and_then(|experts| experts.with_biases(biases[0].view(), biases[1].view()))
+        .and_then(|experts| experts.with_activation_format(ActivationFormat::Fp8))
+        .unwrap();
+    let run = |first, length| {
+        let [x, weights, ids] = [&x, &weights, &ids].map(|all| all.view().narrow(0, first, length).unwrap());
+        let routing = Routing::new(&device, ids, RoutingSpec::new(count)).unwrap();
+        moekit::experts(&device, x, &experts, weights, &routing).unwrap().to_vec::<bf16>().unwrap()
+    };
+    let (results, expected) = (run(0, tokens), [run(0, tokens / 2), run(tokens / 2, tokens / 2)].concat());
+    let mut errors =
+        Vec::from_iter(results.chunks(hidden).zip(expected.chunks(hidden)).map(|(own, other)| {
+            let pairs = || own.iter().zip(other).map(|(own, other)| (own.to_f32(), other.to_f32()));
+            let squares: f32 = pairs().map(|(own, other)| (own - other).powi(2)).sum();
+            (squares / pairs().map(|(_, other)| other * other).sum::<f32>()).sqrt()
+        }));
+    errors.sort_by(f32::total_cmp);
+    // The sums have another order, so a few activations take the neighbouring code.
+    let [median, worst] = [errors[tokens / 2], errors[tokens - 1]];
+    assert!(
+        errors[0] >= 0.0 && median < 0.01 && worst < 0.06,
+        "rows differ by {median}, and by up to {worst}"
+    );
 }

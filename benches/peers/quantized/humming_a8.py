@@ -7,4 +7,4 @@ from humming_a16 import make
 from layers import layer_cases
 
 if __name__ == "__main__":
-    time_all(layer_cases("Humming (FP8 activations)", partial(make, fp8_inputs=True)))
+    time_all(layer_cases("Humming", partial(make, fp8_inputs=True)))

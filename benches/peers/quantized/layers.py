@@ -68,7 +68,7 @@ def layer_cases(
     def build(own: own_results.TimedLayer) -> Work:
         hidden, width = round_up(own.shape.hidden, multiples[0]), round_up(own.shape.width, multiples[1])
         shape = own.shape._replace(hidden=hidden, width=width)
-        weights = projections(kind, hidden, width, shape.experts)
+        weights = projections(kind.removesuffix("-fp8"), hidden, width, shape.experts)
         torch.manual_seed(1)
         inputs = cycle([tokens_that_choose(ids, shape) for ids in own.expert_ids])
         x, router = next(inputs).clone(), torch.eye(shape.experts, hidden, dtype=BF16, device="cuda")

@@ -15,7 +15,7 @@ NAME = re.compile(rf"(?:layer|decode)/({'|'.join(map(re.escape, SHAPES))})(?:-pr
 class TimedLayer(NamedTuple):
     workload: str
     model: str
-    # The format of the weights, which is bf16 if they are dense.
+    # The format of the weights, which is bf16 if they are dense. It ends in `-fp8` if the activations are FP8 too.
     kind: str
     shape: Shape
     # For each layer that ran in turn, its tokens' choices.

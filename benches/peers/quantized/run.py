@@ -24,11 +24,11 @@ import own_results  # noqa: E402
 DRIVERS = {
     "humming_a16": ("int4", "mxfp4"),
     "openai_ogs": ("mxfp4",),
-    "vllm_triton": ("bf16", "fp8", "int4"),
+    "vllm_triton": ("bf16", "fp8-fp8", "int4"),
     "vllm_marlin": ("int4", "int4_g32", "mxfp4"),
-    "humming_a8": ("fp8", "mxfp4"),
-    "vllm_deepgemm": ("fp8",),
-    "deepgemm_matmuls": ("fp8",),
+    "humming_a8": ("fp8-fp8", "mxfp4-fp8"),
+    "vllm_deepgemm": ("fp8-fp8",),
+    "deepgemm_matmuls": ("fp8-fp8",),
 }
 COMPILE_SECONDS, TURN_SECONDS = 130, 75
 ENVIRONMENT = {

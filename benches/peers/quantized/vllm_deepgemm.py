@@ -30,4 +30,4 @@ def make(gate_up: Weights, down: Weights, shape: Shape) -> Forward:
 
 
 if __name__ == "__main__":
-    time_all(layer_cases("vLLM DeepGEMM (FP8 activations)", make, (128, 128)))
+    time_all(layer_cases("vLLM DeepGEMM", make, (128, 128)))

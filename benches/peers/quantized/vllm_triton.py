@@ -47,10 +47,9 @@ def make(gate_up: Weights, down: Weights, shape: Shape, borrows_tiles: bool = Fa
 
 if __name__ == "__main__":
     _, model, kind = sys.argv[1:]
-    peer = "vLLM Triton (FP8 activations)" if kind == "fp8" else "vLLM Triton"
     multiples = (1, 1) if kind == "bf16" else (128, 128)
-    cases = list(layer_cases(peer, make, multiples))
+    cases = list(layer_cases("vLLM Triton", make, multiples))
     # vLLM has tuned tiles only for some shapes and cards, and a user would tune the others.
-    if kind in ("bf16", "fp8") and not (model == "qwen3-30b" and "H200" in torch.cuda.get_device_name()):
-        cases += layer_cases(f"{peer}, borrowed tiles", partial(make, borrows_tiles=True), multiples)
+    if kind in ("bf16", "fp8-fp8") and not (model == "qwen3-30b" and "H200" in torch.cuda.get_device_name()):
+        cases += layer_cases("vLLM Triton, borrowed tiles", partial(make, borrows_tiles=True), multiples)
     time_all(cases)

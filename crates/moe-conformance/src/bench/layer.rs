@@ -157,6 +157,8 @@ impl LayerWork {
         Ok(Prepared {
             kept_bytes,
             expert_ids,
+            // The gradient of the tokens is FP8 too, unless the weights are frozen.
+            fp8_flops: f64::from(passes as u32 - 1) * self.fp8_flops(),
             ..Prepared::new(run, passes as f64 * shape.flops(), bytes as f64)
         })
     }
@@ -202,6 +204,11 @@ impl LayerWork {
         Ok(x)
     }
 
+    /// Of the forward pass.
+    fn fp8_flops(self) -> f64 {
+        if self.activations == ActivationFormat::Fp8 { self.shape.flops() } else { 0.0 }
+    }
+
     pub(super) fn checked_tokens(self) -> usize {
         let dense = (CHECKED_WEIGHTS / (self.shape.top_k * self.shape.expert_weights())).max(1);
         // The reference decodes a weight at a time, which takes ten times as long as multiplying it.
@@ -231,7 +238,7 @@ impl LayerWork {
             turn = (turn + 1) % layers.len();
             layers[turn].forward_into(&mut y, &x, &mut workspace)
         };
-        Ok(Prepared { expert_ids, ..Prepared::new(run, shape.flops(), bytes) })
+        Ok(Prepared { expert_ids, fp8_flops: self.fp8_flops(), ..Prepared::new(run, shape.flops(), bytes) })
     }
 }
 

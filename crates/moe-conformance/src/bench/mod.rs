@@ -34,6 +34,8 @@ pub struct Prepared {
     run: Box<dyn FnMut() -> Result<()> + Send>,
     /// The arithmetic of one run.
     pub flops: f64,
+    /// The part of that whose operands are FP8.
+    fp8_flops: f64,
     /// The bytes that one run must read and write.
     pub bytes: f64,
     /// In training, the bytes that the forward pass keeps for the backward one.
@@ -44,7 +46,7 @@ pub struct Prepared {
 
 impl Prepared {
     fn new(run: impl FnMut() -> Result<()> + Send + 'static, flops: f64, bytes: f64) -> Self {
-        Self { run: Box::new(run), flops, bytes, kept_bytes: None, expert_ids: Vec::new() }
+        Self { run: Box::new(run), flops, fp8_flops: 0.0, bytes, kept_bytes: None, expert_ids: Vec::new() }
     }
 
     /// Queues one run.
@@ -101,7 +103,15 @@ impl<B: Backend + Measure> Limits<B> {
 
     /// The larger of a workload's arithmetic at the peak rate and its bytes at the bandwidth.
     pub fn time_of(&mut self, prepared: &Prepared, dtype: DType) -> Result<Duration> {
-        let arithmetic = if prepared.flops > 0.0 { prepared.flops / self.peak_flops(dtype)? } else { 0.0 };
+        let mut arithmetic = if prepared.flops > 0.0 {
+            (prepared.flops - prepared.fp8_flops) / self.peak_flops(dtype)?
+        } else {
+            0.0
+        };
+        if prepared.fp8_flops > 0.0 {
+            // A device without FP8 hardware multiplies those too in `dtype`.
+            arithmetic += prepared.fp8_flops / self.peak_flops(DType::F8E4M3)?.max(self.peak_flops(dtype)?);
+        }
         Ok(Duration::from_secs_f64(arithmetic.max(prepared.bytes / self.bandwidth()?)))
     }
 }

@@ -83,6 +83,13 @@ impl Suite {
         Self::with(name, device, Self::add_dense)
     }
 
+    /// Keeps the tests whose names contain `word`, and that of a device which could not be opened.
+    #[must_use]
+    pub fn only(mut self, word: &str) -> Self {
+        self.tests.retain(|test| test.name.contains(word) || test.name.ends_with("::device"));
+        self
+    }
+
     fn with<B>(name: &str, device: moe_core::Result<B>, add_tests: fn(&mut Self, &B)) -> Self {
         let mut suite = Self { name: name.into(), tests: Vec::new() };
         match device {

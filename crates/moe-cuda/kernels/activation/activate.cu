@@ -1,7 +1,9 @@
 // Activations and their gradients as passes of their own, a warp for each row. All rows are IN.
 //
-// The host sets NONLINEARITY and GATED.
+// The host sets NONLINEARITY, GATED and QUANTIZES, whether the gradient also leaves as E4M3. Packets then have eight
+// values, and the width is a multiple of 128.
 #include "activation/activation.cuh"
+#include "fp8/scale.cuh"
 #include "permute/rows.cuh"
 
 using Function = Activation<NONLINEARITY, GATED>;
@@ -21,10 +23,29 @@ struct Operands {
     }
 };
 
-inline void store(const Matrix& out, int row, int column, const float (&values)[WIDTH]) {
+// Returns the values as they were rounded.
+inline Packet<IN> store(const Matrix& out, int row, int column, const float (&values)[WIDTH]) {
     Packet<IN> packet;
     packet.set(values);
     packet.store(out, row, column);
+    return packet;
+}
+
+// Half a warp calls this together, for one block of a row.
+inline void store_quantized(const ScaledMatrix& out, int row, int column, const Packet<IN>& packet) {
+    static_assert(!QUANTIZES || 16 * WIDTH == FP8_BLOCK);
+    float values[8], largest = 0;
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+        values[index] = packet.get(index), largest = fmaxf(largest, finite_magnitude(values[index]));
+    }
+#pragma unroll
+    for (int offset = 8; offset > 0; offset /= 2) {
+        largest = fmaxf(largest, __shfl_xor_sync(0xffffu << (threadIdx.x & 16), largest, offset));
+    }
+    const ExactScale scale(largest);
+    *(uint2*)(out.values.at(row, 0) + column) = {four_codes(scale, values), four_codes(scale, values + 4)};
+    if (column % FP8_BLOCK == 0) *(float*)out.scales.at(row, column / FP8_BLOCK) = scale.value;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -49,7 +70,7 @@ struct Routed {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS)
 activate_backward(const Matrix out, const Matrix gradient, const Matrix x, const Routed routed,
-                  const ActivationConstants constants, const int rows, const int width) {
+                  const ScaledMatrix quantized, const ActivationConstants constants, const int rows, const int width) {
     const auto& [plan, weights, weighted, dots, offsets] = routed;
     wait_for_earlier_kernels();
     for (int64 pair = thread_in_grid(); dots.data && pair < plan.tokens * plan.top_k; pair += threads_in_grid()) {
@@ -80,7 +101,10 @@ activate_backward(const Matrix out, const Matrix gradient, const Matrix x, const
                 grad_x[0][index] = activated.by_x.times(factor), grad_x[1][index] = activated.by_up.times(factor);
             }
 #pragma unroll
-            for (int half = 0; half < OPERANDS; ++half) store(out, row, half * width + column, grad_x[half]);
+            for (int half = 0; half < OPERANDS; ++half) {
+                const Packet<IN> rounded = store(out, row, half * width + column, grad_x[half]);
+                if constexpr (QUANTIZES) store_quantized(quantized, row, half * width + column, rounded);
+            }
             if (weighted.data) store(weighted, row, column, values);
         }
         if (!dots.data) continue;

@@ -23,6 +23,8 @@ template <Form FORM, bool GATHERS, bool HAS_EXTRAS, class Function, class Weight
 
     // `pre_activation`, if it is there, saves the results before the activation, for the backward pass.
     Matrix out, x, weights, scales, bias, pre_activation;
+    // Only in gemm/fp8: the scales of x, and those of the output if that is quantised too.
+    Matrix x_scales, out_scales;
     // Bytes from one group's matrix to the next: of the weights, or of the output if the inputs are ragged.
     int64 group_stride, scales_group_stride;
     GroupTable groups;

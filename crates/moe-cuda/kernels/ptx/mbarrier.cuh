@@ -43,4 +43,9 @@ struct Barrier {
     void arrive_after_copies() const {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
     }
+    // The same, and it also publishes this thread's ordinary stores.
+    void arrive_after_copies_and_stores() const {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+        arrive();
+    }
 };

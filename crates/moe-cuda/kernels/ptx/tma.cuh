@@ -32,6 +32,11 @@ inline void multicast_box(uint32 to, const TensorMap& map, Corner corner, Barrie
                  : "memory");
 }
 
+// Brings a box to L2.
+inline void prefetch_box(const TensorMap& map, Corner corner) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), CORNER : "memory");
+}
+
 inline void store_box(const TensorMap& map, Corner corner, uint32 from) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
                  CORNER, "r"(from)

@@ -100,7 +100,7 @@ impl Setting for usize {
 
 /// A dtype as a kernel takes it at run time.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct DTypeCode(i32);
 
 impl DTypeCode {

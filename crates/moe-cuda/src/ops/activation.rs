@@ -4,14 +4,16 @@ use std::ffi::CStr;
 
 use moe_core::contract::{
     ActivateBackwardRequest, ActivateRequest, ActivationOps, RmsNormBackwardRequest, RmsNormRequest,
+    SCALE_BLOCK,
 };
 use moe_core::internal::{ActivationParts, Nonlinearity};
-use moe_core::{Activation, Result};
+use moe_core::{Activation, Result, View};
 
 use crate::Cuda;
 use crate::jit::{Interface, Kernel, Program, Setting, Source, cuda_struct, source};
 use crate::ops::arguments::{Matrix, Plan};
-use crate::ops::permute::Packets;
+use crate::ops::fp8::{self, Order, SCALE_HEADER};
+use crate::ops::permute::{Packets, ScaledMatrix};
 use crate::runtime::launch::blocks_for_warps;
 
 /// Where the kernels define every activation.
@@ -70,10 +72,11 @@ cuda_struct! {
     }
 }
 
-fn program(entry: &'static CStr, packets: Packets, kind: ActivationKind) -> Program {
+fn program(entry: &'static CStr, packets: Packets, kind: ActivationKind, quantizes: bool) -> Program {
     packets
         .program(source!("activation/activate.cu"), entry, Packets::DEPTH)
-        .headers(&[ACTIVATION_HEADER])
+        .headers(&[ACTIVATION_HEADER, SCALE_HEADER])
+        .set("QUANTIZES", quantizes)
         .set("NONLINEARITY", kind.nonlinearity)
         .set("GATED", kind.gated)
 }
@@ -85,18 +88,22 @@ impl Kernel for Activate {
     type Parameters = (Matrix, Matrix, ActivationConstants, i32, i32);
 
     fn program(self) -> Program {
-        program(c"activate", self.0, self.1)
+        program(c"activate", self.0, self.1, false)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct ActivateBackward(Packets, ActivationKind);
+struct ActivateBackward {
+    packets: Packets,
+    kind: ActivationKind,
+    quantizes: bool,
+}
 
 impl Kernel for ActivateBackward {
-    type Parameters = (Matrix, Matrix, Matrix, Routed, ActivationConstants, i32, i32);
+    type Parameters = (Matrix, Matrix, Matrix, Routed, ScaledMatrix, ActivationConstants, i32, i32);
 
     fn program(self) -> Program {
-        program(c"activate_backward", self.0, self.1)
+        program(c"activate_backward", self.packets, self.kind, self.quantizes)
     }
 }
 
@@ -120,6 +127,17 @@ impl ActivationOps for Cuda {
     }
 
     fn activate_backward(&self, request: ActivateBackwardRequest<'_, Self>) -> Result<()> {
+        self.back_through_activation(request, None)
+    }
+}
+
+impl Cuda {
+    /// [`ActivationOps::activate_backward`], whose result may also be wanted as `quantized` codes and scales.
+    pub(super) fn back_through_activation(
+        &self,
+        request: ActivateBackwardRequest<'_, Self>,
+        quantized: Option<[View<'_, Self>; 2]>,
+    ) -> Result<()> {
         let arguments = self.arguments("activate_backward");
         let (kind, constants) = ActivationKind::split(request.activation);
         let (rows, width) = (request.gradient.shape()[0], request.gradient.shape()[1]);
@@ -134,24 +152,41 @@ impl ActivationOps for Cuda {
                 .optional("out", routed.and_then(|routed| Some(routed.weights_gradient.as_ref()?.view())))?,
             offsets: arguments.optional("scratch", routed.and_then(|routed| routed.offsets))?,
         };
-        let kernel = ActivateBackward(
-            Packets::alike(request.x.dtype(), &[out, x, gradient, routed.weighted], width),
-            kind,
-        );
+        let packets = Packets::alike(request.x.dtype(), &[out, x, gradient, routed.weighted], width);
+        let [values, scales] =
+            [0, 1].map(|plane| arguments.optional("scratch", quantized.map(|planes| planes[plane])));
+        let planes = ScaledMatrix { values: values?, scales: scales? };
+        // The kernel gives half a warp to a block, which must not straddle the gate and up.
+        let quantizes = planes.values.aligned != 0
+            && 16 * packets.width == SCALE_BLOCK
+            && width.is_multiple_of(SCALE_BLOCK);
+        let kernel = ActivateBackward { packets, kind, quantizes };
         // Dropped pairs have gradients to clear even if there are no rows.
         let blocks = blocks_for_warps(rows.max(routed.plan.pairs().div_ceil(1024)));
         // SAFETY: as in `activate`; a routing's maps hold only its own rows and pairs.
         unsafe {
-            self.launch(kernel, blocks, (out, gradient, x, routed, constants, rows as i32, width as i32))
+            self.launch(
+                kernel,
+                blocks,
+                (out, gradient, x, routed, planes, constants, rows as i32, width as i32),
+            )?;
+        }
+        match quantized {
+            Some(planes) if !quantizes => {
+                fp8::quantize(self, arguments, planes, request.out.view(), Order::Plain)
+            }
+            _ => Ok(()),
         }
     }
 }
 
 #[cfg(test)]
 pub(super) fn programs() -> Vec<Program> {
-    let both =
-        |packets, kind| [Program::of(Activate(packets, kind)), Program::of(ActivateBackward(packets, kind))];
+    let backward = |packets, kind, quantizes| Program::of(ActivateBackward { packets, kind, quantizes });
+    let both = |packets, kind| [Program::of(Activate(packets, kind)), backward(packets, kind, false)];
+    let quantizing = Packets::all_alike().filter(|packets| packets.width == 8).zip(ActivationKind::all());
     Packets::all_alike()
         .flat_map(|packets| ActivationKind::all().flat_map(move |kind| both(packets, kind)))
+        .chain(quantizing.map(|(packets, kind)| backward(packets, kind, true)))
         .collect()
 }

@@ -2,7 +2,8 @@
 //! and the combine. For a few tokens the last two are one. On Hopper, the activation's gradient is fused too.
 
 use moe_core::contract::{
-    ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, PreActivationGradientRequest, Runs,
+    ActivateBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
+    PreActivationGradientRequest, QuantizeRowsRequest, Runs,
 };
 use moe_core::{DType, Layout, Result, ViewMut, Weights};
 
@@ -12,6 +13,7 @@ use crate::ops::activation::ActivationKind;
 use crate::ops::arguments::Matrix;
 use crate::ops::gemm::Product;
 use crate::ops::gemm::sm90::{Epilogue, EpilogueArguments, Tiling};
+use crate::ops::{fp8, fp8_experts};
 use crate::runtime::launch::blocks_for_threads;
 
 /// From these sizes on, a tile's gather is repeated so often that one copy, read by TMA, costs less.
@@ -100,6 +102,27 @@ impl ExpertsOps for Cuda {
             second.launch(self)?;
         }
         self.sum_rows(arguments, out.into(), results.into(), Some(weights), routing, add)
+    }
+
+    fn fp8_experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        fp8_experts::scratch(shape)
+    }
+
+    fn fp8_experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
+        fp8_experts::forward(self, request)
+    }
+
+    fn quantize_rows(&self, request: QuantizeRowsRequest<'_, Self>) -> Result<()> {
+        fp8::quantize_rows(self, request)
+    }
+
+    fn activate_backward_quantized(
+        &self,
+        request: ActivateBackwardRequest<'_, Self>,
+        values: ViewMut<'_, Self>,
+        scales: ViewMut<'_, Self>,
+    ) -> Result<()> {
+        self.back_through_activation(request, Some([values.view(), scales.view()]))
     }
 
     fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {

@@ -4,12 +4,13 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use cudarc::driver::sys;
-use moe_core::contract::{Device, Measure, Memory};
+use moe_core::contract::{Device, MatmulOps, Measure, Memory};
 use moe_core::{DType, Result};
 
 use crate::Cuda;
 use crate::error::check;
 use crate::jit::{DEFAULT_THREADS, Kernel, Program, Source, fixed_kernel, source};
+use crate::ops::fp8::INSTRUCTION_HEADERS;
 
 /// Several times any card's L2.
 const FLUSH_BYTES: usize = 256 << 20;
@@ -23,15 +24,23 @@ fixed_kernel!(Hold(u64) = Program::new(FILE, c"hold").threads("HOLD_THREADS", 1)
 
 /// Multiply-adds and nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Peak {
-    on_tensor_cores: bool,
+enum Peak {
+    F32,
+    SixteenBits,
+    Fp8,
 }
 
 impl Kernel for Peak {
     type Parameters = (u64, i32);
 
     fn program(self) -> Program {
-        Program::new(FILE, if self.on_tensor_cores { c"peak_16_bit" } else { c"peak_f32" })
+        match self {
+            Self::F32 => Program::new(FILE, c"peak_f32"),
+            Self::SixteenBits => Program::new(FILE, c"peak_16_bit"),
+            Self::Fp8 => {
+                Program::new(source!("measure/peak_fp8.cu"), c"peak_fp8").headers(INSTRUCTION_HEADERS)
+            }
+        }
     }
 }
 
@@ -80,8 +89,11 @@ impl Measure for Cuda {
     }
 
     fn peak_flops(&self, dtype: DType) -> Result<f64> {
-        let on_tensor_cores = dtype.size() == 2 && self.context.target.features >= 80;
-        let (kernel, per_round) = (Peak { on_tensor_cores }, if on_tensor_cores { 8192 } else { 512 });
+        let (kernel, per_round) = match dtype {
+            DType::F8E4M3 if self.check_fp8().is_ok() => (Peak::Fp8, 8192),
+            DType::F16 | DType::BF16 if self.context.target.features >= 80 => (Peak::SixteenBits, 8192),
+            _ => (Peak::F32, 512),
+        };
         let (sink, blocks, rounds) = (self.allocate(4)?, 4 * self.context.multiprocessors, 1000);
         let mut fastest = Duration::MAX;
         for _ in 0..5 {
@@ -96,6 +108,8 @@ impl Measure for Cuda {
 
 #[cfg(test)]
 pub(super) fn programs(target: crate::jit::nvrtc::Target) -> Vec<Program> {
-    let peaks = [false, target.features >= 80].map(|on_tensor_cores| Program::of(Peak { on_tensor_cores }));
-    [Program::of(Hold)].into_iter().chain(peaks).collect()
+    let peaks = [(Peak::F32, 0), (Peak::SixteenBits, 80), (Peak::Fp8, 89)];
+    let peaks =
+        peaks.into_iter().filter(|&(_, oldest)| target.features >= oldest).map(|(peak, _)| Program::of(peak));
+    peaks.chain([Program::of(Hold)]).collect()
 }

@@ -4,6 +4,8 @@ mod activation;
 pub(crate) mod arguments;
 mod counting_sort;
 mod experts;
+mod fp8;
+mod fp8_experts;
 mod gemm;
 mod index;
 mod losses;
@@ -21,6 +23,7 @@ pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Pro
     [
         activation::programs(),
         experts::programs(),
+        fp8::programs(),
         gemm::programs(target),
         index::programs(),
         losses::programs(),

@@ -13,7 +13,7 @@ inline int slab_row(const Tile& tile, int slab) { return tile.row + slab * SLAB;
 template <class Gemm, DType DTYPE, int WEIGHT_ROWS, int BLOCKS> struct TileConfig {
     using Problem = Gemm;
     static constexpr DType ELEMENT = DTYPE;
-    static constexpr int TILE_WEIGHTS = WEIGHT_ROWS, CLUSTER = BLOCKS;
+    static constexpr int TILE_ROWS = BLOCK_ROWS, TILE_WEIGHTS = WEIGHT_ROWS, CLUSTER = BLOCKS;
     // With a gate, the first half of a tile's weights are gate rows and the second half the matching up rows.
     static constexpr int HALF_WEIGHTS = TILE_WEIGHTS / 2, TILE_OUTPUTS = TILE_WEIGHTS / Problem::OPERANDS;
 

@@ -16,21 +16,22 @@ template <bool GATHERED> const char* pinned(const char* address) {
     return address;
 }
 
-// The tokens are the tile's rows, and each step takes the next 64 of their columns.
-template <class Problem> struct GatherRows {
-    const char* sources[8];
+// The tokens are the tile's ROWS, and each step takes the next 128 bytes of them.
+template <class Problem, int ROWS = BLOCK_ROWS, uint32 ELEMENT_BYTES = 2> struct GatherRows {
+    static constexpr int PASSES = ROWS / 16;
+    const char* sources[PASSES];
     int passes = 0;
 
     GatherRows(const Problem& problem, const Tile& tile) {
-        int tokens[8];
+        int tokens[PASSES];
 #pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
+        for (int pass = 0; pass < PASSES; ++pass) {
             const int row = tile.row + pass * 16 + threadIdx.x / 8;
             tokens[pass] = problem.source_row(min(row, tile.end - 1));
             passes += row < tile.end;
         }
 #pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
+        for (int pass = 0; pass < PASSES; ++pass) {
             sources[pass] = pinned<Problem::GATHERED>(problem.x.at((uint32)tokens[pass], 0) + threadIdx.x % 8 * 16);
         }
     }
@@ -38,10 +39,14 @@ template <class Problem> struct GatherRows {
     void prepare(const Problem&, const Tile&, int) {}
 
     void copy(const Problem& problem, const Tile&, uint32 slabs, int input) const {
-        const bool inside = input + threadIdx.x % 8 * 8 < problem.inputs;
-        const uint32 offset = inside ? input * 2u : 0;
+        copy(slabs, input, problem.inputs);
+    }
+
+    void copy(uint32 slabs, int input, int inputs) const {
+        const bool inside = input + threadIdx.x % 8 * (16 / ELEMENT_BYTES) < inputs;
+        const uint32 offset = inside ? input * ELEMENT_BYTES : 0;
 #pragma unroll
-        for (int pass = 0; pass < 8; ++pass) {
+        for (int pass = 0; pass < PASSES; ++pass) {
             if (pass < passes) {
                 copy_or_clear_async(own_chunk(slabs) + pass * PASS_BYTES, sources[pass] + offset, inside);
             }

@@ -54,7 +54,7 @@ gemm_sm90(const __grid_constant__ Gemm problem, const __grid_constant__ Epilogue
 
     if (threadIdx.x == 0) {
         maps.prefetch();
-        pipeline.initialize(PRODUCER_ARRIVALS<Gemm>);
+        pipeline.initialize(PRODUCER_ARRIVALS<MainLoop>, CONSUMER_WARPS);
         initialize_staging(pipeline.staging());
         Barrier::publish_initialization();
     }

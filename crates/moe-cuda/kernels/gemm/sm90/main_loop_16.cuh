@@ -1,8 +1,7 @@
 // The main loop for two dense 16-bit operands, which wgmma reads from shared memory, and the loads that feed it.
 //
-// A main loop decides what a stage holds. Another one, for FP8 or for weights decoded in registers, is a struct with
-// the same members: Config, STEP, Stage, Maps, Loader and `run`. The producer, the consumer and the pipeline use no
-// others.
+// A main loop decides what a stage holds. The producer, the consumer and the pipeline use only its members Config,
+// STEP, COPIES, Stage, Maps, Loader and `run`. gemm/fp8/loads.cuh gives the same producer another.
 #pragma once
 #include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/pipeline.cuh"
@@ -22,6 +21,8 @@ template <class TileShape, int PIECES> struct MainLoop16 {
     using Config = TileShape;
     using Problem = typename Config::Problem;
     static constexpr int STEP = 64, TILE_WEIGHTS = Config::TILE_WEIGHTS, HALF_WEIGHTS = Config::HALF_WEIGHTS;
+    // Whether all the producer's threads copy something, besides what TMA loads.
+    static constexpr bool COPIES = Problem::GATHERED;
     static_assert(!Problem::Format::QUANTIZED && (PIECES == 1 || PIECES == 2));
 
     // A swizzled line: the step's inputs of one row. In a transposed operand it is one input of 64 rows instead.
@@ -43,7 +44,8 @@ template <class TileShape, int PIECES> struct MainLoop16 {
         }
     };
 
-    // The producer's loads for one tile. Each step calls `prepare`, waits for its stage, and then calls the other two.
+    // The producer's loads for one tile. Each step calls `prepare`, waits for its stage, and then calls `load_boxes`
+    // and `copy`.
     struct Loader {
         const Problem& problem;
         const Tile& tile;
@@ -56,6 +58,9 @@ template <class TileShape, int PIECES> struct MainLoop16 {
             : problem(problem), tile(tile), gather(problem, tile),
               slabs(Problem::GATHERED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)),
               has_weights(tile.row < tile.end) {}
+
+        // Before the block's first tile.
+        void open(const Maps&) const {}
 
         void prepare(int input) {
             if (Problem::GATHERED) gather.prepare(problem, tile, input);
@@ -72,9 +77,10 @@ template <class TileShape, int PIECES> struct MainLoop16 {
             }
         }
 
-        // By every thread of the producer, if x is gathered.
-        void gather_x(SharedPointer<Stage> stage, int input) const {
-            gather.copy(problem, tile, stage.field(&Stage::x).address, input);
+        // By every thread of the producer, which arrives at the full barrier.
+        template <class Pipeline> void copy(const Pipeline& pipeline, int input) const {
+            gather.copy(problem, tile, pipeline.stage().field(&Stage::x).address, input);
+            pipeline.full().arrive_after_copies();
         }
 
         // With multicast, each block of the cluster loads one half for both.

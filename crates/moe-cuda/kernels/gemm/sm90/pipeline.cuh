@@ -11,19 +11,23 @@ struct __align__(16) StageHeader {
     Tile tile;
 };
 
-// `Stage` is the main loop's: the operands of one step.
-template <class Stage, int STAGES> struct SharedStorage {
+struct NoScales {};
+
+// `Stage` is the main loop's: the operands of one step. Their `Scales` lie apart, because a stage's size is rounded up.
+template <class Stage, int STAGES, class Scales, class EpilogueStorage> struct SharedStorage {
     Stage stages[STAGES];
-    StagingStorage staging;
+    EpilogueStorage staging;
     StageHeader headers[STAGES];
+    Scales scales[STAGES];
 };
 
 // The 128-byte swizzle repeats after this many bytes, and swizzled tiles must start where it does.
 constexpr int SWIZZLE_ALIGNMENT = 1024;
 
 // One thread's position in the ring. The producer and the consumers each walk it with a copy of their own.
-template <class Stage, int STAGES, int CLUSTER> struct Pipeline {
-    using Storage = SharedStorage<Stage, STAGES>;
+template <class Stage, int STAGES, int CLUSTER, class Scales = NoScales, class EpilogueStorage = StagingStorage>
+struct Pipeline {
+    using Storage = SharedStorage<Stage, STAGES, Scales, EpilogueStorage>;
     static_assert(STAGES >= 2, "a consumer keeps one step in flight while it starts the next");
     static_assert(sizeof(Stage) % SWIZZLE_ALIGNMENT == 0);
 
@@ -31,17 +35,18 @@ template <class Stage, int STAGES, int CLUSTER> struct Pipeline {
     int index = 0, parity = 0;
 
     SharedPointer<Stage> stage() const { return storage.field(&Storage::stages)[index]; }
-    SharedPointer<StagingStorage> staging() const { return storage.field(&Storage::staging); }
+    SharedPointer<Scales> scales() const { return storage.field(&Storage::scales)[index]; }
+    SharedPointer<EpilogueStorage> staging() const { return storage.field(&Storage::staging); }
     SharedPointer<StageHeader> header() const { return storage.field(&Storage::headers)[index]; }
     Barrier full() const { return full_barrier(header().field(&StageHeader::barriers)); }
     Barrier empty() const { return empty_barrier(header().field(&StageHeader::barriers)); }
     Tile& tile() const { return *header().field(&StageHeader::tile); }
 
     // One thread calls this, before the block synchronises.
-    void initialize(int producer_arrivals) const {
+    void initialize(int producer_arrivals, int consumer_warps) const {
         for (Pipeline each = *this; each.parity == 0; each.advance()) {
             each.full().initialize(producer_arrivals);
-            each.empty().initialize(CONSUMER_WARPS * CLUSTER);
+            each.empty().initialize(consumer_warps * CLUSTER);
         }
     }
 

@@ -3,17 +3,19 @@
 #include "gemm/sm90/pipeline.cuh"
 #include "gemm/sm90/scheduler.cuh"
 
-// At a full barrier: the thread that starts TMA, and every thread that gathers.
-template <class Problem> constexpr int PRODUCER_ARRIVALS = Problem::GATHERED ? 1 + WARPGROUP_THREADS : 1;
+// At a full barrier: the thread that starts TMA, and every thread that copies.
+template <class MainLoop> constexpr int PRODUCER_ARRIVALS = MainLoop::COPIES ? 1 + WARPGROUP_THREADS : 1;
 
 template <class MainLoop, class Problem, class Pipeline>
 void produce(const Problem& problem, const typename MainLoop::Maps& maps, Pipeline pipeline, int warp) {
-    constexpr bool GATHERED = Problem::GATHERED;
+    constexpr bool COPIES = MainLoop::COPIES;
     constexpr int STEP = MainLoop::STEP;
-    if (!GATHERED && warp > 0) return;
+    if (!COPIES && warp > 0) return;
 
+    bool is_first = true;
     for_each_block_tile<typename MainLoop::Config>(problem, [&](const Tile& tile, bool multicasts) {
         typename MainLoop::Loader loader(problem, tile);
+        if (is_first) loader.open(maps), is_first = false;
         for (int steps = steps_of<STEP>(tile), input = tile.input; steps > 0;
              --steps, input += STEP, pipeline.advance()) {
             loader.prepare(input);
@@ -22,7 +24,7 @@ void produce(const Problem& problem, const typename MainLoop::Maps& maps, Pipeli
                 if (input == tile.input) pipeline.tile() = tile;
                 loader.load_boxes(maps, pipeline.stage(), pipeline.full(), input, multicasts);
             }
-            if (GATHERED) loader.gather_x(pipeline.stage(), input), pipeline.full().arrive_after_copies();
+            if (COPIES) loader.copy(pipeline, input);
             __syncwarp();
         }
     });
@@ -30,6 +32,6 @@ void produce(const Problem& problem, const typename MainLoop::Maps& maps, Pipeli
     pipeline.drain();
     // One more stage, with no operands, tells the consumers to stop.
     if (threadIdx.x == 0) pipeline.tile().group = -1;
-    if (GATHERED || threadIdx.x == 0) pipeline.full().arrive();
-    if (GATHERED && threadIdx.x == 0) pipeline.full().arrive();
+    if (COPIES || threadIdx.x == 0) pipeline.full().arrive();
+    if (COPIES && threadIdx.x == 0) pipeline.full().arrive();
 }

@@ -11,9 +11,9 @@ template <int CLUSTER> int block_rank() { return CLUSTER == 1 ? 0 : rank_in_clus
 // has an odd block of rows, they take its tiles side by side instead. So all such units of work cost the same, and can
 // be dealt out in turn with no counter in memory. A block that is left over has a tile with no rows.
 template <class Config, class Body> void for_each_block_tile(const typename Config::Problem& problem, Body body) {
-    constexpr int CLUSTER = Config::CLUSTER, TILE_OUTPUTS = Config::TILE_OUTPUTS;
+    constexpr int CLUSTER = Config::CLUSTER, TILE_ROWS = Config::TILE_ROWS, TILE_OUTPUTS = Config::TILE_OUTPUTS;
     const int across = divide_up(problem.outputs, TILE_OUTPUTS);
-    auto blocks_of = [&](int length) { return divide_up(problem.rows_of(length), BLOCK_ROWS); };
+    auto blocks_of = [&](int length) { return divide_up(problem.rows_of(length), TILE_ROWS); };
     auto units_of = [&](int length) {
         return blocks_of(length) / CLUSTER * across + blocks_of(length) % CLUSTER * divide_up(across, 2);
     };
@@ -29,7 +29,7 @@ template <class Config, class Body> void for_each_block_tile(const typename Conf
         const bool shares = position >= 0, is_second = position >= height;
         const int block = shares ? (top + position - is_second * height) * CLUSTER + block_rank<CLUSTER>() : blocks - 1;
         const int column = within / (2 * height + odd) * 2 + (shares ? is_second : block_rank<CLUSTER>());
-        body(Tile(problem, place, (column < across ? block : blocks) * BLOCK_ROWS, column * TILE_OUTPUTS),
+        body(Tile(problem, place, (column < across ? block : blocks) * TILE_ROWS, column * TILE_OUTPUTS),
              shares && CLUSTER == 2);
     }
 }

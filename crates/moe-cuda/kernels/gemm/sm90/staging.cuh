@@ -1,4 +1,4 @@
-// How a consumer warp of the Hopper GEMM stores 16-bit results: through two staging tiles in turn, and then by TMA.
+// How a consumer warp of the Hopper GEMM stores results: through two staging tiles in turn, and then by TMA.
 #pragma once
 #include "gemm/sm90/config.cuh"
 #include "ptx/shared_pointer.cuh"
@@ -52,12 +52,9 @@ struct Staging {
     // axes swapped, and ends where the rows do.
     template <DType ELEMENT, bool TRANSPOSED, class Value>
     void store(const Matrix& matrix, const TensorMap& map, Corner corner, int end, int columns, bool add, Value value) {
-        const int lane = lane_index(), row = corner.row, column = corner.column;
-        if (row >= end || column >= columns) return;
-        if (TRANSPOSED) corner = {row, column, corner.matrix};
-        const uint32 tile = tiles[turn].address;
-        wait_for_store_sources<1>();
-        __syncwarp();
+        if (corner.row >= end || corner.column >= columns) return;
+        if (TRANSPOSED) corner = {corner.row, corner.column, corner.matrix};
+        const uint32 tile = acquire();
         if (add) {
             const Barrier loaded = full_barrier(barriers[0]);
             if (is_elected()) loaded.arrive_expecting(sizeof(StagingTile)), load_box(tile, map, corner, loaded);
@@ -75,6 +72,20 @@ struct Staging {
             }
             store_fragments<TRANSPOSED>(square_address<TRANSPOSED>(tile, square), fragments);
         }
+        send<size_of(ELEMENT), TRANSPOSED>(tile, matrix, map, corner, end, columns);
+    }
+
+    // The next staging tile, once it is free.
+    uint32 acquire() const {
+        wait_for_store_sources<1>();
+        __syncwarp();
+        return tiles[turn].address;
+    }
+
+    // Stores the `tile` that the warp has acquired and filled.
+    template <int ELEMENT_BYTES, bool TRANSPOSED>
+    void send(uint32 tile, const Matrix& matrix, const TensorMap& map, Corner corner, int end, int columns) {
+        const int lane = lane_index(), row = corner.row, column = corner.column;
         fence_async_proxy();
         __syncwarp();
         turn ^= 1;
@@ -85,7 +96,7 @@ struct Staging {
             // TMA would overwrite the next group's rows.
 #pragma unroll 1
             for (int first = 0; row + first < end; first += 4) {
-                const int line = first + lane / 8, own = column + lane % 8 * 8;
+                const int line = first + lane / 8, own = column + lane % 8 * (16 / ELEMENT_BYTES);
                 if (row + line < end && own < columns) {
                     *(uint4*)matrix.at(row + line, own) = load_shared_chunk(tile + swizzled(line, lane % 8));
                 }

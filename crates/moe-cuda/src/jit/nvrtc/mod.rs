@@ -109,6 +109,10 @@ impl Nvrtc {
         format!("{}.{}", self.version[0], self.version[1])
     }
 
+    pub fn is_at_least(&self, version: [c_int; 2]) -> bool {
+        self.version >= version
+    }
+
     /// The best target for a `card`, using no instruction newer than `allowed`.
     pub fn target(&self, card: u32, allowed: u32) -> Result<Target> {
         type Getter = unsafe extern "C" fn(*mut c_int) -> c_int;

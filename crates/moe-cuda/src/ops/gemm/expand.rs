@@ -1,13 +1,15 @@
 //! Very long groups on `Packed` weights, which are decoded once into scratch and multiplied by the dense GEMM.
 //!
 //! The GEMM for quantised weights decodes a weight again for each tile of tokens. In a file's layout, that costs more than
-//! writing it to memory once a group has several tiles.
+//! writing it to memory once a group has several tiles. With FP8 activations the same holds for MXFP4, whose copies are FP8.
 
 use std::ops::Range;
 
+use moe_core::contract::SCALE_BLOCK;
+use moe_core::internal::Format;
 use moe_core::{DType, Result, View};
 
-use super::{Gemm, Product, Variant};
+use super::{Gemm, Product, Start, Variant, fp8};
 use crate::Cuda;
 use crate::jit::{DTypeCode, Kernel, Program, source};
 use crate::ops::arguments::{Arguments, Matrix};
@@ -40,6 +42,17 @@ impl Kernel for Expand {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct ExpandToFp8(pub Variant);
+
+impl Kernel for ExpandToFp8 {
+    type Parameters = (Gemm, u64, u64, i32);
+
+    fn program(self) -> Program {
+        self.0.program(source!("gemm/fp8/expand.cu"), c"expand_to_fp8", None).headers(fp8::HEADERS)
+    }
+}
+
 /// Scratch that holds nothing else while a product runs.
 #[derive(Clone, Copy)]
 struct Room {
@@ -61,20 +74,45 @@ impl Product {
         self.problem.outputs as usize * self.variant.activation.operands()
     }
 
+    fn has_fp8_rows(&self) -> bool {
+        self.dtypes[1] == DType::F8E4M3
+    }
+
     fn dense_matrix_bytes(&self) -> usize {
         self.lines() * self.problem.inputs as usize * self.dtypes[1].size()
     }
 
-    fn has_long_packed_groups(&self, cuda: &Cuda) -> bool {
+    /// The blocks of a matrix's FP8 copy, down and across.
+    fn fp8_blocks(&self) -> [usize; 2] {
+        [self.lines(), self.problem.inputs as usize].map(|size| size.div_ceil(SCALE_BLOCK))
+    }
+
+    /// Of a matrix's copy, with any scales.
+    fn copy_bytes(&self) -> usize {
+        let scales = if self.has_fp8_rows() { self.fp8_blocks().iter().product() } else { 0 };
+        self.dense_matrix_bytes() + scales * size_of::<f32>()
+    }
+
+    pub fn has_long_packed_groups(&self, cuda: &Cuda) -> bool {
         let (rows, groups) = (self.problem.groups.rows as usize, self.problem.groups.count as usize);
         groups > 0
             && rows >= MIN_ROWS.max(LONG_GROUP * groups)
             && !self.variant.is_repacked
-            && self.is_laid_out_in_panels(cuda)
+            && if self.has_fp8_rows() {
+                self.is_mxfp4() && self.fp8_weights_on_hopper(cuda).is_some()
+            } else {
+                self.is_laid_out_in_panels(cuda)
+            }
     }
 
     fn can_expand(&self, cuda: &Cuda, room: Room) -> bool {
-        self.dense_matrix_bytes() <= room.bytes && self.on_copies_in(room).can_run_on_hopper(cuda)
+        let copies = self.on_copies_in(room);
+        let is_fast = if self.has_fp8_rows() {
+            copies.many_tokens_tensors().is_some()
+        } else {
+            copies.can_run_on_hopper(cuda)
+        };
+        self.copy_bytes() <= room.bytes && is_fast
     }
 
     /// [`launch`](Self::launch), which may overwrite `scratch`.
@@ -101,8 +139,9 @@ impl Product {
         results: View<'a, Cuda>,
     ) -> Result<Option<Halves<'a>>> {
         let (mut product, [rows, outputs]) = (*self, [0, 1].map(|axis| results.shape()[axis]));
-        // The second half must start a row of scales, which 128 rows may share.
-        if !self.has_long_packed_groups(cuda) || !outputs.is_multiple_of(256) {
+        // The second half must start a row of scales, which 128 rows may share. MXFP4's need only alignment.
+        let granule = if self.has_fp8_rows() { 16 } else { 256 };
+        if !self.has_long_packed_groups(cuda) || !outputs.is_multiple_of(granule) {
             return Ok(None);
         }
         let both = results.reshape(&[2, rows, outputs / 2])?;
@@ -119,7 +158,7 @@ impl Product {
     /// room otherwise.
     unsafe fn launch_expanded(&self, cuda: &Cuda, room: Room) -> Result<()> {
         let (count, lines) = (self.problem.groups.count as usize, self.lines());
-        let each = count.div_ceil(count.div_ceil(room.bytes / self.dense_matrix_bytes()));
+        let each = count.div_ceil(count.div_ceil(room.bytes / self.copy_bytes()));
         // One kernel serves both projections.
         let variant = Variant { gathered: false, extras: false, activation: <_>::default(), ..self.variant };
         let kernel = Expand { variant, element: self.dtypes[1] };
@@ -128,11 +167,20 @@ impl Product {
             let warps =
                 groups.len() * lines / WARP_TILE[0] * (self.problem.inputs as usize).div_ceil(WARP_TILE[1]);
             let part = self.of_groups(groups);
+            let copies = part.on_copies_in(room);
+            if self.has_fp8_rows() {
+                let blocks = part.problem.groups.count as usize * self.fp8_blocks().iter().product::<usize>();
+                let parameters = (part.problem, room.address, copies.problem.scales.data, lines as i32);
+                // SAFETY: the room holds `each` matrices with their scales, and the caller checked the layout.
+                unsafe { cuda.launch(ExpandToFp8(variant), blocks, parameters)? };
+                copies.launch_fp8(cuda, Start::InTurn)?;
+                continue;
+            }
             // SAFETY: the room holds `each` matrices, and the caller checked the layout.
             unsafe {
                 cuda.launch(kernel, blocks_for_warps(warps), (part.problem, room.address, lines as i32))?
             };
-            part.on_copies_in(room).launch_on_hopper(cuda)?;
+            copies.launch_on_hopper(cuda)?;
         }
         Ok(())
     }
@@ -149,7 +197,15 @@ impl Product {
             aligned: 1,
         };
         (self.problem.weights, self.problem.group_stride) = (weights, group_stride);
-        (self.variant.format, self.dtypes[2]) = (None, element);
+        (self.variant.format, self.dtypes[2]) = (self.has_fp8_rows().then_some(Format::Fp8), element);
+        if self.has_fp8_rows() {
+            // The scales follow the codes of all the groups.
+            let ([down, across], problem) = (self.fp8_blocks().map(|count| count as i64), &mut self.problem);
+            let data = room.address + (group_stride * i64::from(problem.groups.count)) as u64;
+            problem.scales = Matrix { data, row_stride: 4 * across, column_stride: 4, ..Matrix::default() };
+            (problem.scales_group_stride, problem.rows_per_scale_log2) =
+                (4 * down * across, SCALE_BLOCK.ilog2() as i32);
+        }
         self
     }
 

@@ -5,6 +5,7 @@ mod dequantize;
 mod expand;
 mod few_tokens;
 mod formats;
+mod fp8;
 mod gemv;
 mod gemv_combine;
 mod quantized;
@@ -15,13 +16,14 @@ mod samples;
 pub(super) mod sm90;
 mod tensor_map;
 mod tiled;
+mod unpack;
 mod variant;
 
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, ReorderRequest,
-    RepackRequest, Runs, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, QuantizeWeightsRequest,
+    ReorderRequest, RepackRequest, Runs, ScaledMatmulRequest, UnpackRequest, WeightGradientRequest,
 };
 use moe_core::{Activation, DType, OutputMode, Packed, Result, View, Weights};
 
@@ -29,8 +31,10 @@ use crate::Cuda;
 use crate::jit::{Program, cuda_struct, fixed_kernel, source};
 use crate::ops::activation::{ActivationConstants, ActivationKind};
 use crate::ops::arguments::{Arguments, GroupTable, Matrix, byte_stride};
+use crate::ops::fp8::Order;
 use crate::runtime::launch::blocks_for_warps;
 use formats::StoredWeights;
+pub(crate) use fp8::Start;
 #[cfg(test)]
 pub(super) use samples::programs;
 #[cfg(test)]
@@ -51,6 +55,8 @@ cuda_struct! {
         scales: Matrix,
         bias: Matrix,
         pub pre_activation: Matrix,
+        x_scales: Matrix,
+        out_scales: Matrix,
         pub group_stride: i64,
         scales_group_stride: i64,
         pub groups: GroupTable,
@@ -74,6 +80,8 @@ pub(crate) struct Product {
     pub dtypes: [DType; 3],
     /// The height of the input, which may have a row for each token.
     source_rows: usize,
+    /// Of an E4M3 input, and of E4M3 results.
+    pub orders: [Order; 2],
 }
 
 impl Product {
@@ -95,6 +103,8 @@ impl Product {
             scales: Matrix::default(),
             bias: Matrix::default(),
             pre_activation: Matrix::default(),
+            x_scales: Matrix::default(),
+            out_scales: Matrix::default(),
             group_stride: byte_stride(if form == Form::WeightGradient { out } else { weights }, 0),
             scales_group_stride: 0,
             groups,
@@ -116,7 +126,7 @@ impl Product {
             activation: ActivationKind::default(),
         };
         let dtypes = [out, x, weights].map(|view| view.dtype());
-        let product = Self { problem, variant, dtypes, source_rows: x.shape()[0] };
+        let product = Self { problem, variant, dtypes, source_rows: x.shape()[0], orders: [Order::Plain; 2] };
         if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
         }
@@ -202,6 +212,9 @@ impl Product {
     }
 
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
+        if self.dtypes[1] == DType::F8E4M3 {
+            return self.launch_fp8(cuda, Start::InTurn);
+        }
         let (on_tensor_cores, on_hopper) = (self.suits_tensor_cores(cuda), self.can_run_on_hopper(cuda));
         if !self.prefers_quantized_gemm(cuda) && self.suits_gemv(cuda, on_tensor_cores, on_hopper) {
             return self.launch_gemv(cuda, on_tensor_cores);
@@ -221,16 +234,22 @@ fn is_transposed(matrices: View<'_, Cuda>) -> bool {
     matches!(*matrices.layout().strides(), [_, 1, stride] if stride != 1)
 }
 
-impl MatmulOps for Cuda {
-    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+impl Cuda {
+    /// A grouped matmul for `op`. E4M3 rows come with their `scales`.
+    fn multiply(
+        &self,
+        op: &'static str,
+        request: MatmulRequest<'_, Self>,
+        scales: Option<View<'_, Self>>,
+    ) -> Result<()> {
         let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
-        let has_gaps = !matches!(runs, Runs::Even { .. });
-        let arguments = self.arguments(if has_gaps { "grouped_matmul" } else { "linear" });
+        let (arguments, has_gaps) = (self.arguments(op), !matches!(runs, Runs::Even { .. }));
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(arguments.unsupported("this output mode"));
         }
         let product = Product::projection(arguments, [out.view(), x], weights, bias, runs, local)?
             .adding(mode == OutputMode::Add);
+        let product = scales.map_or(Ok(product), |scales| product.scaled(arguments, scales))?;
         if !has_gaps || mode != OutputMode::Replace {
             return product.launch(self);
         }
@@ -241,6 +260,25 @@ impl MatmulOps for Cuda {
         let blocks = blocks_for_warps(groups.rows as usize).min(2 * self.context.multiprocessors);
         // SAFETY: groups are in order and within the rows of `out`.
         unsafe { self.launch(ZeroGaps, blocks, (out, groups, outputs)) }
+    }
+}
+
+impl MatmulOps for Cuda {
+    fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
+        let op = if matches!(request.runs, Runs::Even { .. }) { "linear" } else { "grouped_matmul" };
+        self.multiply(op, request, None)
+    }
+
+    fn check_fp8(&self) -> Result<()> {
+        super::fp8::check_card(self)
+    }
+
+    fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
+        self.multiply("scaled_matmul", request.product, Some(request.scales))
+    }
+
+    fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
+        super::fp8::quantize_weights(self, request)
     }
 
     fn weight_gradient(&self, request: WeightGradientRequest<'_, Self>) -> Result<()> {
@@ -265,6 +303,10 @@ impl MatmulOps for Cuda {
 
     fn repack(&self, request: RepackRequest<'_, Self>) -> Result<()> {
         repack::launch(self, request)
+    }
+
+    fn unpack(&self, request: UnpackRequest<'_, Self>) -> Result<()> {
+        unpack::launch(self, request)
     }
 
     fn reorder_columns(&self, request: ReorderRequest<'_, Self>) -> Result<()> {

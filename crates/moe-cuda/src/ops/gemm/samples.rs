@@ -5,9 +5,10 @@ use moe_core::internal::Format;
 
 use super::bias_gradient::BiasGradient;
 use super::dequantize::Dequantize;
-use super::expand::Expand;
+use super::expand::{Expand, ExpandToFp8};
 use super::few_tokens::FewTokens;
 use super::formats::{DECODER_HEADER, with_format};
+use super::fp8::{Fp8Variant, ManyTokens, SWAPPED_ROWS, Sm89, Swapped};
 use super::gemv::Gemv;
 use super::gemv_combine::GemvCombine;
 use super::quantized::{self, ClearCounters, QuantizedGemm};
@@ -15,10 +16,12 @@ use super::reorder_columns::ReorderColumns;
 use super::repack::{Recipe, Repack};
 use super::sm90::{Epilogue, EpilogueKind, Sm90Gemm, Tiling};
 use super::tiled::TiledGemm;
+use super::unpack::{self, Unpack};
 use super::{Form, Variant, ZeroGaps};
 use crate::jit::nvrtc::Target;
-use crate::jit::{Kernel, Program};
+use crate::jit::{DTypeCode, Kernel, Program};
 use crate::ops::activation::ActivationKind;
+use crate::ops::fp8::Order;
 use crate::ops::permute::Packets;
 
 pub(in crate::ops) fn programs(target: Target) -> Vec<Program> {
@@ -29,8 +32,17 @@ pub(in crate::ops) fn programs(target: Target) -> Vec<Program> {
         .to_vec();
     let decoders = Format::ALL.iter().copied().map(Decoders).map(Program::of).collect();
     let fixed = vec![Program::of(ZeroGaps), Program::of(ReorderColumns)];
-    [fixed, bias_gradients, dequantizers, decoders, dense(target), formats(target), hopper_formats(target)]
-        .concat()
+    [
+        fixed,
+        bias_gradients,
+        dequantizers,
+        decoders,
+        dense(target),
+        formats(target),
+        hopper_formats(target),
+        fp8(target),
+    ]
+    .concat()
 }
 
 /// Uses all that a format's decoders must have, in far less time than the kernels that use them take to compile.
@@ -182,6 +194,43 @@ fn hopper_formats(target: Target) -> Vec<Program> {
             3 => Program::of(FewTokens { variant: plain, element, combines: true, warps: 24 }),
             _ => Program::of(Dequantize { format, is_repacked }),
         });
+    }
+    programs
+}
+
+/// Each kernel for FP8 activations, as a first projection and as a plain product.
+fn fp8(target: Target) -> Vec<Program> {
+    let swiglu = ActivationKind::split(moe_core::Activation::SwiGlu).0;
+    let activations =
+        [swiglu, ActivationKind::default(), ActivationKind::split(moe_core::Activation::Gelu).0, swiglu];
+    let mut programs = Vec::new();
+    for (turn, (activation, (_, rows))) in activations.into_iter().zip(SWAPPED_ROWS).enumerate() {
+        let variant = |format| Fp8Variant {
+            variant: Variant {
+                form: Form::Plain,
+                gathered: turn != 1,
+                extras: turn % 2 == 1,
+                format: Some(format),
+                is_repacked: false,
+                activation,
+            },
+            saves: turn >= 2,
+            orders: [if format == Format::Mxfp4 && turn == 3 { Order::Interleaved } else { Order::Plain }; 2],
+        };
+        let format = unpack::FORMATS[turn % 2];
+        programs.extend((target.features >= 89 && turn < 2).then(|| Program::of(Sm89(variant(format)))));
+        if target.has_wgmma() {
+            let (element, row_scales, cluster) = (DTypeCode::of(DType::BF16), turn == 2, 1 + turn % 2);
+            programs.push(Program::of(ManyTokens {
+                variant: variant(Format::Fp8),
+                element,
+                row_scales,
+                cluster,
+            }));
+            programs.push(Program::of(Swapped { variant: variant(format), rows }));
+            programs.extend((turn < 2).then(|| Program::of(Unpack(format))));
+            programs.extend((turn == 1).then(|| Program::of(ExpandToFp8(variant(format).variant))));
+        }
     }
     programs
 }

@@ -11,14 +11,14 @@ use crate::ops::activation::ActivationKind;
 use crate::ops::arguments::Matrix;
 
 const SLAB_ROWS: u32 = 64;
-const STAGING_ROWS: u32 = 16;
+pub(super) const STAGING_ROWS: u32 = 16;
 const BLOCK_ROWS: usize = 128;
-const CLUSTERED_ROWS: usize = BLOCK_ROWS * 3 / 4;
-const SHARED_LIMIT: usize = 227 << 10;
+pub(super) const CLUSTERED_ROWS: usize = BLOCK_ROWS * 3 / 4;
+pub(super) const SHARED_LIMIT: usize = 227 << 10;
 /// The staging tiles, the barriers, and room to align.
 const SHARED_OVERHEAD: usize = (32 << 10) + 1024 + 1024;
 
-const HEADERS: &[Source] = &[
+pub(super) const HEADERS: &[Source] = &[
     source!("gemm/sm90/backward_epilogue.cuh"),
     source!("gemm/sm90/config.cuh"),
     source!("gemm/sm90/consumer.cuh"),

@@ -6,14 +6,14 @@ use moe_core::Result;
 use crate::error::check;
 use crate::ops::arguments::Matrix;
 
-/// The elements in a row of a swizzled box: 128 bytes.
+/// The 16-bit elements in a row of a swizzled box: 128 bytes.
 pub(super) const BOX_COLUMNS: u32 = 64;
 const MAX_STRIDE: i64 = 1 << 40;
 /// See `ragged_corner` in the kernel. Their product is 2^64.
 pub(super) const RAGGED_ROWS: i64 = 1 << 30;
 const RAGGED_STRIDE: i64 = 1 << 34;
 
-/// A tensor of 16-bit elements, as TMA sees it.
+/// A tensor of 8-bit or 16-bit elements, as TMA sees it.
 pub(super) struct Tensor {
     pub matrix: Matrix,
     pub columns: i32,
@@ -56,11 +56,19 @@ impl Tensor {
         let [rows, matrices, extra] = self.axes.map(|(extent, _)| extent as u64);
         // The stride of an axis that never steps only has to be legal.
         let strides = self.axes.map(|(_, stride)| stride.max(16) as u64);
+        let (element_bytes, element) = match self.matrix.column_stride {
+            1 => (1, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8),
+            _ => (2, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        };
+        let swizzle = match box_columns * element_bytes {
+            128 => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            _ => sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        };
         // SAFETY: the driver only reads the arrays, which have the lengths for four axes, and fills `map`.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                element,
                 4,
                 self.matrix.data as *mut _,
                 [self.columns as u64, rows, matrices, extra].as_ptr(),
@@ -68,11 +76,7 @@ impl Tensor {
                 [box_columns, box_rows, 1, 1].as_ptr(),
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                if box_columns == BOX_COLUMNS {
-                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B
-                } else {
-                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE
-                },
+                swizzle,
                 sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

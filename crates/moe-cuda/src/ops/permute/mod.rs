@@ -15,7 +15,7 @@ use crate::runtime::launch::blocks_for_warps;
 pub(super) use kernels::programs;
 use kernels::{Combine, Gather, PairDot, RowMover, Scales};
 use packets::Operand;
-pub(crate) use packets::Packets;
+pub(crate) use packets::{Packets, ScaledMatrix};
 
 /// The blocks for `warps` of work on `plan`. There can be unused rows to clear even with none.
 fn blocks_for_plan(plan: Plan, warps: usize) -> Result<usize> {
@@ -36,7 +36,7 @@ fn ends(
 }
 
 /// See `for_each_item` in permute/rows.cuh.
-fn blocks_for_items(items: usize) -> Result<usize> {
+pub(super) fn blocks_for_items(items: usize) -> Result<usize> {
     if items > i32::MAX as usize {
         let message =
             format!("these rows make {items} pieces of work, and the limit is 2^31; split the call");
