@@ -62,9 +62,10 @@ inline int block_exclusive_sum(int value, int& carry, int (&warp_totals)[WARPS])
 }
 
 // The lanes whose slot is the same, if that is within the window. `match.any` takes a turn for each distinct value, so
-// a ballot for each bit is faster.
+// a ballot for each bit is faster, unless few lanes have a slot, as in a mask.
 inline uint32 lanes_with_slot(uint32 slot) {
     uint32 peers = __ballot_sync(ALL_LANES, slot < WINDOW);
+    if (__popc(peers) <= 6) return __match_any_sync(ALL_LANES, min(slot, (uint32)WINDOW));
 #pragma unroll
     for (int bit = 1; bit < WINDOW; bit *= 2) {
         const uint32 set = __ballot_sync(ALL_LANES, slot & bit);
