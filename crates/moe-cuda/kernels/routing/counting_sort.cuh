@@ -62,10 +62,12 @@ inline int block_exclusive_sum(int value, int& carry, int (&warp_totals)[WARPS])
 }
 
 // The lanes whose slot is the same, if that is within the window. `match.any` takes a turn for each distinct value, so
-// a ballot for each bit is faster, unless few lanes have a slot, as in a mask.
-inline uint32 lanes_with_slot(uint32 slot) {
+// a ballot for each bit is faster, unless there are few `slots`, or few lanes have one, as in a mask.
+inline uint32 lanes_with_slot(uint32 slot, int slots) {
+    auto matched = [&] { return __match_any_sync(ALL_LANES, min(slot, (uint32)WINDOW)); };
+    if (slots <= 16) return matched();
     uint32 peers = __ballot_sync(ALL_LANES, slot < WINDOW);
-    if (__popc(peers) <= 6) return __match_any_sync(ALL_LANES, min(slot, (uint32)WINDOW));
+    if (__popc(peers) <= 6) return matched();
 #pragma unroll
     for (int bit = 1; bit < WINDOW; bit *= 2) {
         const uint32 set = __ballot_sync(ALL_LANES, slot & bit);
@@ -149,7 +151,7 @@ template <class Problem> void place_entries(const Problem& problem) {
 
         for (int64 step = first; step < end; step += 32) {
             const int entry = step + lane, chosen = entry < end ? problem.bucket_of(entry) : -1;
-            const uint32 slot = chosen - base, peers = lanes_with_slot(slot);
+            const uint32 slot = chosen - base, peers = lanes_with_slot(slot, size);
             const int place = __popc(peers & ((1u << lane) - 1)), rank = slot < size ? ranks[warp][slot] + place : 0;
             __syncwarp();
             if (slot < size) {
