@@ -329,15 +329,16 @@ fn very_long_groups_with_fp8_activations_match_shorter_ones() {
     let (x, weights) = (random(BF16, &[tokens, hidden], 1.0, 0), random(F32, &[tokens, 2], 1.0, 1));
     let ids = Vec::from_iter((0..2 * tokens).map(|pair| ((pair / 2 * pair % 1009).pow(2) % count) as i32));
     let ids = Tensor::from_slice(&device, &ids, &[tokens, 2]).unwrap();
-    let biases = [2 * width, hidden].map(|outputs| random(BF16, &[count, outputs], 1.0, outputs as u64));
+    let biases = [(2 * width, 1.0), (hidden, 1e-9)]
+        .map(|(outputs, spread)| random(BF16, &[count, outputs], spread, 2));
     let [gate_up, down] = [[2 * width, hidden], [hidden, width]].map(|[outputs, inputs]| {
-        let plane = |columns, byte: fn(usize) -> usize| {
-            let bytes = Vec::from_iter((0..count * outputs * columns).map(|at| byte(at * at % 1013) as u8));
-            Tensor::from_slice(&device, &bytes, &[count, outputs, columns]).unwrap()
+        let plane = |columns, byte: fn(usize, usize) -> usize| {
+            let bytes = (0..count * outputs * columns).map(|at| byte(at / columns, at * at % 1013) as u8);
+            Tensor::from_slice(&device, &Vec::from_iter(bytes), &[count, outputs, columns]).unwrap()
         };
-        // The scales span all that a copy holds exactly.
-        let (codes, scales) =
-            (plane(inputs / 2, |noise| noise), plane(inputs / 32, |noise| 110 + noise % 15));
+        // A row's scales span all that a copy holds exactly, and every fourth row is far smaller than its neighbours.
+        let scales = plane(inputs / 32, |row, noise| if row % 4 == 3 { 80 } else { 110 } + noise % 15);
+        let codes = plane(inputs / 2, |_, noise| noise);
         OwnedWeights::packed(Packing::Mxfp4, codes, scales).unwrap()
     });
     let experts = Experts::new(&gate_up, &down, Activation::SwiGlu)
@@ -352,7 +353,12 @@ fn very_long_groups_with_fp8_activations_match_shorter_ones() {
     let (results, expected) = (run(0, tokens), [run(0, tokens / 2), run(tokens / 2, tokens / 2)].concat());
     let mut errors =
         Vec::from_iter(results.chunks(hidden).zip(expected.chunks(hidden)).map(|(own, other)| {
-            let pairs = || own.iter().zip(other).map(|(own, other)| (own.to_f32(), other.to_f32()));
+            let pairs = || {
+                own.iter()
+                    .zip(other)
+                    .zip([1.0, 1.0, 1.0, 2f32.powi(30)].into_iter().cycle())
+                    .map(|((own, other), unit)| (own.to_f32() * unit, other.to_f32() * unit))
+            };
             let squares: f32 = pairs().map(|(own, other)| (own - other).powi(2)).sum();
             (squares / pairs().map(|(_, other)| other * other).sum::<f32>()).sqrt()
         }));

@@ -77,8 +77,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
     /// that [`scaled_matmul`](MatmulOps::scaled_matmul) takes: in training, they are the FP8 copies.
     ///
     /// A fused kernel may multiply the activation by the reciprocal of its scale, instead of dividing. For long groups
-    /// it may also convert MXFP4 to FP8 by blocks of 128 x 128, which rounds weights whose scale is 2^15 or more below the
-    /// largest of their block.
+    /// it may also round an MXFP4 weight by 2^-16 of the largest scale in its whole row.
     fn fp8_experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
         composed::fp8_forward(self, request)
     }

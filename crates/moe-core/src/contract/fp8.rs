@@ -10,7 +10,8 @@ use crate::{Repacked, View, ViewMut};
 /// The arguments of [`MatmulOps::scaled_matmul`](super::MatmulOps::scaled_matmul).
 ///
 /// A weight counts as its exact value. Each 128 products may be summed with only 13 bits below the largest of them or
-/// of their partial sums, and an MXFP4 weight may be off by 2^-15 of the largest of its 128. Those sums are added in f32.
+/// of their partial sums, and an MXFP4 weight may be off by 2^-16 of the largest scale of its 128. Those sums are
+/// added in f32.
 #[non_exhaustive]
 pub struct ScaledMatmulRequest<'a, B: Device> {
     /// Its `x` is E4M3, and its weights are FP8 or MXFP4 and not transposed. They are [`Packed`](crate::Packed), or

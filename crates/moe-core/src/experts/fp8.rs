@@ -19,7 +19,7 @@ impl<'a, B: Device> Experts<'a, B> {
     pub fn with_activation_format(self, format: ActivationFormat) -> Result<Self> {
         if format == ActivationFormat::Fp8 {
             let projections = PROJECTIONS.into_iter().zip([self.gate_up, self.down]);
-            for (parameter, weights) in projections.filter(|&(own, _)| self.fp8_copy(own).is_none()) {
+            for (parameter, weights) in projections.filter(|&(own, _)| self.held_copy(own).is_none()) {
                 let name = parameter.name();
                 CHECK.that(weights.dense().is_none(), || {
                     format!(
@@ -79,8 +79,12 @@ impl<'a, B: Device> Experts<'a, B> {
         self.format
     }
 
-    /// The copy of `projection` and its transpose, if it has [them](Self::with_fp8_copy).
+    /// The copy of `projection` and its transpose, if it has [them](Self::with_fp8_copy). A layer does not lend stale ones.
     pub fn fp8_copy(&self, projection: Parameter) -> Option<[Packed<'a, B>; 2]> {
+        self.held_copy(projection).filter(|_| !self.is_stale)
+    }
+
+    fn held_copy(&self, projection: Parameter) -> Option<[Packed<'a, B>; 2]> {
         PROJECTIONS.into_iter().zip(self.copies).find_map(|(own, copy)| copy.filter(|_| own == projection))
     }
 
@@ -102,7 +106,7 @@ impl<'a, B: Device> Experts<'a, B> {
 
     /// Those of `projection`, if the products use them.
     fn used_copy(&self, projection: Parameter) -> Option<[Packed<'a, B>; 2]> {
-        self.fp8_copy(projection).filter(|_| self.format == ActivationFormat::Fp8)
+        self.held_copy(projection).filter(|_| self.format == ActivationFormat::Fp8)
     }
 
     /// Whether the backward pass has a product in FP8.

@@ -31,7 +31,8 @@ impl<B: Backend> Layer<B> {
     /// Quantises the experts' rows before each product: see [`ActivationFormat`]. The router and any latent
     /// projections stay as they are.
     ///
-    /// For FP8, [repacked](Self::repacked) weights go back to their own layout. Dense weights become the masters of
+    /// For FP8, [repacked](Self::repacked) weights go back to their own layout, and stay in it until they are repacked
+    /// again with float activations. Dense weights become the masters of
     /// training: the layer adds an FP8 copy of them and of their transpose, which must be
     /// [refreshed](Self::refresh_fp8_copies) after each change.
     ///
@@ -59,7 +60,8 @@ impl<B: Backend> Layer<B> {
     /// Quantises the dense weights into their FP8 copies again. It allocates nothing and never waits, so a graph can
     /// record it. A layer without such copies does nothing.
     ///
-    /// After [`parameters_mut`](Self::parameters_mut), a layer with copies refuses to run until this is called.
+    /// After [`parameters_mut`](Self::parameters_mut), a layer with copies refuses to run until this is called. A
+    /// graph's replays are not checked, so a graph that changes the weights must record this too.
     pub fn refresh_fp8_copies(&mut self) -> Result<()> {
         self.device().clone().batch(|| {
             self.shared.as_deref_mut().map_or(Ok(()), Self::refresh_own_copies)?;

@@ -2,8 +2,8 @@
 //! and the combine. For a few tokens the last two are one. On Hopper, the activation's gradient is fused too.
 
 use moe_core::contract::{
-    ActivateBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape,
-    PreActivationGradientRequest, QuantizeRowsRequest, Runs,
+    ActivateBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, LoraActivationRequest,
+    LoraGradientRequest, LoraMatmulRequest, LowRank, PreActivationGradientRequest, QuantizeRowsRequest, Runs,
 };
 use moe_core::{DType, Layout, Result, ViewMut, Weights};
 
@@ -125,18 +125,52 @@ impl ExpertsOps for Cuda {
         self.back_through_activation(request, Some([values.view(), scales.view()]))
     }
 
+    fn lora_matmul(&self, request: LoraMatmulRequest<'_, Self>) -> Result<()> {
+        match Product::adapted(self, &request, None)? {
+            Some(product) => product.launch_on_hopper(self),
+            None => request.in_steps(self),
+        }
+    }
+
+    fn lora_activation(&self, request: LoraActivationRequest<'_, Self>) -> Result<()> {
+        match Product::adapted(self, &request.projection, Some((request.out.view(), request.activation)))? {
+            Some(product) => product.launch_on_hopper(self),
+            None => request.in_steps(self),
+        }
+    }
+
+    fn lora_pre_activation_gradient(&self, request: LoraGradientRequest<'_, Self>) -> Result<()> {
+        if self.fuse_pre_activation_gradient(&request.base, Some(&request.low_rank))? {
+            Ok(())
+        } else {
+            request.in_steps(self)
+        }
+    }
+
     fn pre_activation_gradient(&self, request: PreActivationGradientRequest<'_, Self>) -> Result<()> {
+        if self.fuse_pre_activation_gradient(&request, None)? { Ok(()) } else { request.in_two_steps(self) }
+    }
+}
+
+impl Cuda {
+    /// Queues the product with the activation's gradient in its epilogue, if the Hopper GEMM takes it, and says so.
+    fn fuse_pre_activation_gradient(
+        &self,
+        request: &PreActivationGradientRequest<'_, Self>,
+        low_rank: Option<&LowRank<'_, Self>>,
+    ) -> Result<bool> {
         let PreActivationGradientRequest {
             out, gradient, runs, down, pre_activation, routed, scratch, ..
-        } = &request;
+        } = request;
         let (arguments, routing) = (self.arguments("experts_backward"), routed.routing);
-        let mut product =
+        let product =
             Product::projection(arguments, [scratch.view(), *gradient], *down, None, *runs, 0..runs.count())?;
         let (saved, width) = (arguments.matrix("pre_activation", *pre_activation)?, scratch.shape()[1]);
         let is_aligned = saved.aligned != 0 && width.is_multiple_of(8) && gradient.dtype() == out.dtype();
-        if !is_aligned || !product.can_run_on_hopper(self) {
-            return request.in_two_steps(self);
-        }
+        let Some(mut product) = product.on_hopper_with((self, arguments), low_rank)?.filter(|_| is_aligned)
+        else {
+            return Ok(false);
+        };
 
         // The product itself never leaves the kernel, so its scratch is free for a part of the dots from each tile.
         let tiling = Tiling::choose(&product, self.context.multiprocessors);
@@ -168,8 +202,9 @@ impl ExpertsOps for Cuda {
                 PairSums,
                 blocks_for_threads(pairs),
                 (grad_weights, dots, offsets, row_of_pair, count, top_k, parts),
-            )
+            )?;
         }
+        Ok(true)
     }
 }
 

@@ -139,6 +139,7 @@ fn a_stale_copy_is_refused_until_refreshed<B: Backend>(device: &B) -> Outcome {
     let borrowed = moe_core::experts(device, &x, &layer.experts(), tape.routing_weights(), tape.routing());
     expect_refusal(borrowed, "call `refresh_fp8_copies`")?;
     expect_refusal(layer.precompile(1, BF16), "is stale")?;
+    expect(layer.experts().fp8_copy(Parameter::Down).is_none(), "a stale copy is not lent")?;
     layer.refresh_fp8_copies()?;
     expect_same_results(&layer, &updated)?;
 

@@ -148,7 +148,7 @@ template <int WEIGHT_SCALES, bool X_BY_TMA> struct Fp8Loads {
                 if constexpr (IS_MXFP4) scales.weights[index] = streams[own].of(step);
                 else {
                     copy_async_if<4>(index < WEIGHT_SCALES, shared_address(scales.weights + index),
-                                     weight_scales[own] + sizeof(float) * (input / FP8_STEP));
+                                     weight_scales[own] + (uint32)problem.scales.column_stride * (input / FP8_STEP));
                 }
             }
             if constexpr (IS_MXFP4) follow_exponents(common, input == 0, streams[0].of(step), streams[1].of(step));

@@ -7,14 +7,15 @@
 // A pass's accumulators rest while the other pass is multiplied, so the epilogue runs then: for the first pass in a
 // tile's last step, and for the second in the next tile's first.
 //
-// The host also sets ELEMENT, the 16-bit dtype of the results or of the pre-activation; STAGES; and ROW_SCALES,
-// whether each row of weights has scales of its own, and not each 128 rows.
+// The host also sets ELEMENT, the 16-bit dtype of the results or of the pre-activation; STAGES; and SCALES_BY, which
+// weights share a scale.
 #include "gemm/fp8/staged_epilogue.cuh"
 #include "gemm/sm90/consumer.cuh"
 #include "ptx/fp8.cuh"
 
 static_assert(ROWS == BLOCK_ROWS && STAGE_STEPS == 1 && !IS_MXFP4 && !X_INTERLEAVED && !OUT_INTERLEAVED);
 
+constexpr bool ROW_SCALES = SCALES_BY == ScalesBy::StepOfRow;
 using Loads = Fp8Loads<ROW_SCALES ? FP8_TILE_WEIGHTS : PANELS, !GATHERED>;
 using Ring = Pipeline<Fp8Stage, STAGES, CLUSTER, Loads::Scales>;
 constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS), SHARED_BYTES = sizeof(Ring::Storage);
@@ -39,7 +40,7 @@ void multiply_step(PanelSums (&accumulators)[PANELS], Ring& pipeline, int warp, 
 #pragma unroll
         for (int index = 0; index < 4; ++index) {
             factors[index] = scales.x[16 * warp + lane_index() / 4 + index % 2 * 8];
-            if (!ROW_SCALES) factors[index] *= decode<F32>(scales.weights[2 * pass + index / 2]);
+            if (SCALES_BY == ScalesBy::Block) factors[index] *= decode<F32>(scales.weights[2 * pass + index / 2]);
         }
         pin_registers(factors);
         wait_for_wgmmas<0>();

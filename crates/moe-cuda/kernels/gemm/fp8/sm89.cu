@@ -123,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemm_fp8_sm89(const Gem
         Loader loader(problem, tile);
         const int steps = divide_up(problem.inputs, FP8_STEP);
         SwappedSums sums = {};
-        // The last tile's results lie where the stages do.
+        // The previous tile's results lie where the stages do.
         __syncthreads();
         // The step before 0 only loads.
 #pragma unroll 1

@@ -23,12 +23,16 @@ struct StagedEpilogue {
 
     void take(const Tile& tile, int warp) {
         group = tile.group, row = tile.row + STAGING_ROWS * warp, end = tile.end, column = tile.column;
+        if (SCALES_BY != ScalesBy::WholeRow) return;
+        const char* scales = problem.scales_row(group, weight_row(problem, tile, lane_index() * FP8_TILE_WEIGHTS / 32));
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(scales));
     }
 
     // Disposes of the two panels of a PASS.
     template <int PASS> void finish(PanelSums (&accumulators)[PANELS]) {
 #pragma unroll
         for (int panel = 2 * PASS; panel < 2 * PASS + 2; ++panel) {
+            if (SCALES_BY == ScalesBy::WholeRow) scale_rows(accumulators[panel], panel);
             if (EXTRAS) add_bias(accumulators[panel], panel);
             if (SAVES || !QUANTIZES) store(accumulators[panel], panel);
         }
@@ -43,6 +47,16 @@ struct StagedEpilogue {
             }
             if (GATED && PASS == 0) return;
             quantize(accumulators[GATED ? 0 : 2 * PASS], accumulators[2 * PASS + !GATED], GATED ? 0 : PASS);
+        }
+    }
+
+    void scale_rows(PanelSums& sums, int panel) const {
+        const float2* pairs = (const float2*)problem.scales_row(group, panel % Gemm::OPERANDS * problem.outputs);
+        const uint32 first = (column + panel_column(panel)) / 2 + lane_index() % 4;
+#pragma unroll
+        for (int index = 0; index < PANEL_SUMS; index += 4) {
+            const float2 pair = pairs[min(first + index, problem.outputs / 2 - 1u)];
+            sums[index] *= pair.x, sums[index + 1] *= pair.y, sums[index + 2] *= pair.x, sums[index + 3] *= pair.y;
         }
     }
 

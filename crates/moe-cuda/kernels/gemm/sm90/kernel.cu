@@ -4,7 +4,7 @@
 // rows. They meet in a pipeline of STAGES stages. In a cluster of two, the blocks take different rows and share the
 // weights, each loading half of them for both.
 //
-// The host sets ELEMENT, TILE_WEIGHTS, CLUSTER, STAGES and EPILOGUE, and for the backward epilogue
+// The host sets ELEMENT, TILE_WEIGHTS, CLUSTER, STAGES, LOW_RANK and EPILOGUE, and for the backward epilogue
 // BACKWARD_NONLINEARITY and BACKWARD_GATED. The parts get them as template arguments.
 #include "gemm/sm90/backward_epilogue.cuh"
 #include "gemm/sm90/consumer.cuh"
@@ -18,7 +18,7 @@ using Epilogue = Conditional<EPILOGUE == EpilogueKind::ActivationBackward, Hando
                              StoreEpilogue<Config, EPILOGUE>>;
 constexpr bool HAS_HELPER = Epilogue::HELPER_WARPGROUPS > 0;
 // ptxas refuses a wgmma of the full width in a kernel that starts with 128 registers a thread.
-using MainLoop = MainLoop16<Config, HAS_HELPER && TILE_WEIGHTS == 256 ? 2 : 1>;
+using MainLoop = MainLoop16<Config, HAS_HELPER && TILE_WEIGHTS == 256 ? 2 : 1, LOW_RANK>;
 using Ring = Pipeline<MainLoop::Stage, STAGES, CLUSTER>;
 
 constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS + Epilogue::HELPER_WARPGROUPS);
@@ -45,10 +45,11 @@ void help(const Gemm& problem, const EpilogueArguments& arguments, const Ring& p
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
 gemm_sm90(const __grid_constant__ Gemm problem, const __grid_constant__ EpilogueArguments arguments,
-          const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap weights_map) {
+          const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap weights_map,
+          const __grid_constant__ LowRankMaps low_rank) {
     extern __shared__ char shared[];
     const Ring pipeline{{(shared_address(shared) + SWIZZLE_ALIGNMENT - 1) & ~(SWIZZLE_ALIGNMENT - 1u)}};
-    const MainLoop::Maps maps{x_map, weights_map};
+    const MainLoop::Maps maps{x_map, weights_map, low_rank};
     // Through a shuffle, the compiler knows that a whole warp has the same value.
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 

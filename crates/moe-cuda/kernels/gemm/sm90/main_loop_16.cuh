@@ -16,8 +16,14 @@ inline Corner ragged_corner(const Tile& tile, int column, int input) {
     return {column, RAGGED_ROWS - (tile.input_end - input), RAGGED_ROWS, tile.input_end};
 }
 
+// A LoRA adapter's term is more steps of the same sum, on these operands. The problem's `inputs` then count x's
+// columns, which are its `height`, in whole steps, and the rank after them.
+struct LowRankMaps {
+    TensorMap reduced, expand;
+};
+
 // Each 16 inputs take PIECES wgmmas, side by side along the weights.
-template <class TileShape, int PIECES> struct MainLoop16 {
+template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
     using Config = TileShape;
     using Problem = typename Config::Problem;
     static constexpr int STEP = 64, TILE_WEIGHTS = Config::TILE_WEIGHTS, HALF_WEIGHTS = Config::HALF_WEIGHTS;
@@ -37,10 +43,12 @@ template <class TileShape, int PIECES> struct MainLoop16 {
     // A gather does not use the map of x.
     struct Maps {
         const TensorMap &x, &weights;
+        const LowRankMaps& low_rank;
 
         void prefetch() const {
             prefetch_map(weights);
             if (!Problem::GATHERED) prefetch_map(x);
+            if (HAS_LOW_RANK) prefetch_map(low_rank.reduced), prefetch_map(low_rank.expand);
         }
     };
 
@@ -50,13 +58,13 @@ template <class TileShape, int PIECES> struct MainLoop16 {
         const Problem& problem;
         const Tile& tile;
         Gather<Problem> gather;
-        // The slabs of x that TMA loads. Rows past the group's end come along, and their results are never stored.
-        const int slabs;
+        // The slabs that have rows. With TMA, rows past the group's end come along, and their results are never stored.
+        const int tile_slabs;
         const bool has_weights;
 
         Loader(const Problem& problem, const Tile& tile)
             : problem(problem), tile(tile), gather(problem, tile),
-              slabs(Problem::GATHERED ? 0 : (slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)),
+              tile_slabs((slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)),
               has_weights(tile.row < tile.end) {}
 
         // Before the block's first tile.
@@ -68,18 +76,24 @@ template <class TileShape, int PIECES> struct MainLoop16 {
 
         // By one thread, which arrives at `full`.
         void load_boxes(const Maps& maps, SharedPointer<Stage> stage, Barrier full, int input, bool multicasts) const {
+            const bool is_low_rank = HAS_LOW_RANK && input >= problem.height;
+            if (is_low_rank) input -= divide_up(problem.height, STEP) * STEP;
+            const int slabs = Problem::GATHERED && !is_low_rank ? 0 : tile_slabs;
             full.arrive_expecting(has_weights * (int)sizeof(Stage::weights) + slabs * (int)sizeof(Line[SLAB]));
-            if (has_weights) load_weights(maps.weights, stage, full, input, multicasts);
+            if (has_weights)
+                load_weights(is_low_rank ? maps.low_rank.expand : maps.weights, stage, full, input, multicasts);
             for (int slab = 0; slab < slabs; ++slab) {
                 const int row = slab_row(tile, slab);
-                load_box(stage.field(&Stage::x)[slab].address, maps.x,
+                load_box(stage.field(&Stage::x)[slab].address, is_low_rank ? maps.low_rank.reduced : maps.x,
                          Problem::RAGGED_INPUTS ? ragged_corner(tile, row, input) : Corner{input, row}, full);
             }
         }
 
         // By every thread of the producer, which arrives at the full barrier.
         template <class Pipeline> void copy(const Pipeline& pipeline, int input) const {
-            gather.copy(problem, tile, pipeline.stage().field(&Stage::x).address, input);
+            const uint32 slabs = pipeline.stage().field(&Stage::x).address;
+            if constexpr (!HAS_LOW_RANK) gather.copy(problem, tile, slabs, input);
+            else if (input < problem.height) gather.copy(slabs, input, problem.height);
             pipeline.full().arrive_after_copies();
         }
 

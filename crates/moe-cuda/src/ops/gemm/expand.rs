@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use moe_core::contract::SCALE_BLOCK;
 use moe_core::internal::Format;
 use moe_core::{DType, Result, View};
 
@@ -49,7 +48,10 @@ impl Kernel for ExpandToFp8 {
     type Parameters = (Gemm, u64, u64, i32);
 
     fn program(self) -> Program {
-        self.0.program(source!("gemm/fp8/expand.cu"), c"expand_to_fp8", None).headers(fp8::HEADERS)
+        self.0
+            .program(source!("gemm/fp8/expand.cu"), c"expand_to_fp8", None)
+            .headers(fp8::HEADERS)
+            .expect("ROW_LANES", 16)
     }
 }
 
@@ -82,14 +84,9 @@ impl Product {
         self.lines() * self.problem.inputs as usize * self.dtypes[1].size()
     }
 
-    /// The blocks of a matrix's FP8 copy, down and across.
-    fn fp8_blocks(&self) -> [usize; 2] {
-        [self.lines(), self.problem.inputs as usize].map(|size| size.div_ceil(SCALE_BLOCK))
-    }
-
     /// Of a matrix's copy, with any scales.
     fn copy_bytes(&self) -> usize {
-        let scales = if self.has_fp8_rows() { self.fp8_blocks().iter().product() } else { 0 };
+        let scales = if self.has_fp8_rows() { self.lines() } else { 0 };
         self.dense_matrix_bytes() + scales * size_of::<f32>()
     }
 
@@ -154,8 +151,8 @@ impl Product {
     /// Queues the product, with copies of as many experts at a time as fit in `room`.
     ///
     /// # Safety
-    /// The product must be laid out in panels, [`can_expand`](Self::can_expand) must hold, and the product must not use the
-    /// room otherwise.
+    /// [`has_long_packed_groups`](Self::has_long_packed_groups) and [`can_expand`](Self::can_expand) must hold, and the
+    /// product must not use the room otherwise.
     unsafe fn launch_expanded(&self, cuda: &Cuda, room: Room) -> Result<()> {
         let (count, lines) = (self.problem.groups.count as usize, self.lines());
         let each = count.div_ceil(count.div_ceil(room.bytes / self.copy_bytes()));
@@ -169,7 +166,7 @@ impl Product {
             let part = self.of_groups(groups);
             let copies = part.on_copies_in(room);
             if self.has_fp8_rows() {
-                let blocks = part.problem.groups.count as usize * self.fp8_blocks().iter().product::<usize>();
+                let blocks = blocks_for_warps(part.problem.groups.count as usize * lines / 2);
                 let parameters = (part.problem, room.address, copies.problem.scales.data, lines as i32);
                 // SAFETY: the room holds `each` matrices with their scales, and the caller checked the layout.
                 unsafe { cuda.launch(ExpandToFp8(variant), blocks, parameters)? };
@@ -199,12 +196,11 @@ impl Product {
         (self.problem.weights, self.problem.group_stride) = (weights, group_stride);
         (self.variant.format, self.dtypes[2]) = (self.has_fp8_rows().then_some(Format::Fp8), element);
         if self.has_fp8_rows() {
-            // The scales follow the codes of all the groups.
-            let ([down, across], problem) = (self.fp8_blocks().map(|count| count as i64), &mut self.problem);
+            // The scales follow the codes of all the groups. A row has one for all its steps.
+            let (lines, problem) = (self.lines() as i64, &mut self.problem);
             let data = room.address + (group_stride * i64::from(problem.groups.count)) as u64;
-            problem.scales = Matrix { data, row_stride: 4 * across, column_stride: 4, ..Matrix::default() };
-            (problem.scales_group_stride, problem.rows_per_scale_log2) =
-                (4 * down * across, SCALE_BLOCK.ilog2() as i32);
+            problem.scales = Matrix { data, row_stride: 4, column_stride: 0, ..Matrix::default() };
+            (problem.scales_group_stride, problem.rows_per_scale_log2) = (4 * lines, 0);
         }
         self
     }

@@ -11,7 +11,7 @@ use super::sm90::{self, CLUSTERED_ROWS, SHARED_LIMIT, STAGING_ROWS};
 use super::tensor_map::{BOX_COLUMNS, Tensor, UNUSED_MAP};
 use super::{Gemm, Product, Variant};
 use crate::Cuda;
-use crate::jit::{DTypeCode, Kernel, Program, Source, source};
+use crate::jit::{DTypeCode, Kernel, Program, Source, cuda_enum, source};
 use crate::ops::arguments::Arguments;
 use crate::ops::fp8::{INSTRUCTION_HEADERS, Order, SCALE_HEADER};
 
@@ -42,6 +42,18 @@ const SHORT_GROUP: usize = 24;
 pub(super) const SWAPPED_ROWS: [(usize, usize); 4] = [(8, 16), (20, 32), (36, 48), (usize::MAX, 96)];
 /// More would delay the first loads for longer than they save.
 const EARLY_STAGES: i32 = 2;
+
+cuda_enum! {
+    /// The weights that share a scale in many_tokens.cu.
+    pub(super) enum ScalesBy {
+        /// 128 x 128.
+        Block,
+        /// 128 of a row.
+        StepOfRow,
+        /// All of a row, so that the epilogue can apply it. Only our own copies of MXFP4 have these.
+        WholeRow,
+    }
+}
 
 /// What all three kernels are compiled with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,7 +93,7 @@ pub(super) struct ManyTokens {
     pub variant: Fp8Variant,
     /// Of the results, or of the pre-activation.
     pub element: DTypeCode,
-    pub row_scales: bool,
+    pub scales_by: ScalesBy,
     pub cluster: usize,
 }
 
@@ -90,13 +102,14 @@ impl Kernel for ManyTokens {
     type Parameters = (Gemm, CUtensorMap, CUtensorMap, CUtensorMap, CUtensorMap, i32);
 
     fn program(self) -> Program {
-        let Self { variant, element, row_scales, cluster } = self;
-        let (stages, shared_bytes) = if row_scales { (3, SHARED_BESIDE_L1) } else { (4, SHARED_LIMIT) };
+        let Self { variant, element, scales_by, cluster } = self;
+        let (stages, shared_bytes) =
+            if scales_by == ScalesBy::StepOfRow { (3, SHARED_BESIDE_L1) } else { (4, SHARED_LIMIT) };
         variant
             .program(source!("gemm/fp8/many_tokens.cu"), c"gemm_fp8_many_tokens", MANY_TOKENS_ROWS, 1)
             .headers(sm90::HEADERS)
             .set("ELEMENT", if element == DTypeCode::of(DType::F16) { DType::F16 } else { DType::BF16 })
-            .set("ROW_SCALES", row_scales)
+            .set("SCALES_BY", scales_by)
             .set("STAGES", stages)
             .threads("THREADS", 3 * 128)
             .cluster(cluster)
@@ -252,7 +265,11 @@ impl Product {
         let kernel = ManyTokens {
             variant,
             element: if variant.saves { problem.pre_activation.dtype } else { problem.out.dtype },
-            row_scales: problem.rows_per_scale_log2 == 0,
+            scales_by: match (problem.rows_per_scale_log2, problem.scales.column_stride) {
+                (0, 0) => ScalesBy::WholeRow,
+                (0, _) => ScalesBy::StepOfRow,
+                _ => ScalesBy::Block,
+            },
             cluster,
         };
         let blocks = tiles(MANY_TOKENS_ROWS * cluster).min(multiprocessors / cluster) * cluster;

@@ -8,6 +8,7 @@ mod formats;
 mod fp8;
 mod gemv;
 mod gemv_combine;
+mod low_rank;
 mod quantized;
 mod reorder_columns;
 mod repack;
@@ -82,6 +83,8 @@ pub(crate) struct Product {
     source_rows: usize,
     /// Of an E4M3 input, and of E4M3 results.
     pub orders: [Order; 2],
+    /// The two operands of an adapter's term, which only the Hopper GEMM adds.
+    low_rank: Option<[tensor_map::Tensor; 2]>,
 }
 
 impl Product {
@@ -126,7 +129,14 @@ impl Product {
             activation: ActivationKind::default(),
         };
         let dtypes = [out, x, weights].map(|view| view.dtype());
-        let product = Self { problem, variant, dtypes, source_rows: x.shape()[0], orders: [Order::Plain; 2] };
+        let product = Self {
+            problem,
+            variant,
+            dtypes,
+            source_rows: x.shape()[0],
+            orders: [Order::Plain; 2],
+            low_rank: None,
+        };
         if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
         }

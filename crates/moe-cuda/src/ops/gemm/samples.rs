@@ -8,7 +8,7 @@ use super::dequantize::Dequantize;
 use super::expand::{Expand, ExpandToFp8};
 use super::few_tokens::FewTokens;
 use super::formats::{DECODER_HEADER, with_format};
-use super::fp8::{Fp8Variant, ManyTokens, SWAPPED_ROWS, Sm89, Swapped};
+use super::fp8::{Fp8Variant, ManyTokens, SWAPPED_ROWS, ScalesBy, Sm89, Swapped};
 use super::gemv::Gemv;
 use super::gemv_combine::GemvCombine;
 use super::quantized::{self, ClearCounters, QuantizedGemm};
@@ -94,13 +94,20 @@ fn dense(target: Target) -> Vec<Program> {
                 element,
                 tiling,
                 epilogue: Epilogue::storing(kind),
+                has_low_rank: form != Form::WeightGradient && turn % 3 == 0,
             }));
         }
         if activation != identity {
             let variant = Variant { extras: false, activation: identity, ..variant };
             let (tiling, epilogue) =
                 (Tiling::all(variant).cycle().nth(turn).unwrap(), Epilogue::back_through(activation));
-            programs.push(Program::of(Sm90Gemm { variant, element, tiling, epilogue }));
+            programs.push(Program::of(Sm90Gemm {
+                variant,
+                element,
+                tiling,
+                epilogue,
+                has_low_rank: turn % 4 == 0,
+            }));
         }
     }
     programs
@@ -220,11 +227,15 @@ fn fp8(target: Target) -> Vec<Program> {
         let format = unpack::FORMATS[turn % 2];
         programs.extend((target.features >= 89 && turn < 2).then(|| Program::of(Sm89(variant(format)))));
         if target.has_wgmma() {
-            let (element, row_scales, cluster) = (DTypeCode::of(DType::BF16), turn == 2, 1 + turn % 2);
+            let (element, scales_by, cluster) = (
+                DTypeCode::of(DType::BF16),
+                [ScalesBy::Block, ScalesBy::WholeRow, ScalesBy::StepOfRow][turn % 3],
+                1 + turn % 2,
+            );
             programs.push(Program::of(ManyTokens {
                 variant: variant(Format::Fp8),
                 element,
-                row_scales,
+                scales_by,
                 cluster,
             }));
             programs.push(Program::of(Swapped { variant: variant(format), rows }));

@@ -72,6 +72,13 @@ cuda_struct! {
     }
 }
 
+cuda_struct! {
+    pub(crate) struct LowRankMaps {
+        reduced: sys::CUtensorMap,
+        expand: sys::CUtensorMap,
+    }
+}
+
 impl EpilogueArguments {
     fn mapped([out_map, pre_activation_map]: [sys::CUtensorMap; 2]) -> Self {
         Self {
@@ -93,14 +100,15 @@ pub(super) struct Sm90Gemm {
     pub element: DType,
     pub tiling: Tiling,
     pub epilogue: Epilogue,
+    pub has_low_rank: bool,
 }
 
 impl Kernel for Sm90Gemm {
     /// The maps are those of the input and the weights.
-    type Parameters = (Gemm, EpilogueArguments, sys::CUtensorMap, sys::CUtensorMap);
+    type Parameters = (Gemm, EpilogueArguments, sys::CUtensorMap, sys::CUtensorMap, LowRankMaps);
 
     fn program(self) -> Program {
-        let Self { variant, element, tiling, epilogue } = self;
+        let Self { variant, element, tiling, epilogue, has_low_rank } = self;
         let warpgroups = if epilogue.kind == EpilogueKind::ActivationBackward { 4 } else { 3 };
         variant
             .program(source!("gemm/sm90/kernel.cu"), c"gemm_sm90", Some(element))
@@ -108,6 +116,7 @@ impl Kernel for Sm90Gemm {
             .set("ELEMENT", element)
             .set("TILE_WEIGHTS", tiling.weights)
             .set("STAGES", tiling.stages())
+            .set("LOW_RANK", has_low_rank)
             .set("EPILOGUE", epilogue.kind)
             .set("BACKWARD_NONLINEARITY", epilogue.backward.nonlinearity)
             .set("BACKWARD_GATED", epilogue.backward.gated)
@@ -176,7 +185,7 @@ impl Tiling {
 
 impl Product {
     /// The input and the weights.
-    fn operands(&self) -> [Tensor; 2] {
+    pub(super) fn operands(&self) -> [Tensor; 2] {
         let Gemm { x, weights, group_stride, groups, inputs, outputs, height, .. } = self.problem;
         let lines = outputs * self.variant.activation.operands() as i32;
         let [columns, rows] = match self.variant.form {
@@ -253,16 +262,23 @@ impl Product {
         epilogue: Epilogue,
         arguments: EpilogueArguments,
     ) -> Result<()> {
-        let (Self { problem, variant, dtypes: [_, element, _], .. }, [x, weights]) = (*self, self.operands());
+        let (Self { mut problem, variant, dtypes: [_, element, _], .. }, [x, weights]) =
+            (*self, self.operands());
         let (_current, multiprocessors) = (cuda.context.enter()?, cuda.context.multiprocessors);
         let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
         let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
         let weights_map = weights.tensor_map([BOX_COLUMNS, box_rows])?;
+        let mut low_rank = LowRankMaps { reduced: UNUSED_MAP, expand: UNUSED_MAP };
+        if let Some([reduced, expand]) = self.low_rank {
+            low_rank.reduced = reduced.tensor_map([BOX_COLUMNS, SLAB_ROWS])?;
+            low_rank.expand = expand.tensor_map([BOX_COLUMNS, box_rows])?;
+            problem.inputs = (problem.inputs as u32).next_multiple_of(BOX_COLUMNS) as i32 + reduced.columns;
+        }
         let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, variant.outputs_of(tiling.weights));
         let blocks = tiles.min(multiprocessors / tiling.cluster) * tiling.cluster;
-        let kernel = Sm90Gemm { variant, element, tiling, epilogue };
+        let kernel = Sm90Gemm { variant, element, tiling, epilogue, has_low_rank: self.low_rank.is_some() };
         // SAFETY: each map that this variant uses is built. TMA clips to the maps; the kernel clips its other accesses
         // to the groups, which lie within the rows.
-        unsafe { cuda.launch(kernel, blocks, (problem, arguments, x_map, weights_map)) }
+        unsafe { cuda.launch(kernel, blocks, (problem, arguments, x_map, weights_map, low_rank)) }
     }
 }

@@ -14,6 +14,7 @@ pub(super) const RAGGED_ROWS: i64 = 1 << 30;
 const RAGGED_STRIDE: i64 = 1 << 34;
 
 /// A tensor of 8-bit or 16-bit elements, as TMA sees it.
+#[derive(Clone, Copy)]
 pub(super) struct Tensor {
     pub matrix: Matrix,
     pub columns: i32,
