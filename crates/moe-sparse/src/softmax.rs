@@ -10,7 +10,7 @@ use crate::{SparseBackend, SparseTensor, SparseView};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SoftmaxOptions {
     scale: f32,
-    causal: bool,
+    pub(crate) causal: bool,
 }
 
 impl SoftmaxOptions {
@@ -31,7 +31,7 @@ impl SoftmaxOptions {
         Self { causal: true, ..self }
     }
 
-    fn checked_scale(self, check: Check) -> Result<f32> {
+    pub(crate) fn checked_scale(self, check: Check) -> Result<f32> {
         check.that(self.scale > 0.0 && self.scale.is_normal(), || {
             format!("`scale` is {}, expected a positive, finite number that is not subnormal", self.scale)
         })?;

@@ -19,6 +19,6 @@ pub use crate::quant::weights::{format_name, stored_views};
 pub use crate::routing::losses::change_totals;
 pub use crate::routing::top_k::weigh_choices_into;
 pub use crate::tensor::dtype::{ElementType, WideFloat};
-pub use crate::tensor::scratch::scratch_buffers;
+pub use crate::tensor::scratch::{allocate_scratch, scratch_buffers, scratch_views};
 pub use parts::{parameter_name, stacks};
 pub use threads::on_every_core;

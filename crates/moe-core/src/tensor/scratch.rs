@@ -102,3 +102,18 @@ impl<'a, B: Device> Buffers<'a, B> {
 pub fn scratch_buffers<B: Device>(scratch: &mut Scratch<B>) -> impl Iterator<Item = ViewMut<'_, B>> {
     scratch.buffers.iter_mut().map(Tensor::view_mut)
 }
+
+/// Scratch for an op of another crate, large enough for each of `uses`.
+pub fn allocate_scratch<B: Backend>(device: &B, uses: &[Vec<Layout>]) -> Result<Scratch<B>> {
+    Scratch::allocate(device, uses)
+}
+
+/// A view of `scratch` for each layout, or an error from `op` if its buffer is too small.
+pub fn scratch_views<'a, B: Device>(
+    scratch: &'a mut Scratch<B>,
+    device: &B,
+    op: &'static str,
+    layouts: Vec<Layout>,
+) -> Result<Vec<ViewMut<'a, B>>> {
+    scratch.views(device, op, layouts)
+}

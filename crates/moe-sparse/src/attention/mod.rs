@@ -1,6 +1,8 @@
-//! Attention on a pattern: a masked matmul, a softmax and a product.
+//! Attention on a pattern: a masked matmul, a softmax and a product, or all three fused.
 
 mod builder;
+mod fused;
+mod operands;
 
 use moe_core::contract::Device;
 use moe_core::{DType, Result, Tensor, View};
@@ -15,8 +17,9 @@ pub use builder::AttentionBuilder;
 
 /// `softmax(scale * queries * transpose(keys)) * values`, where a query sees the keys at its row's entries.
 ///
-/// Queries are `[..., M, L]`, keys `[..., N, L]` and values `[..., N, D]`. Scores are f32, and probabilities have the
-/// dtype of the values. A query that sees nothing gives zeros.
+/// Queries are `[..., M, L]`, keys `[..., N, L]` and values `[..., N, D]`. Scores are f32. A query that sees
+/// nothing gives zeros. [`fused`](Self::fused) is the faster and smaller way to run it. [`forward`](Self::forward) runs
+/// three ops, and also returns the probabilities, in the dtype of the values.
 ///
 /// ```
 /// # use moe_cpu as moekit;
@@ -38,7 +41,7 @@ pub struct Attention<B: Device> {
     options: SoftmaxOptions,
 }
 
-/// What [`Attention::backward`] gives, each in the shape and dtype of its input.
+/// What [`Attention::backward`] and [`Attention::fused_backward`] give, each in the shape and dtype of its input.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct AttentionGradients<B: Device> {

@@ -1,6 +1,7 @@
 //! Where a sparse tensor's entries are.
 
 mod masks;
+mod order;
 mod side;
 mod structure;
 mod topology;
@@ -13,6 +14,7 @@ use moe_core::{Result, Tensor, View};
 
 use crate::check::{Check, zeros};
 use crate::contract::Index;
+pub(crate) use order::OrderedPattern;
 use side::{Side, upload};
 pub(crate) use structure::{Grid, Structure};
 

@@ -1,11 +1,14 @@
 //! A pattern's arrays on the device.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use moe_core::contract::Device;
 use moe_core::{Result, Tensor};
 
 use super::Structure;
+use super::order::Order;
 use crate::check::zeros;
 use crate::contract::Index;
 
@@ -17,6 +20,8 @@ pub(super) struct Side<B: Device> {
     lines: Tensor<B>,
     longest_first: Tensor<B>,
     falling_lengths: Vec<i32>,
+    /// Those that fused attention has asked for, by the size of a group of heads.
+    pub orders: Mutex<BTreeMap<usize, Arc<Order<B>>>>,
 }
 
 pub(super) fn upload<B: Device>(device: &B, indices: &[i32]) -> Result<Tensor<B>> {
@@ -39,6 +44,7 @@ impl<B: Device> Side<B> {
             lines: upload(device, &structure.lines()?)?,
             longest_first,
             falling_lengths: order,
+            orders: Mutex::default(),
             structure,
         })
     }

@@ -4,8 +4,15 @@
 //! `[B, entries, block, block]`, and dense tensors `[B, heads, rows, columns]`. All but masks are f32, f16 or bf16,
 //! each as it likes, and no output is empty.
 
+mod attention;
+
 use moe_core::contract::Device;
-use moe_core::{Backend, Result, View, ViewMut};
+use moe_core::{Backend, Error, ErrorKind, Layout, Result, View, ViewMut};
+
+pub use attention::{
+    AttentionBackwardRequest, AttentionInputs, AttentionLines, AttentionRequest, AttentionShape,
+    MAX_ATTENTION_WIDTH,
+};
 
 /// A type that can run every op, dense and sparse.
 pub trait SparseBackend: Backend + SparseOps {}
@@ -31,6 +38,29 @@ pub trait SparseOps: Device {
 
     /// Maps each element on its own, in f32.
     fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()>;
+
+    /// The scratch that a pass of fused attention will be given, whatever its tensors' strides. By default, none.
+    fn attention_scratch(&self, shape: AttentionShape<'_, Self>) -> Result<Vec<Layout>> {
+        let _ = shape;
+        Ok(Vec::new())
+    }
+
+    /// See [`Attention::fused`](crate::Attention::fused). It is optional: the other ops give no log-sum-exp to
+    /// compose it from, so by default it is `Unsupported`.
+    fn attention(&self, request: AttentionRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(not_fused("fused_attention"))
+    }
+
+    /// See [`Attention::fused_backward`](crate::Attention::fused_backward). It is optional too.
+    fn attention_backward(&self, request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(not_fused("fused_attention_backward"))
+    }
+}
+
+fn not_fused(op: &'static str) -> Error {
+    Error::new(ErrorKind::Unsupported, op, "this back end has no fused attention; use `Attention::forward`")
 }
 
 /// A checked pattern. A *line* is a row of blocks: `head * rows + row`. Its views are contiguous i32.
