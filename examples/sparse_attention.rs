@@ -26,8 +26,8 @@ fn attend<B: SparseBackend>(device: &B, tokens: usize) -> Result<[f32; 2]> {
         (0..HEADS * tokens * WIDTH).map(|index| (index / WIDTH % tokens) as f32).collect();
     let (queries, keys, values) = (&ones, &ones, &Tensor::from_slice(device, &positions, &shape)?);
 
-    let (output, probabilities) = attention.forward(queries, keys, values)?;
-    let gradients = attention.backward(&ones, queries, keys, values, &probabilities)?;
+    let (output, log_sum_exp) = attention.fused(queries, keys, values)?;
+    let gradients = attention.fused_backward(&ones, queries, keys, values, &output, &log_sum_exp)?;
     Ok([output.to_vec()?[(tokens - 1) * WIDTH], gradients.values.to_vec()?[0]])
 }
 

@@ -39,7 +39,10 @@ fn sparse_results_do_not_depend_on_the_threads() {
             rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
                 let (y, probabilities) = attention.forward(&x, &x, &x).unwrap();
                 let all = attention.backward(&y, &x, &x, &x, &probabilities).unwrap();
-                [y, all.queries, all.keys, all.values].map(|tensor| tensor.to_bytes().unwrap())
+                let (out, log_sum_exp) = attention.fused(&x, &x, &x).unwrap();
+                let fused = attention.fused_backward(&y, &x, &x, &x, &out, &log_sum_exp).unwrap();
+                [y, all.queries, all.keys, all.values, out, fused.queries, fused.keys, fused.values]
+                    .map(|tensor| tensor.to_bytes().unwrap())
             })
         });
         assert!(one == many, "{shape:?}");

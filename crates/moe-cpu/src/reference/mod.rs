@@ -5,6 +5,7 @@
 pub mod sparse;
 
 mod activation;
+mod attention;
 mod experts;
 mod fp8;
 mod index;

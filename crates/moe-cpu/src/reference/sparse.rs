@@ -8,6 +8,7 @@ use moe_core::{Error, ErrorKind, Result};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2};
 use num_traits::Float;
 
+pub use super::attention::{attention, attention_backward};
 use super::expect_shape;
 
 /// `a * b` at `places`.

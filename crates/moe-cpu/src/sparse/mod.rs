@@ -1,17 +1,19 @@
 //! CSR and block-sparse tensors: everything of the crate `moekit-sparse`.
 
+mod attention;
 mod blocks;
 mod csr;
+mod dense_rows;
 mod elements;
 mod operands;
 mod panels;
 mod row_softmax;
 mod unpacked;
 
-use moe_core::Result;
+use moe_core::{Layout, Result};
 use moe_sparse::contract::{
-    ElementwiseRequest, MoveRequest, SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest,
-    SparseMatmulRequest, SparseOps,
+    AttentionBackwardRequest, AttentionRequest, AttentionShape, ElementwiseRequest, MoveRequest,
+    SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest, SparseMatmulRequest, SparseOps,
 };
 pub use moe_sparse::*;
 
@@ -48,5 +50,17 @@ impl SparseOps for Cpu {
 
     fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()> {
         elements::elementwise(self, request)
+    }
+
+    fn attention_scratch(&self, shape: AttentionShape<'_, Self>) -> Result<Vec<Layout>> {
+        attention::scratch(shape)
+    }
+
+    fn attention(&self, request: AttentionRequest<'_, Self>) -> Result<()> {
+        attention::forward(self, request)
+    }
+
+    fn attention_backward(&self, request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        attention::backward(self, request)
     }
 }
