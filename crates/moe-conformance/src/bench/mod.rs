@@ -2,6 +2,7 @@
 //!
 //! A workload draws seeded random data and checks its result once before it is timed.
 
+mod attention;
 pub(crate) mod data;
 pub(crate) mod layer;
 mod lora;

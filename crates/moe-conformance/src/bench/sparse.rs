@@ -36,7 +36,7 @@ pub(super) enum Step {
 
 impl Sparsity {
     /// Also returns the batch.
-    fn pattern<B: SparseBackend>(self, device: &B) -> Result<(Pattern<B>, usize)> {
+    pub(super) fn pattern<B: SparseBackend>(self, device: &B) -> Result<(Pattern<B>, usize)> {
         let (mut random, side) =
             (Random::new(5), TOKENS / if let Self::Blocks(block) = self { block } else { 1 });
         let mut flags = vec![0u8; side * side];

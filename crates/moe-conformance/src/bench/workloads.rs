@@ -4,6 +4,7 @@ use moe_core::DType::{self, BF16, F16, F32, I32};
 use moe_core::{ActivationFormat, Packing, Result, RoutingSpec};
 use moe_sparse::SparseBackend;
 
+use super::attention::Layout;
 use super::layer::LayerWork;
 use super::matmul::Pass;
 use super::permute::{Permutation, Step};
@@ -54,6 +55,8 @@ enum Work {
     Matmul(LayerShape, [usize; 2], Pass),
     Permute(Permutation, Step),
     Sparse(Sparsity, sparse::Step),
+    /// Fused attention, and whether its backward pass follows.
+    Attention(Layout, bool),
 }
 
 /// Where a workload runs when none is named.
@@ -101,6 +104,7 @@ impl Workload {
             Work::Matmul(shape, sizes, pass) => matmul::prepare(device, shape, sizes, pass, dtype),
             Work::Permute(permutation, step) => permutation.prepare(device, step, dtype),
             Work::Sparse(sparsity, step) => sparse::prepare(device, sparsity, step, dtype),
+            Work::Attention(layout, trains) => layout.prepare(device, trains, dtype),
         }
     }
 }
@@ -290,10 +294,20 @@ pub fn workloads() -> Vec<Workload> {
         }
     }
     add(
-        "attention/block-128".into(),
+        "unfused-attention/block-128".into(),
         &[BF16],
         Suits::Both,
         Work::Sparse(Sparsity::Blocks(128), sparse::Step::Attention),
     );
+    for (name, layout, suits) in [
+        ("block-64", Layout::Tenth(64), Suits::Both),
+        ("block-128", Layout::Tenth(128), Suits::Both),
+        ("window-16384", Layout::Window(16384), Suits::Gpu),
+        ("random-65536", Layout::Random(65536), Suits::Gpu),
+    ] {
+        for (op, trains) in [("attention", false), ("attention-train", true)] {
+            add(format!("{op}/{name}"), &[BF16], suits, Work::Attention(layout, trains));
+        }
+    }
     all
 }

@@ -11,7 +11,8 @@ use ndarray::{Array2, Axis};
 use crate::faulty_fp8;
 use crate::simple::host::*;
 use crate::simple::{
-    Simple, activation, block_parts, fp8, index, losses, matmul, permute, quantized, routing, sparse,
+    Simple, activation, attention, block_parts, fp8, index, losses, matmul, permute, quantized, routing,
+    sparse,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -446,6 +447,20 @@ impl SparseOps for Faulty {
         request.causal &= self.0 != Fault::CausalByBlocks;
         sparse::sparse_softmax(&mut request)?;
         self.finish("sparse_softmax", &mut request.out)
+    }
+
+    fn attention(&self, mut request: AttentionRequest<'_, Self>) -> Result<()> {
+        request.inputs.causal &= self.0 != Fault::CausalByBlocks;
+        attention::attention(&mut request)?;
+        self.finish("log_sum_exp", &mut request.log_sum_exp)?;
+        self.finish("attention", &mut request.out)
+    }
+
+    fn attention_backward(&self, mut request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        attention::attention_backward(&mut request)?;
+        self.finish("grad_queries", &mut request.grad_queries)?;
+        self.finish("grad_keys", &mut request.grad_keys)?;
+        self.finish("grad_values", &mut request.grad_values)
     }
 }
 

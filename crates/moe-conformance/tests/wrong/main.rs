@@ -129,6 +129,24 @@ fn a_tenth_less_is_caught_in_each_format() {
     expect_caught(trials);
 }
 
+#[test]
+fn a_tenth_less_is_caught_in_fused_attention() {
+    let cases = [(BF16, "bf16_64_causal_grouped"), (F16, "f16_16_global"), (F32, "f32_csr_plain")];
+    let trials = cases.into_iter().flat_map(|(dtype, case)| {
+        let results = [
+            ("attention", dtype, "`out`"),
+            ("log_sum_exp", F32, "`log_sum_exp`"),
+            ("grad_queries", dtype, "`grad_queries`"),
+            ("grad_keys", dtype, "`grad_keys`"),
+            ("grad_values", dtype, "`grad_values`"),
+        ];
+        results.map(|(name, dtype, words)| {
+            (Fault::Shrunk(name, dtype), format!("::fused_attention::{case}"), words)
+        })
+    });
+    expect_caught(trials);
+}
+
 /// The worst case of these is larger than their results.
 #[test]
 fn a_tenth_less_is_caught_after_long_sums() {
@@ -205,6 +223,7 @@ fn each_fault_is_caught() {
         (Fault::LastEntriesDropped, "sparse_known::odd_entry_count", "`out`"),
         (Fault::SourcesIgnored, "sparse_matmul::xformers_blocks", "the dense gradient"),
         (Fault::CausalByBlocks, "sparse_attention::causal_blocks", "`probabilities`"),
+        (Fault::CausalByBlocks, "fused_attention::f16_16_causal_grouped", "`log_sum_exp`"),
         (Fault::DecodedToBf16, "packed::q4_k_each_weight", "`out`"),
         (Fault::NeverAdds, "families::gated_shared_expert", "`y`"),
         (Fault::ClampInTheWrongPlace, "experts::post_clamped", "`out`"),

@@ -4,6 +4,7 @@
 //! below: a function that reads the inputs into arrays, computes, and stores the result. Replace them one at a time.
 
 pub mod activation;
+pub mod attention;
 pub mod block_parts;
 pub mod fp8;
 pub mod host;
@@ -236,5 +237,13 @@ impl SparseOps for Simple {
 
     fn elementwise(&self, mut request: ElementwiseRequest<'_, Self>) -> Result<()> {
         sparse::elementwise(&mut request)
+    }
+
+    fn attention(&self, mut request: AttentionRequest<'_, Self>) -> Result<()> {
+        attention::attention(&mut request)
+    }
+
+    fn attention_backward(&self, mut request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        attention::attention_backward(&mut request)
     }
 }

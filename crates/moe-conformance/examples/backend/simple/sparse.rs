@@ -7,7 +7,7 @@ use ndarray::{Array1, Array4, s};
 
 use super::host::*;
 
-fn read<B: Host>(view: View<'_, B>) -> Array4<f32> {
+pub fn read<B: Host>(view: View<'_, B>) -> Array4<f32> {
     let values = match view.dtype() {
         DType::U8 => integers(view).into_iter().map(|flag| flag as f32).collect(),
         _ => convert(&Cpu::new(), on_cpu(view), DType::F32).unwrap().to_vec().unwrap(),
@@ -30,7 +30,7 @@ fn shape_of<B: Host>(view: View<'_, B>) -> [usize; 4] {
 }
 
 /// Stores what `fill` makes of an array of zeros.
-fn write<B: Host>(out: &mut ViewMut<'_, B>, fill: impl FnOnce(&mut Array4<f32>)) -> Result<()> {
+pub fn write<B: Host>(out: &mut ViewMut<'_, B>, fill: impl FnOnce(&mut Array4<f32>)) -> Result<()> {
     let mut values = Array4::zeros(shape_of(out.view()));
     fill(&mut values);
     convert_into(&Cpu::new(), on_cpu_mut(out.view_mut()), array::view(&values)?)

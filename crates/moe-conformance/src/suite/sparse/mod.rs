@@ -2,6 +2,7 @@
 
 mod attention;
 mod dense_mask;
+mod fused;
 mod known;
 mod masked_matmul;
 mod matmul;
@@ -22,6 +23,7 @@ pub(super) fn add_all<B: SparseBackend>(suite: &mut Suite, device: &B) {
     suite.add_case(device, tensors::Tensors::check);
     suite.add_case(device, dense_mask::DenseMask::check);
     suite.add_case(device, attention::Attention::check);
+    fused::add_all(suite, device);
     suite.add_scenarios(device, "misuse", misuse::sparse_ops());
     suite.add_scenarios(device, "sparse_known", known::all());
     suite.add_scenarios(device, "sparse_refusals", refusals::all());
