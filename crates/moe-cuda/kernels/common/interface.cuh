@@ -16,6 +16,9 @@ template <class Own> struct InRustOf {
 template <class Target> struct InRustOf<Target*> {
     using Type = uint64;
 };
+template <class Element, decltype(sizeof 0) COUNT> struct InRustOf<Element[COUNT]> {
+    using Type = typename InRustOf<Element>::Type[COUNT];
+};
 template <class... Parameters> struct InRustOf<void(Parameters...)> {
     using Type = void(typename InRustOf<Parameters>::Type...);
 };

@@ -28,6 +28,12 @@ struct Barrier {
         return done;
     }
     void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+    // A whole warp calls this, and one lane arrives. A predicate keeps the warp converged where a branch might not.
+    void arrive_for_warp() const {
+        asm volatile("{\n.reg .pred elected;\nelect.sync _|elected, 0xffffffff;\n"
+                     "@elected mbarrier.arrive.shared::cta.b64 _, [%0];\n}" ::"r"(address)
+                     : "memory");
+    }
     // Arrives at the same barrier of block `rank` of the cluster.
     void arrive_at(int rank) const {
         asm volatile(

@@ -71,7 +71,7 @@ macro_rules! scalars {
 }
 
 // A u64 also matches a pointer, since that is how the host holds an address on the device.
-scalars!(i32 => "int", i64 => "int64", u64 => "uint64", f32 => "float");
+scalars!(i32 => "int", u32 => "uint32", i64 => "int64", u64 => "uint64", f32 => "float");
 
 impl<T: CudaType, const COUNT: usize> CudaType for [T; COUNT] {
     fn declare(interface: &mut Interface) -> String {

@@ -48,6 +48,8 @@ pub(crate) struct BlockShape {
     pub cluster: usize,
     /// Dynamic shared memory.
     pub shared_bytes: usize,
+    /// Whether a block loops over the work, so that a smaller grid does all of it too.
+    pub loops: bool,
 }
 
 /// A kernel's description, which [`Kernel::program`] builds.
@@ -71,7 +73,7 @@ impl Program {
             file,
             headers: COMMON_HEADERS.to_vec(),
             entry,
-            block: BlockShape { threads: DEFAULT_THREADS, cluster: 1, shared_bytes: 0 },
+            block: BlockShape { threads: DEFAULT_THREADS, cluster: 1, shared_bytes: 0, loops: true },
             threads_constant: "THREADS",
             settings: "#pragma once\n#include \"common/dtypes.cuh\"\n".into(),
             interface: Interface::default(),
@@ -145,6 +147,12 @@ impl Program {
     pub fn cluster(mut self, blocks: usize) -> Self {
         self.block.cluster = blocks;
         self.set("CLUSTER", blocks)
+    }
+
+    /// The kernel does not loop over its work, so a launch gets all the blocks that it asks for: fewer than 2^31.
+    pub fn without_grid_limit(mut self) -> Self {
+        self.block.loops = false;
+        self
     }
 
     /// A block has this much dynamic shared memory, which must cover the kernel's `SHARED_BYTES`.

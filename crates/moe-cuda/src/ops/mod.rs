@@ -16,6 +16,7 @@ mod routing;
 
 #[cfg(test)]
 pub(crate) use gemm::quantized_tiles;
+pub(crate) use gemm::{ClearCounters, tensor_map};
 
 /// A program for each entry point, file and setting that these ops can ask for on `target`.
 #[cfg(test)]

@@ -18,6 +18,8 @@ use crate::jit::nvrtc::{Nvrtc, Target};
 /// cudarc looks for these too.
 const DRIVER_NAMES: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 const OLDEST_ARCHITECTURE: u32 = 75;
+/// That architecture's, which also holds for a newer card that is used as one.
+const OLDEST_SHARED_BYTES: usize = 64 << 10;
 const OLDEST_DRIVER: i32 = 12_000;
 /// The pool keeps freed memory for reuse, up to one part in this many of the card's.
 const POOL_SHARE: usize = 8;
@@ -25,6 +27,8 @@ const POOL_SHARE: usize = 8;
 pub(crate) struct Context {
     pub description: String,
     pub multiprocessors: usize,
+    /// The most shared memory that a block may have.
+    pub shared_bytes: usize,
     pub target: Target,
     pub nvrtc: Nvrtc,
     pub driver_version: i32,
@@ -68,9 +72,14 @@ impl Context {
         let nvrtc = Nvrtc::find(Some(driver_version / 1000))?;
         let target = nvrtc.target(card, allowed)?;
         let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        let shared_bytes = match allowed {
+            OLDEST_ARCHITECTURE => OLDEST_SHARED_BYTES,
+            _ => attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+        };
         let mut context = Self {
             description: format!("{name}, sm_{} kernels, NVRTC {}", target.features, nvrtc.version()),
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            shared_bytes,
             target,
             nvrtc,
             driver_version,

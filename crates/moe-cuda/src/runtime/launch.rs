@@ -15,7 +15,7 @@ use crate::error::check;
 use crate::jit::{BlockShape, DEFAULT_THREADS, Kernel, Parameters, Program};
 use crate::runtime::rehearsal;
 
-/// Kernels loop over their work, so a grid never needs more blocks than this.
+/// A kernel that loops over its work never needs more blocks than this.
 pub(crate) const MAX_BLOCKS: usize = 1 << 20;
 
 /// The first driver whose graphs have programmatic dependent launch.
@@ -138,7 +138,7 @@ impl Cuda {
             attribute(AttributeId::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [block.cluster as u32, 1, 1]),
         ];
         let config = sys::CUlaunchConfig {
-            gridDimX: blocks.min(MAX_BLOCKS) as u32,
+            gridDimX: if block.loops { blocks.min(MAX_BLOCKS) } else { blocks } as u32,
             gridDimY: 1,
             gridDimZ: 1,
             blockDimX: block.threads as u32,

@@ -1,5 +1,6 @@
 //! CSR and block-sparse tensors.
 
+mod attention;
 mod blocks;
 mod csr;
 mod elements;
@@ -7,15 +8,19 @@ mod kernels;
 mod operands;
 mod softmax;
 
-use moe_core::Result;
+use moe_core::{Layout, Result};
 use moe_sparse::contract::{
-    ElementwiseRequest, MoveRequest, SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest,
-    SparseMatmulRequest, SparseOps,
+    AttentionBackwardRequest, AttentionRequest, AttentionShape, ElementwiseRequest, MoveRequest,
+    SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest, SparseMatmulRequest, SparseOps,
 };
 
 use crate::Cuda;
+
+/// A sample of the programs that these ops can ask for on `target`.
 #[cfg(test)]
-pub(crate) use kernels::programs;
+pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Program> {
+    [kernels::programs(target), attention::programs(target)].concat()
+}
 
 impl SparseOps for Cuda {
     fn sampled_matmul(&self, request: SampledMatmulRequest<'_, Self>) -> Result<()> {
@@ -48,5 +53,17 @@ impl SparseOps for Cuda {
 
     fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()> {
         elements::elementwise(self, request)
+    }
+
+    fn attention_scratch(&self, shape: AttentionShape<'_, Self>) -> Result<Vec<Layout>> {
+        attention::scratch(self, shape)
+    }
+
+    fn attention(&self, request: AttentionRequest<'_, Self>) -> Result<()> {
+        attention::forward(self, request)
+    }
+
+    fn attention_backward(&self, request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        attention::backward(self, request)
     }
 }

@@ -15,7 +15,7 @@ mod repack;
 #[cfg(test)]
 mod samples;
 pub(super) mod sm90;
-mod tensor_map;
+pub(crate) mod tensor_map;
 mod tiled;
 mod unpack;
 mod variant;
@@ -36,6 +36,7 @@ use crate::ops::fp8::Order;
 use crate::runtime::launch::blocks_for_warps;
 use formats::StoredWeights;
 pub(crate) use fp8::Start;
+pub(crate) use quantized::ClearCounters;
 #[cfg(test)]
 pub(super) use samples::programs;
 #[cfg(test)]

@@ -36,7 +36,7 @@ const PACKED_STAGES: RangeInclusive<usize> = 3..=5;
 const LONG_ROW: i32 = 2048;
 
 fixed_kernel!(
-    pub(super) ClearCounters(u64, i32) = Program::new(source!("gemm/quantized/clear_counters.cu"), c"clear_counters")
+    pub(crate) ClearCounters(u64, i32) = Program::new(source!("gemm/quantized/clear_counters.cu"), c"clear_counters")
 );
 
 cuda_struct! {

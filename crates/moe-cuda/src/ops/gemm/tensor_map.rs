@@ -15,7 +15,7 @@ const RAGGED_STRIDE: i64 = 1 << 34;
 
 /// A tensor of 8-bit or 16-bit elements, as TMA sees it.
 #[derive(Clone, Copy)]
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     pub matrix: Matrix,
     pub columns: i32,
     /// The extent, and the stride in bytes, of the other three axes.
@@ -23,6 +23,11 @@ pub(super) struct Tensor {
 }
 
 impl Tensor {
+    /// `axes` has the rows first.
+    pub fn new(matrix: Matrix, columns: i32, axes: [(i64, i64); 3]) -> Self {
+        Self { matrix, columns, axes }
+    }
+
     pub fn stack(matrix: Matrix, [columns, rows, matrices]: [i32; 3], matrix_stride: i64) -> Self {
         Self {
             matrix,
@@ -52,7 +57,16 @@ impl Tensor {
     }
 
     /// Boxes with rows of 128 bytes are swizzled, and narrower ones are not.
-    pub fn tensor_map(&self, [box_columns, box_rows]: [u32; 2]) -> Result<sys::CUtensorMap> {
+    pub fn tensor_map(&self, box_shape: [u32; 2]) -> Result<sys::CUtensorMap> {
+        self.promoted_map(box_shape, sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
+    }
+
+    /// The same, with the size of the pieces in which L2 fetches the tensor.
+    pub fn promoted_map(
+        &self,
+        [box_columns, box_rows]: [u32; 2],
+        promotion: sys::CUtensorMapL2promotion,
+    ) -> Result<sys::CUtensorMap> {
         let mut map = UNUSED_MAP;
         let [rows, matrices, extra] = self.axes.map(|(extent, _)| extent as u64);
         // The stride of an axis that never steps only has to be legal.
@@ -78,7 +92,7 @@ impl Tensor {
                 [1; 4].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                promotion,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };
@@ -87,4 +101,4 @@ impl Tensor {
     }
 }
 
-pub(super) const UNUSED_MAP: sys::CUtensorMap = sys::CUtensorMap { opaque: [0; 16] };
+pub(crate) const UNUSED_MAP: sys::CUtensorMap = sys::CUtensorMap { opaque: [0; 16] };
