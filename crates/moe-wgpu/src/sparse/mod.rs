@@ -1,12 +1,13 @@
 //! CSR and block-sparse tensors.
 
+mod attention;
 mod elements;
 mod products;
 
-use moe_core::Result;
+use moe_core::{Layout, Result};
 use moe_sparse::contract::{
-    ElementwiseRequest, Index, MoveRequest, SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest,
-    SparseMatmulRequest, SparseOps,
+    AttentionBackwardRequest, AttentionRequest, AttentionShape, ElementwiseRequest, Index, MoveRequest,
+    SampledMatmulRequest, SoftmaxBackwardRequest, SoftmaxRequest, SparseMatmulRequest, SparseOps,
 };
 
 use crate::Wgpu;
@@ -80,5 +81,17 @@ impl SparseOps for Wgpu {
 
     fn elementwise(&self, request: ElementwiseRequest<'_, Self>) -> Result<()> {
         elements::elementwise(self, request)
+    }
+
+    fn attention_scratch(&self, shape: AttentionShape<'_, Self>) -> Result<Vec<Layout>> {
+        attention::scratch(shape)
+    }
+
+    fn attention(&self, request: AttentionRequest<'_, Self>) -> Result<()> {
+        attention::forward(self, request)
+    }
+
+    fn attention_backward(&self, request: AttentionBackwardRequest<'_, Self>) -> Result<()> {
+        attention::backward(self, request)
     }
 }
