@@ -7,6 +7,7 @@
 #![expect(clippy::too_many_arguments, reason = "they are those of the ops' schemas")]
 
 mod activation;
+mod attention;
 mod device;
 mod error;
 mod experts;
@@ -31,6 +32,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         activation::{activate, activate_backward, is_gated},
+        attention::{sparse_attention, sparse_attention_backward},
         experts::{experts, experts_backward},
         index::{cumsum, histogram, replicate, replicate_backward, round_up, sort},
         load::load,

@@ -48,7 +48,7 @@ impl Pattern {
     }
 }
 
-trait OnDevice<B: Host> {
+pub trait OnDevice<B: Host> {
     fn on(&self, call: &Call<B>) -> Result<moe_sparse::Pattern<B>>;
 }
 

@@ -7,6 +7,7 @@ import os
 from importlib.metadata import version
 
 from . import _native, compat, hf
+from ._attention import AttentionPattern, sparse_attention
 from ._experts import experts
 from ._load import load
 from ._matmul import grouped_matmul
@@ -15,7 +16,19 @@ from ._quantized import QuantizedWeights
 from ._routing import Routing
 from ._top_k import top_k
 
-__all__ = ["MoE", "QuantizedWeights", "Routing", "compat", "experts", "grouped_matmul", "hf", "load", "top_k"]
+__all__ = [
+    "AttentionPattern",
+    "MoE",
+    "QuantizedWeights",
+    "Routing",
+    "compat",
+    "experts",
+    "grouped_matmul",
+    "hf",
+    "load",
+    "sparse_attention",
+    "top_k",
+]
 __version__ = version("moekit")
 
 # Windows has no fork.

@@ -55,6 +55,8 @@ pub struct Pattern<B: Device> {
     shared: Arc<Shared<B>>,
     /// Set only once `shared.transpose` is.
     is_transpose: bool,
+    /// See [`queued_on`](Self::queued_on).
+    queue: Option<B>,
 }
 
 struct Shared<B: Device> {
@@ -90,7 +92,7 @@ impl<B: Device> Pattern<B> {
 
     pub(crate) fn upload(device: &B, structure: Structure) -> Result<Self> {
         let shared = Shared { original: Side::new(device, structure)?, transpose: OnceLock::new() };
-        Ok(Self { shared: Arc::new(shared), is_transpose: false })
+        Ok(Self { shared: Arc::new(shared), is_transpose: false, queue: None })
     }
 
     /// The same pattern on another device, of any back end.
@@ -109,12 +111,19 @@ impl<B: Device> Pattern<B> {
             // If another thread was faster, its equal copy stays.
             self.shared.transpose.get_or_init(|| Transpose { side, sources });
         }
-        Ok(Self { shared: self.shared.clone(), is_transpose: !self.is_transpose })
+        Ok(Self { is_transpose: !self.is_transpose, ..self.clone() })
     }
 
     /// The device that holds it.
     pub fn device(&self) -> &B {
-        self.shared.original.device()
+        self.queue.as_ref().unwrap_or(self.shared.original.device())
+    }
+
+    /// The same pattern, whose ops run on `device`: another stream of the one that holds it. For moekit's own crates.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn queued_on(self, device: &B) -> Self {
+        Self { queue: Some(device.clone()), ..self }
     }
 
     /// What an entry is.
