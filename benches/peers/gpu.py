@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.sparse import _triton_ops as bsr
 
 from common import GPU_SHAPES, GRANITE, LARGE_SHAPES, report, selected
@@ -90,10 +89,6 @@ def blocks(block: int) -> None:
     for step, work in steps.items():
         if selected(workload := f"{step}/block-{block}"):
             report(workload, "torch Triton BSR", BF16, median_us(work))
-    if block == 128 and selected(workload := "attention/block-128"):
-        rule = create_block_mask(lambda _b, _h, row, column: mask[row, column], None, None, TOKENS, TOKENS)
-        work = partial(torch.compile(flex_attention), queries[None], keys[None], values[None], block_mask=rule)
-        report(workload, "flex_attention", BF16, median_us(work))
 
 
 if __name__ == "__main__":
