@@ -71,6 +71,14 @@ fn every_kernel_compiles_only_against_its_own_interface() {
     }
 }
 
+#[test]
+#[ignore = "needs NVRTC 12 or later"]
+fn every_kernel_compiles_after_an_earlier_device_is_dropped() {
+    let (first, second) = (Nvrtc::find(None).unwrap(), Nvrtc::find(None).unwrap());
+    drop(first);
+    check(&second, &Program::of(ops::ClearCounters), second.target(90, 90).unwrap(), &[]);
+}
+
 /// Every `step`-th program of these cards, with these `extra` options.
 fn compile_for(cards: &[u32], step: usize, extra: &[&str]) {
     let nvrtc = Nvrtc::find(None).unwrap();

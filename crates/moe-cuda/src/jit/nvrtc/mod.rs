@@ -52,7 +52,6 @@ impl Target {
 pub(crate) struct Nvrtc {
     version: [c_int; 2],
     library: Library,
-    _builtins: Vec<Library>,
 }
 
 impl Nvrtc {
@@ -82,9 +81,10 @@ impl Nvrtc {
     fn open(path: &Path) -> Result<Self> {
         // SAFETY: these are NVIDIA's libraries by name and place, whose initialisers have no preconditions.
         let load = |path: &Path| unsafe { Library::new(path) };
-        let _builtins = search::builtins_beside(path).iter().filter_map(|path| load(path).ok()).collect();
+        // They are never unloaded. A later search finds this NVRTC by its bare name, with no folder to load them from.
+        search::builtins_beside(path).iter().filter_map(|path| load(path).ok()).for_each(std::mem::forget);
         let library = load(path).map_err(|error| unavailable(error.to_string()))?;
-        let mut nvrtc = Self { version: [0; 2], library, _builtins };
+        let mut nvrtc = Self { version: [0; 2], library };
         let [mut major, mut minor] = [0; 2];
         // SAFETY: the type is that of nvrtc.h, and both ints are writable.
         unsafe {
