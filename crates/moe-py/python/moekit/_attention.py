@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -73,9 +72,9 @@ def _run(
         raise ValueError(re.sub("|".join(_NAMES), lambda name: _NAMES[name[0]], message)) from None
 
 
-def _run_backward(*arguments: Any) -> None:
-    *tensors, log_sum_exp, causal, scale, pattern = arguments
-    inputs = [*map(_aligned, tensors[3:]), log_sum_exp.contiguous()]
+def _run_backward(tensors: Sequence[Tensor], causal: bool, scale: float | None, pattern: int) -> None:
+    """`tensors` has the three results, and then the op's own."""
+    inputs = [*map(_aligned, tensors[3:-1]), tensors[-1].contiguous()]
     _native.sparse_attention_backward(tensors[:3], inputs, causal, scale, _PATTERNS[pattern].native)
 
 
@@ -86,15 +85,24 @@ _backward: Op[tuple[Tensor, Tensor, Tensor]] = Op(
     f"sparse_attention_backward(Tensor gradient, Tensor q, Tensor k, Tensor v, Tensor out, Tensor log_sum_exp, {_RULE})"
     " -> (Tensor, Tensor, Tensor)",
     lambda _, q, k, v, *__: (like(q), like(k), like(v)),
-    _run_backward,
+    lambda *arguments: _run_backward(arguments[:-3], *arguments[-3:]),
 )
 
 
-def _save(context: Context, results: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, *rule: Any) -> None:
+def _save(
+    context: Context,
+    results: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    pattern: int,
+) -> None:
     context.save_for_backward(q, k, v, *results)
     context.mark_non_differentiable(results[1])
     # The object too, so that the pattern of a plain layout outlives the call.
-    context.rule, context.held = rule, _PATTERNS[rule[-1]]
+    context.rule, context.held = (causal, scale, pattern), _PATTERNS[pattern]
 
 
 def _scores(q: Sequence[int], number: int) -> int:
