@@ -126,8 +126,12 @@ fn pack_columns<S: Simd, const BF16_DOT: bool>(
     assert!(vectors == 0 || (vectors - 1) * stride + span.len() * S::LANES <= panel.len());
     // Set if whole vectors can be loaded from the rows.
     let dtype = WideFloat::of(stored.dtype()).filter(|_| stored.has_contiguous_rows());
-    let row_of =
-        |input: usize| stored.address(operand.stored_input(input.min(inputs - 1)), lines.start, lines.len());
+    // A closure here is not inlined.
+    macro_rules! row_of {
+        ($input:expr) => {
+            stored.address(operand.stored_input($input.min(inputs - 1)), lines.start, lines.len())
+        };
+    }
     outlined!(
         simd,
         for word in span.clone() {
@@ -141,7 +145,8 @@ fn pack_columns<S: Simd, const BF16_DOT: bool>(
             macro_rules! each {
             ($element:ty, |$low:ident, $high:pat_param| $vector:expr) => {{
                 let rows = [input, input + usize::from(BF16_DOT)];
-                let (own, upcoming) = (rows.map(row_of), rows.map(|row| row_of(row + ROWS_AHEAD)));
+                let own = [row_of!(rows[0]), row_of!(rows[1])];
+                let upcoming = [row_of!(rows[0] + ROWS_AHEAD), row_of!(rows[1] + ROWS_AHEAD)];
                 for vector in 0..whole {
                     let offset = vector * S::LANES * size_of::<$element>();
                     if offset.is_multiple_of(CACHE_LINE) {

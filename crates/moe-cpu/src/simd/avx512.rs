@@ -268,6 +268,22 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    fn pair_bf16(self, low: __m512, high: __m512) -> __m512 {
+        assert!(BF16);
+        // SAFETY: `self` proves the features, and both vector types are 64 plain bytes.
+        unsafe {
+            let halves = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(high, low));
+            // Lane `i` takes the halves `i` and `16 + i`.
+            let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+            let sources = _mm512_add_epi32(
+                _mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x1_0001)),
+                _mm512_set1_epi32(16 << 16),
+            );
+            _mm512_castsi512_ps(_mm512_permutexvar_epi16(sources, halves))
+        }
+    }
+
+    #[inline(always)]
     fn transpose(self, square: &mut [__m512; MAX_LANES]) {
         // SAFETY: `self` proves the features.
         unsafe {

@@ -280,6 +280,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
         unreachable!("callers check `HAS_BF16_DOT`")
     }
 
+    /// Rounds both to bf16, and pairs their lanes. Subnormals may become zero. Only with `HAS_BF16_DOT`.
+    #[inline(always)]
+    fn pair_bf16(self, low: Self::Vector, high: Self::Vector) -> Self::Vector {
+        let [mut lows, mut highs] = [[0; MAX_LANES]; 2];
+        // SAFETY: each array holds a vector.
+        unsafe {
+            self.store_bf16(lows.as_mut_ptr(), low);
+            self.store_bf16(highs.as_mut_ptr(), high);
+            self.interleave_bf16(lows.as_ptr(), highs.as_ptr())
+        }
+    }
+
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
 }

@@ -16,7 +16,8 @@ fn run_on<S: Simd>(simd: S, problem: &Problem<'_>) {
     let suits_bf16_dot = |matrix| {
         Operand::rows(matrix, None).suits_bf16_dot() && Operand::columns(matrix, None).suits_bf16_dot()
     };
-    let bf16_dot = problem.own.iter().chain(&problem.streamed).all(|stack| suits_bf16_dot(stack.nth(0)));
+    let bf16_dot = S::HAS_BF16_DOT
+        && problem.own.iter().chain(&problem.streamed).all(|stack| suits_bf16_dot(stack.nth(0)));
     let (order, rows) = (problem.order, problem.lines.rows);
     for_each_task(problem.own[KEY_SIDE].count() * rows, |task| {
         let line = task - task % order.len() + order[task % order.len()] as usize;
@@ -59,9 +60,6 @@ impl<S: Simd> Line<'_, '_, S> {
         for side in 0..problem.own_sides() {
             self.tile.load(side, problem.own[side].nth(self.own), self.row);
         }
-        for side in (0..2).filter(|&side| problem.results[side].is_some()) {
-            self.tile.accumulators(side, problem.width(side)).for_each(|sums| sums.fill(0.0));
-        }
         let diagonal = problem.causal.then_some(self.row as i32);
         let is_diagonal = |column| Some(column) == diagonal;
         for source in problem.sources(self.own) {
@@ -88,14 +86,17 @@ impl<S: Simd> Line<'_, '_, S> {
         if step.is_diagonal {
             self.hide(VALUE_SIDE, f32::NEG_INFINITY);
         }
-        self.online_softmax(step.columns.len() * self.problem.lines.block);
-        self.accumulate(VALUE_SIDE, step);
+        let (rows, is_safe) = (step.columns.len() * self.problem.lines.block, self.is_safe(VALUE_SIDE, step));
+        self.online_softmax(rows, is_safe && self.tile.bf16_dot);
+        self.accumulate(VALUE_SIDE, step, is_safe);
     }
 
-    /// Turns the scores of `rows` keys into weights, and brings the earlier sums to the new largest score.
-    fn online_softmax(&mut self, rows: usize) {
+    /// Turns the scores of `rows` keys into weights, perhaps `in_pairs` of bf16, and brings the earlier sums to the
+    /// new largest score.
+    fn online_softmax(&mut self, rows: usize, in_pairs: bool) {
         let (simd, scale, mut corrections) = (self.tile.simd, self.problem.scale, [0.0f32; TILE]);
-        // SAFETY: each load and store is of a chunk that is one vector long.
+        // SAFETY: each load and store is of a chunk that is one vector long, or of one of the `rows` of `scores`,
+        // which are even.
         outlined!(simd, unsafe {
             let states = self.largest.chunks_exact_mut(S::LANES).zip(self.totals.chunks_exact_mut(S::LANES));
             let states = states.zip(corrections.chunks_exact_mut(S::LANES));
@@ -110,14 +111,26 @@ impl<S: Simd> Line<'_, '_, S> {
                 let new = simd.maximum(new[0], new[1]);
                 let factor = powers(simd, old, new, scale);
                 let mut sum = simd.multiply(simd.load(total.as_ptr()), factor);
-                for scores in scores.chunks_exact_mut(S::LANES) {
-                    let weights = powers(simd, simd.load(scores.as_ptr()), new, scale);
-                    simd.store(scores.as_mut_ptr(), weights);
-                    sum = simd.add(sum, weights);
+                let scores = scores.as_mut_ptr();
+                for word in 0..rows / 2 {
+                    let (low, high) =
+                        (scores.add(2 * word * S::LANES), scores.add((2 * word + 1) * S::LANES));
+                    let weights =
+                        [powers(simd, simd.load(low), new, scale), powers(simd, simd.load(high), new, scale)];
+                    sum = simd.add(sum, simd.add(weights[0], weights[1]));
+                    if S::HAS_BF16_DOT && in_pairs {
+                        simd.store(scores.add(word * S::LANES), simd.pair_bf16(weights[0], weights[1]));
+                    } else {
+                        simd.store(low, weights[0]);
+                        simd.store(high, weights[1]);
+                    }
                 }
                 simd.store(largest.as_mut_ptr(), new);
                 simd.store(total.as_mut_ptr(), sum);
                 simd.store(correction.as_mut_ptr(), factor);
+            }
+            if self.tile.is_zero[VALUE_SIDE] {
+                return;
             }
             let all = self.tile.accumulators(VALUE_SIDE, self.problem.width(VALUE_SIDE));
             for (sums, correction) in all.zip(corrections.chunks_exact(S::LANES)) {
@@ -140,7 +153,11 @@ impl<S: Simd> Line<'_, '_, S> {
                 if step.is_diagonal {
                     self.hide(side, 0.0);
                 }
-                self.accumulate(side, step);
+                let is_safe = self.is_safe(side, step);
+                if S::HAS_BF16_DOT && self.tile.bf16_dot && is_safe {
+                    self.tile.pair_weights(side, step.columns.len() * self.problem.lines.block);
+                }
+                self.accumulate(side, step, is_safe);
             }
         }
     }
@@ -194,13 +211,20 @@ impl<S: Simd> Line<'_, '_, S> {
         });
     }
 
-    fn accumulate(&mut self, side: usize, step: Step<'_>) {
+    /// Whether weights of zero are enough to leave out a side's hidden rows.
+    fn is_safe(&mut self, side: usize, step: Step<'_>) -> bool {
+        !step.is_diagonal || self.tile.is_finite(step.sides[side], self.row)
+    }
+
+    fn accumulate(&mut self, side: usize, step: Step<'_>, is_safe: bool) {
         let (matrix, is_hidden) = (step.sides[side], self.causal_rule());
-        if step.is_diagonal && !self.tile.is_finite(matrix, self.row) {
+        if !is_safe {
             return self.tile.accumulate_visible(side, matrix, self.row, is_hidden);
         }
-        if let Some(column) = step.upcoming {
-            self.tile.prefetch(step.sides[KEY_SIDE], column as usize);
+        match (step.upcoming, &self.problem.results[side]) {
+            (Some(column), _) => self.tile.prefetch(step.sides[KEY_SIDE], column as usize),
+            (None, Some(results)) => self.tile.prefetch(*results.nth(self.own).as_matrix(), self.row),
+            (None, None) => {}
         }
         self.tile.accumulate(side, matrix, step.columns);
     }

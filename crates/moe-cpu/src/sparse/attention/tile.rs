@@ -37,7 +37,7 @@ thread_local! {
 
 pub(super) struct Tile<'a, S> {
     pub simd: S,
-    bf16_dot: bool,
+    pub bf16_dot: bool,
     block: usize,
     /// Of each side, `[vector][WIDE][LANES]`: the own rows' words.
     own: [&'a mut [f32]; 2],
@@ -45,6 +45,8 @@ pub(super) struct Tile<'a, S> {
     weights: [&'a mut [f32]; 2],
     /// Of each side, `[vector][WIDE][LANES]`: the results.
     accumulators: [&'a mut [f32]; 2],
+    /// Whether each side's accumulators stand for zeros, whatever they hold.
+    pub is_zero: [bool; 2],
     /// A step's streamed rows, as a panel with their columns along the lanes.
     streamed: &'a mut [f32],
     staging: &'a mut [f32],
@@ -81,6 +83,7 @@ impl<S: Simd> Tile<'_, S> {
                 own,
                 weights,
                 accumulators,
+                is_zero: [true; 2],
                 streamed,
                 staging,
                 prefetcher,
@@ -145,7 +148,7 @@ impl<S: Simd> Tile<'_, S> {
         }
     }
 
-    /// Adds the step's rows, times a side's weights, to its accumulators. It spoils the weights.
+    /// Adds the step's rows, times a side's weights, to its accumulators. With `bf16_dot` they must be in pairs.
     pub fn accumulate(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
         by_word!(self.accumulate_words(side, matrix, step));
     }
@@ -153,9 +156,7 @@ impl<S: Simd> Tile<'_, S> {
     fn accumulate_words<const BF16_DOT: bool>(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
         let (simd, width, words) = (self.simd, matrix.columns(), words::<BF16_DOT>(self.block));
         assert!(width < WIDE && step.len() * self.block <= TILE);
-        if S::HAS_BF16_DOT && BF16_DOT {
-            self.pair_weights(side, step.len() * self.block);
-        }
+        let accumulate = !std::mem::take(&mut self.is_zero[side]);
         let operand = Operand::columns(matrix, None);
         for (index, &column) in step.iter().enumerate() {
             let span = column as usize * words..(column as usize + 1) * words;
@@ -171,7 +172,7 @@ impl<S: Simd> Tile<'_, S> {
                 vectors: self.block / S::LANES,
                 accumulators: self.accumulators[side][first * S::LANES..].as_mut_ptr(),
                 accumulator_strides: [S::LANES, WIDE * S::LANES],
-                accumulate: true,
+                accumulate,
             };
             // SAFETY: the buffers have the vectors of any block. The rows and the width were asserted to fit them,
             // and the lanes divide the largest width.
@@ -180,27 +181,28 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     /// Rounds a side's weights to bf16, and joins those of each two streamed rows into words.
-    fn pair_weights(&mut self, side: usize, rows: usize) {
+    pub fn pair_weights(&mut self, side: usize, rows: usize) {
         let simd = self.simd;
         outlined!(simd, {
-            let mut halves = [0u16; TILE * MAX_LANES];
             for both in self.weights(rows) {
-                let (weights, halves) = (both[side].as_mut_ptr(), halves[..rows * S::LANES].as_mut_ptr());
-                // SAFETY: both were cut to a vector for each of the `rows`, which are even.
-                unsafe {
-                    for row in 0..rows {
-                        simd.store_bf16(halves.add(row * S::LANES), simd.load(weights.add(row * S::LANES)));
-                    }
-                    for word in 0..rows / 2 {
-                        let low = halves.add(2 * word * S::LANES);
-                        simd.store(
-                            weights.add(word * S::LANES),
-                            simd.interleave_bf16(low, low.add(S::LANES)),
-                        );
+                let weights = both[side].as_mut_ptr();
+                for row in (0..rows).step_by(2) {
+                    // SAFETY: the weights were cut to a vector for each of the `rows`, which are even.
+                    unsafe {
+                        let low = weights.add(row * S::LANES);
+                        let words = simd.pair_bf16(simd.load(low), simd.load(low.add(S::LANES)));
+                        simd.store(weights.add(row / 2 * S::LANES), words);
                     }
                 }
             }
         });
+    }
+
+    /// Makes a side's accumulators hold what they stand for.
+    fn write_zeros(&mut self, side: usize, width: usize) {
+        if std::mem::take(&mut self.is_zero[side]) {
+            self.accumulators(side, width).for_each(|sums| sums.fill(0.0));
+        }
     }
 
     /// Whether this block of `matrix` has no NaN and no infinity.
@@ -216,7 +218,7 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     /// [`accumulate`](Self::accumulate) for one block, which leaves out each `[own row, streamed row]` that
-    /// `is_hidden`. A weight of zero would not keep a NaN away.
+    /// `is_hidden`. A weight of zero would not keep a NaN away. The weights are never in pairs.
     #[cold]
     pub fn accumulate_visible(
         &mut self,
@@ -225,6 +227,7 @@ impl<S: Simd> Tile<'_, S> {
         block: usize,
         is_hidden: impl Fn([usize; 2]) -> bool,
     ) {
+        self.write_zeros(side, matrix.columns());
         for row in 0..self.block {
             let values = &mut self.staging[..matrix.columns()];
             matrix.read(self.simd, block * self.block + row, 0, values);
@@ -243,6 +246,7 @@ impl<S: Simd> Tile<'_, S> {
     /// No other thread may use those rows of `out`.
     pub unsafe fn store(&mut self, side: usize, factors: &[f32; TILE], out: MatrixMut<'_>, row: usize) {
         let (simd, width) = (self.simd, out.columns());
+        self.write_zeros(side, width);
         let all = self.accumulators[side].chunks_exact(WIDE * S::LANES).zip(factors.chunks_exact(S::LANES));
         let rows = &mut self.staging[..S::LANES * MAX_ATTENTION_WIDTH];
         // SAFETY: each load and store is of a slice that was cut to a vector. The caller excludes races on `out`.
