@@ -18,7 +18,7 @@ pub use builder::AttentionBuilder;
 /// `softmax(scale * queries * transpose(keys)) * values`, where a query sees the keys at its row's entries.
 ///
 /// Queries are `[..., M, L]`, keys `[..., N, L]` and values `[..., N, D]`. Scores are f32. A query that sees
-/// nothing gives zeros. [`fused`](Self::fused) is the faster and smaller way to run it. [`forward`](Self::forward) runs
+/// nothing gives zeros. [`fused`](Self::fused) stores no probabilities. [`forward`](Self::forward) runs
 /// three ops, and also returns the probabilities, in the dtype of the values.
 ///
 /// ```

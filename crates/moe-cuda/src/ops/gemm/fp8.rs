@@ -234,8 +234,8 @@ impl Product {
                 cuda.launch(Sm89(variant), tiles(SM89_ROWS).min(64 * multiprocessors), (problem,))
             };
         };
-        let _current = cuda.context.enter()?;
-        let weights = weights.tensor_map([LINE_BYTES as u32, PANEL])?;
+        let current = &cuda.context.enter()?;
+        let weights = weights.tensor_map(current, [LINE_BYTES as u32, PANEL])?;
         let early_stages = if start == Start::Early { EARLY_STAGES } else { 0 };
         let mean_rows = (problem.groups.rows / problem.groups.count) as usize;
 
@@ -256,7 +256,7 @@ impl Product {
         };
         let map = |tensor: Option<Tensor>, rows| {
             tensor.map_or(Ok(UNUSED_MAP), |tensor| {
-                tensor.tensor_map([LINE_BYTES as u32 / tensor.matrix.column_stride as u32, rows])
+                tensor.tensor_map(current, [LINE_BYTES as u32 / tensor.matrix.column_stride as u32, rows])
             })
         };
         let maps =

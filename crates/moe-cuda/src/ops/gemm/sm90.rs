@@ -9,6 +9,7 @@ use crate::Cuda;
 use crate::jit::{DTypeCode, Kernel, Program, Source, cuda_enum, cuda_struct, source};
 use crate::ops::activation::ActivationKind;
 use crate::ops::arguments::Matrix;
+use crate::runtime::context::Current;
 
 const SLAB_ROWS: u32 = 64;
 pub(super) const STAGING_ROWS: u32 = 16;
@@ -213,7 +214,7 @@ impl Product {
     }
 
     /// How results leave, and the maps of the output and of the pre-activation.
-    fn choose_epilogue(&self) -> Result<(EpilogueKind, [sys::CUtensorMap; 2])> {
+    fn choose_epilogue(&self, current: &Current) -> Result<(EpilogueKind, [sys::CUtensorMap; 2])> {
         let Gemm { out, pre_activation, group_stride, groups, outputs, height, .. } = self.problem;
         let suits = |tensor: &Tensor| {
             tensor.matrix.dtype == DTypeCode::of(self.dtypes[1])
@@ -230,7 +231,7 @@ impl Product {
             if suits(&columns) {
                 return Ok((
                     EpilogueKind::StagedTransposed,
-                    [columns.tensor_map([STAGING_ROWS, BOX_COLUMNS])?, UNUSED_MAP],
+                    [columns.tensor_map(current, [STAGING_ROWS, BOX_COLUMNS])?, UNUSED_MAP],
                 ));
             }
             rows = Tensor::stack(out, [outputs, height, groups.count], group_stride);
@@ -241,13 +242,13 @@ impl Product {
         if !suits(&rows) || !pre_activation.iter().all(suits) {
             return Ok((EpilogueKind::Direct, [UNUSED_MAP; 2]));
         }
-        let map = |tensor: Tensor| tensor.tensor_map([BOX_COLUMNS, STAGING_ROWS]);
+        let map = |tensor: Tensor| tensor.tensor_map(current, [BOX_COLUMNS, STAGING_ROWS]);
         Ok((EpilogueKind::Staged, [map(rows)?, pre_activation.map_or(Ok(UNUSED_MAP), map)?]))
     }
 
     pub fn launch_on_hopper(&self, cuda: &Cuda) -> Result<()> {
-        let _current = cuda.context.enter()?;
-        let (kind, maps) = self.choose_epilogue()?;
+        let current = cuda.context.enter()?;
+        let (kind, maps) = self.choose_epilogue(&current)?;
         let tiling = Tiling::choose(self, cuda.context.multiprocessors);
         // SAFETY: `choose_epilogue` chose one that suits the outputs, and built its maps.
         unsafe { self.launch_sm90(cuda, tiling, Epilogue::storing(kind), EpilogueArguments::mapped(maps)) }
@@ -264,14 +265,15 @@ impl Product {
     ) -> Result<()> {
         let (Self { mut problem, variant, dtypes: [_, element, _], .. }, [x, weights]) =
             (*self, self.operands());
-        let (_current, multiprocessors) = (cuda.context.enter()?, cuda.context.multiprocessors);
-        let x_map = if variant.gathered { UNUSED_MAP } else { x.tensor_map([BOX_COLUMNS, SLAB_ROWS])? };
+        let (current, multiprocessors) = (&cuda.context.enter()?, cuda.context.multiprocessors);
+        let x_map =
+            if variant.gathered { UNUSED_MAP } else { x.tensor_map(current, [BOX_COLUMNS, SLAB_ROWS])? };
         let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
-        let weights_map = weights.tensor_map([BOX_COLUMNS, box_rows])?;
+        let weights_map = weights.tensor_map(current, [BOX_COLUMNS, box_rows])?;
         let mut low_rank = LowRankMaps { reduced: UNUSED_MAP, expand: UNUSED_MAP };
         if let Some([reduced, expand]) = self.low_rank {
-            low_rank.reduced = reduced.tensor_map([BOX_COLUMNS, SLAB_ROWS])?;
-            low_rank.expand = expand.tensor_map([BOX_COLUMNS, box_rows])?;
+            low_rank.reduced = reduced.tensor_map(current, [BOX_COLUMNS, SLAB_ROWS])?;
+            low_rank.expand = expand.tensor_map(current, [BOX_COLUMNS, box_rows])?;
             problem.inputs = (problem.inputs as u32).next_multiple_of(BOX_COLUMNS) as i32 + reduced.columns;
         }
         let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, variant.outputs_of(tiling.weights));

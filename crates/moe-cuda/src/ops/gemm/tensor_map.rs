@@ -5,6 +5,7 @@ use moe_core::Result;
 
 use crate::error::check;
 use crate::ops::arguments::Matrix;
+use crate::runtime::context::Current;
 
 /// The 16-bit elements in a row of a swizzled box: 128 bytes.
 pub(super) const BOX_COLUMNS: u32 = 64;
@@ -56,14 +57,16 @@ impl Tensor {
         self.matrix.aligned != 0 && self.columns > 0 && self.axes.iter().all(is_usable)
     }
 
-    /// Boxes with rows of 128 bytes are swizzled, and narrower ones are not.
-    pub fn tensor_map(&self, box_shape: [u32; 2]) -> Result<sys::CUtensorMap> {
-        self.promoted_map(box_shape, sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
+    /// Boxes with rows of 128 bytes are swizzled, and narrower ones are not. The driver makes no map on a thread
+    /// without a current context, so this asks for one.
+    pub fn tensor_map(&self, current: &Current, box_shape: [u32; 2]) -> Result<sys::CUtensorMap> {
+        self.promoted_map(current, box_shape, sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B)
     }
 
     /// The same, with the size of the pieces in which L2 fetches the tensor.
     pub fn promoted_map(
         &self,
+        _current: &Current,
         [box_columns, box_rows]: [u32; 2],
         promotion: sys::CUtensorMapL2promotion,
     ) -> Result<sys::CUtensorMap> {

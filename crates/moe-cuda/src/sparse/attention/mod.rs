@@ -12,6 +12,7 @@ use super::operands::{Index, Stack};
 use crate::Cuda;
 use crate::ops::arguments::{Arguments, byte_stride};
 use crate::ops::{ClearCounters, tensor_map};
+use crate::runtime::context::Current;
 #[cfg(test)]
 pub(super) use kernels::programs;
 use kernels::{Attention, AttentionMaps, Merge};
@@ -85,11 +86,11 @@ impl Sides {
         Ok(Self { stacks: [keys.0, values.0], tensors: [keys.1, values.1] })
     }
 
-    fn maps(&self) -> Result<[CUtensorMap; 2]> {
+    fn maps(&self, current: &Current) -> Result<[CUtensorMap; 2]> {
         // What follows a row of a narrow head may be another head's.
         let promotion = CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
         let [keys, values] = &self.tensors;
-        Ok([keys.promoted_map(BOX, promotion)?, values.promoted_map(BOX, promotion)?])
+        Ok([keys.promoted_map(current, BOX, promotion)?, values.promoted_map(current, BOX, promotion)?])
     }
 }
 
@@ -118,8 +119,9 @@ impl Call<'_> {
             scale: inputs.scale,
             ..Attention::default()
         };
+        let current = cuda.context.enter()?;
         let maps = match steps[0].kernel {
-            Choice::Sm90(_) => [sides[0].maps()?, sides[1].maps()?],
+            Choice::Sm90(_) => [sides[0].maps(&current)?, sides[1].maps(&current)?],
             _ => [[tensor_map::UNUSED_MAP; 2]; 2],
         };
         steps.iter().try_for_each(|step| prepare(cuda, arguments, step))?;
