@@ -18,7 +18,7 @@ FAMILIES = {
     "spmm": "SpMM",
     "sddmm": "SDDMM",
     "softmax": "sparse softmax",
-    "attention": "sparse attention",
+    "unfused-attention": "unfused attention",
 }
 TICKS = (0.25, 0.5, 1, 2, 4, 8, 16)
 WIDTH, LEFT, RIGHT, TOP, LINE = 720, 150, 650, 58, 20
