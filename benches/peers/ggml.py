@@ -4,10 +4,13 @@ FOLDER holds ggml's shared libraries, built with GGML_NATIVE. The graph is that 
 """
 
 import ctypes
+import itertools
+import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
@@ -15,8 +18,12 @@ import numpy as np
 
 from common import GRANITE, report, selected
 
-TYPES = {"bf16": 30, "q8_0": 8, "q4_k": 12, "q6_k": 14, "mxfp4": 39}
-F32 = 0
+TYPES = (
+    {"bf16": 30, "mxfp4": 39, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8}
+    | {"q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23}
+    | {"iq1_s": 19, "iq1_m": 29, "iq2_xxs": 16, "iq2_xs": 17, "iq2_s": 22, "iq3_xxs": 18, "iq3_s": 21}
+)
+F32, I32 = 0, 26
 # As in `moekit bench`: layers take turns until their weights pass the first, or they hold the second.
 ROTATED_BYTES, MAX_HELD_BYTES = 600 << 20, 2 << 30
 
@@ -55,10 +62,22 @@ def buffer_types() -> list[c_void_p]:
 
 
 def random_bytes(kind: int, columns: int, rows: int, spread: float = 0.02) -> bytes:
-    values = np.random.normal(0, spread, (rows, columns)).astype(np.float32)
-    out = ctypes.create_string_buffer(values.nbytes)
-    size = call("quantize_chunk", kind, c_void_p(values.ctypes.data), out, 0, rows, columns, None)
-    return out.raw[: size.value]
+    """Quantised rows repeat, since the codebook formats take long to search."""
+    distinct = rows if kind == F32 else 32
+    values = np.random.normal(0, spread, (distinct, columns)).astype(np.float32)
+    out, importance = ctypes.create_string_buffer(values.nbytes), np.ones(columns, np.float32)
+    source, weights = c_void_p(values.ctypes.data), c_void_p(importance.ctypes.data)
+    size = call("quantize_chunk", kind, source, out, 0, distinct, columns, weights)
+    return out.raw[: size.value] * (rows // distinct)
+
+
+def can_multiply(backend: c_void_p, kind: int, buffer_type: c_void_p) -> bool:
+    """Whether ggml has a kernel for experts of this kind in such a buffer."""
+    context = new_context()
+    weights = call("new_tensor_3d", context, kind, 256, 32, 2)
+    call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)
+    rows, ids = call("new_tensor_3d", context, F32, 256, 1, 1), call("new_tensor_2d", context, I32, 1, 1)
+    return bool((call("backend_supports_op", backend, call("mul_mat_id", context, weights, rows, ids)).value or 0) & 1)
 
 
 def tensor(kind: int, shape: tuple[int, int, int], data: bytes, buffer_type: c_void_p) -> c_void_p:
@@ -112,15 +131,25 @@ def median_us(backend: c_void_p, tokens: int, kind: int, buffer_type: c_void_p) 
     return statistics.median(times[len(layers) :]) * 1e6
 
 
-if __name__ == "__main__":
+def fastest_us(tokens: int, kind: int) -> float:
     # Or it would log each tensor that it repacks.
     silence = ctypes.CFUNCTYPE(None, ctypes.c_int, c_char_p, c_void_p)(lambda *_: None)
     call("log_set", silence, None)
     cpu = call("backend_cpu_init")
     call("backend_cpu_set_n_threads", cpu, len(os.sched_getaffinity(0)))
-    for tokens, name in [(1, "bf16"), (16, "bf16"), (1, "q8_0"), (1, "q4_k"), (1, "q6_k"), (1, "mxfp4")]:
-        workload = f"decode/granite-{tokens}" + ("" if name == "bf16" else f"/{name}")
-        if selected(workload):
-            # On x86-64, ggml repacks only these two.
-            kinds = buffer_types() if name in ("q4_k", "mxfp4") else buffer_types()[-1:]
-            report(workload, "ggml", "bf16", min(median_us(cpu, tokens, TYPES[name], kind) for kind in kinds))
+    *repacking, plain = buffer_types()
+    usable = [own for own in repacking if can_multiply(cpu, kind, own)]
+    return min(median_us(cpu, tokens, kind, own) for own in [*usable, plain])
+
+
+if __name__ == "__main__":
+    for (name, kind), tokens in itertools.product(TYPES.items(), (1, 16, 512)):
+        # ggml always rounds the activations of quantised weights, so one time serves both of our modes.
+        ends = [""] if name == "bf16" else [f"/{name}", f"/{name}-int8"]
+        workloads = [workload for end in ends if selected(workload := f"decode/granite-{tokens}{end}")]
+        if workloads:
+            # The weights are freed with the process.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                microseconds = pool.submit(fastest_us, tokens, kind).result()
+            for workload in workloads:
+                report(workload, "ggml", "bf16", microseconds)

@@ -58,7 +58,7 @@ pub struct RunOptions {
     #[arg(long, conflicts_with = "quantize", requires = "model")]
     pub dequantize: bool,
     /// The format of the rows that the experts multiply. With fp8, the experts are in fp8 or mxfp4, or are dense and
-    /// get a copy in fp8
+    /// get a copy in fp8. With int8, which is for CPUs, they are in any quantised format but fp8
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t, ignore_case = true)]
     pub activations: Activations,
     /// The number of random tokens [default: 512]
@@ -134,6 +134,7 @@ pub enum Activations {
     #[default]
     Float,
     Fp8,
+    Int8,
 }
 
 impl From<Activations> for ActivationFormat {
@@ -141,6 +142,7 @@ impl From<Activations> for ActivationFormat {
         match choice {
             Activations::Float => Self::Float,
             Activations::Fp8 => Self::Fp8,
+            Activations::Int8 => Self::Int8,
         }
     }
 }

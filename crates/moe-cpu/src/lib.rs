@@ -27,6 +27,7 @@ mod budget;
 mod formats;
 mod gemm;
 mod gemv;
+mod int8;
 mod matrix;
 mod measure;
 mod memory;

@@ -10,15 +10,21 @@ use crate::activation::parse_activation;
 use crate::device::{Call, Host, Lent, on_device};
 use crate::error::invalid;
 use crate::fp8::Fp8Copy;
-use crate::quantized::{LentWeights, Operand};
+use crate::quantized::{LentWeights, Operand, parse_activation_format};
 use crate::tensor::Foreign;
 
 /// What both passes take: the tokens, ids and routing weights; the two projections; their biases; their adapters'
-/// factors; the activation; and whether rows are quantised to FP8.
+/// factors; the activation; and the format of the rows.
 ///
 /// It is a plain tuple because a derived extractor would turn any exception, even an interrupt, into a `TypeError`.
-type Arguments =
-    ([Foreign; 3], [Operand; 2], [Option<Foreign>; 2], [Option<[Foreign; 2]>; 2], (String, f32, f32), bool);
+type Arguments = (
+    [Foreign; 3],
+    [Operand; 2],
+    [Option<Foreign>; 2],
+    [Option<[Foreign; 2]>; 2],
+    (String, f32, f32),
+    Option<String>,
+);
 
 /// The parameters that a backward pass has outputs for, after those of the tokens and the routing weights.
 const PARAMETERS: [Parameter; 8] = {
@@ -47,24 +53,23 @@ fn with_inputs<B: Host>(
     direction: Direction,
     run: impl FnOnce(Inputs<'_, B>) -> Result<()>,
 ) -> Result<()> {
-    let ([x, ids, weights], [gate_up, down], biases, factors, (activation, limit, alpha), is_fp8) = arguments;
+    let ([x, ids, weights], [gate_up, down], biases, factors, (activation, limit, alpha), format) = arguments;
+    let format = parse_activation_format(format.as_deref())?;
     let (x, weights) = (call.lend("x", x)?, call.lend("weights", weights)?);
     let lent = [LentWeights::new(call, "gate_up", gate_up)?, LentWeights::new(call, "down", down)?];
     let (gate_up, down) = (lent[0].weights()?, lent[1].weights()?);
     let activation = parse_activation(activation, *limit, *alpha)?;
-    let mut experts = Experts::new(gate_up, down, activation)?;
+    let experts = Experts::new(gate_up, down, activation)?;
 
     // The copies last for this call alone, so none can be stale, however the weights are changed.
     let copy = |weights| match weights {
-        Weights::Dense(values) if *is_fp8 => {
+        Weights::Dense(values) if format == ActivationFormat::Fp8 => {
             Fp8Copy::new(&call.device, values, direction == Direction::Backward).map(Some)
         }
         _ => Ok(None),
     };
     let copies = [copy(gate_up)?, copy(down)?];
-    if *is_fp8 {
-        experts = Fp8Copy::apply(&copies, experts)?.with_activation_format(ActivationFormat::Fp8)?;
-    }
+    let experts = Fp8Copy::apply(&copies, experts)?.with_activation_format(format)?;
     let biases = (call.optional("gate_up_bias", &biases[0])?, call.optional("down_bias", &biases[1])?);
     let experts = &match &biases {
         (Some(gate_up), Some(down)) => experts.with_biases(gate_up.view(), down.view())?,

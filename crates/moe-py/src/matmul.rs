@@ -1,11 +1,14 @@
 //! Grouped matmul and its gradients.
 
-use moe_core::{DType, Granularity, Groups, MatmulOptions, OutputMode, Result, convert_into};
+use moe_core::internal::int8_matmul_into;
+use moe_core::{
+    ActivationFormat, DType, Granularity, Groups, MatmulOptions, OutputMode, Result, convert_into,
+};
 use pyo3::prelude::*;
 
 use crate::count;
 use crate::device::{Call, Host, on_device};
-use crate::quantized::{LentWeights, Operand};
+use crate::quantized::{LentWeights, Operand, parse_activation_format};
 use crate::tensor::Foreign;
 
 /// The groups of the rows of `x`, and the options of a shard of them.
@@ -103,7 +106,7 @@ pub fn linear(py: Python<'_>, out: Foreign, x: Foreign, weight: Foreign) -> PyRe
     })
 }
 
-/// [`grouped_matmul`] by quantised `weights`, or by their transpose. `x` may be quantised to FP8 first.
+/// [`grouped_matmul`] by quantised `weights`, or by their transpose. `x` may be quantised first.
 #[pyfunction]
 pub fn quantized_matmul(
     py: Python<'_>,
@@ -114,7 +117,7 @@ pub fn quantized_matmul(
     bias: Option<Foreign>,
     offset: Option<i64>,
     is_transposed: bool,
-    is_fp8: bool,
+    activations: Option<String>,
 ) -> PyResult<()> {
     on_device!(py, x, |call| {
         let (mut out, bias) = (call.lend("out", &out)?, call.optional("bias", &bias)?);
@@ -122,17 +125,14 @@ pub fn quantized_matmul(
         let options = bias.iter().fold(options, |options, bias| options.bias(bias.view()));
         let (x, lent) = (call.lend("x", &x)?, LentWeights::new(call, "weights", &weights)?);
         let weights = if is_transposed { lent.weights()?.transpose()? } else { lent.weights()? };
-        if !is_fp8 {
-            return moe_core::grouped_matmul_into(
-                &call.device,
-                out.output()?,
-                x.view(),
-                weights,
-                &groups,
-                options,
-            );
+        let (device, out, x) = (&call.device, out.output()?, x.view());
+        match parse_activation_format(activations.as_deref())? {
+            ActivationFormat::Fp8 => {
+                let rows = moe_core::quantize(device, x, DType::F8E4M3, Granularity::RowBlocks)?;
+                moe_core::scaled_matmul_into(device, out, &rows, weights, &groups, options)
+            }
+            ActivationFormat::Int8 => int8_matmul_into(device, out, x, weights, &groups, options),
+            _ => moe_core::grouped_matmul_into(device, out, x, weights, &groups, options),
         }
-        let rows = moe_core::quantize(&call.device, x.view(), DType::F8E4M3, Granularity::RowBlocks)?;
-        moe_core::scaled_matmul_into(&call.device, out.output()?, &rows, weights, &groups, options)
     })
 }

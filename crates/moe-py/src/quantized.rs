@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 use moe_core::internal::{self, Format};
-use moe_core::{DType, Layout, Packed, Packing, Result, View, Weights, convert_into};
+use moe_core::{ActivationFormat, DType, Layout, Packed, Packing, Result, View, Weights, convert_into};
 use moe_cpu::Cpu;
 use pyo3::prelude::*;
 
@@ -163,4 +163,16 @@ pub fn quantize<'py>(py: Python<'py>, weights: Foreign, format: &str) -> PyResul
         moe_models::internal::quantize_weights(&call.device, weights.view(), parse_format(format)?)
     });
     planes_to_torch(py, (&quantized.map_err(to_python)?).into())
+}
+
+/// The argument `activations`.
+pub fn parse_activation_format(name: Option<&str>) -> Result<ActivationFormat> {
+    match name {
+        None => Ok(ActivationFormat::Float),
+        Some("fp8") => Ok(ActivationFormat::Fp8),
+        Some("int8") => Ok(ActivationFormat::Int8),
+        Some(other) => {
+            Err(invalid(format!("`activations` is '{other}', expected \"fp8\", \"int8\" or None")))
+        }
+    }
 }

@@ -163,6 +163,29 @@ def test_fp8_activations(format):
     assert relative_error(product, projected[:, 1]) < 0.002
 
 
+def in_int8(rows):
+    blocks = rows.float().unflatten(-1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / scales).round().double() * scales).flatten(-2)
+
+
+def test_int8_activations():
+    gate_up, down = quantized("q8_0"), quantized("mxfp4", (3, 128, 64))
+    (x, weights, ids), dense = routed(), (gate_up.dequantize().double(), down.dequantize().double())
+    x = x.detach().float().requires_grad_()
+    projected = torch.einsum("th,eoh->teo", in_int8(x.detach()), dense[0])
+    outputs = torch.einsum("tei,ehi->teh", in_int8(oracle.activate("swiglu", projected)), dense[1])
+    expected = (outputs[torch.arange(5)[:, None], ids] * weights[..., None]).sum(1)
+    # Without the rounding, results are about 1% away.
+    out, plain = (moekit.experts(x, weights, ids, gate_up, down, activations=own) for own in ("int8", None))
+    assert relative_error(out, expected) < 1e-3
+    assert relative_error(*(torch.autograd.grad(y.sum(), x)[0] for y in (out, plain))) < 0.02
+    product = moekit.grouped_matmul(x, gate_up, torch.tensor([0, 5, 0]), activations="int8")
+    assert relative_error(product, projected[:, 1]) < 1e-4
+    with pytest.raises(ValueError, match="`weights` is fp8, but int8 activations"):
+        moekit.grouped_matmul(x, quantized("fp8"), torch.tensor([0, 5, 0]), activations="int8")
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 def test_fp8_training_never_sees_stale_weights(autocast, device):
     module, x = moekit.MoE(128, 64, 3, 2, activations="fp8"), torch.randn(9, 128, requires_grad=True)

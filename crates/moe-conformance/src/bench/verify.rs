@@ -26,9 +26,15 @@ fn tolerance(dtype: DType) -> f32 {
 const FP8_TOLERANCE: f32 = 2e-2;
 /// The backward pass rounds to 16 bits before it quantises, which takes more values across a boundary.
 const FP8_GRADIENT_TOLERANCE: f32 = 3e-2;
+/// As for FP8. A result that was never quantised is about 1e-2 away.
+const INT8_TOLERANCE: f32 = 5e-3;
 
 fn tolerance_of<B: Backend>(layer: &Layer<B>, dtype: DType, in_fp8: f32) -> f32 {
-    if layer.activation_format() == ActivationFormat::Float { tolerance(dtype) } else { in_fp8 }
+    match layer.activation_format() {
+        ActivationFormat::Fp8 => in_fp8,
+        ActivationFormat::Int8 => tolerance(dtype).max(INT8_TOLERANCE),
+        _ => tolerance(dtype),
+    }
 }
 
 fn worst_row_error_within(results: &Array2<f32>, expected: &Array2<f32>, tolerance: f32) -> Result<f32> {

@@ -109,18 +109,22 @@ impl Workload {
     }
 }
 
-/// `work` with dense experts, in each format that fits its shape, and with FP8 activations, each with the end of its name.
+/// `work` with dense experts, in each format that fits its shape, and with quantised activations, each with the end of its name.
 fn in_every_format(work: LayerWork) -> impl Iterator<Item = (String, LayerWork)> {
     let fitting = packings().filter(move |&packing| work.shape.fits(packing));
     let quantized =
         fitting.map(move |packing| (format!("/{packing}"), LayerWork { packing: Some(packing), ..work }));
-    let in_fp8 = quantized
-        .clone()
-        .filter(|(_, work)| matches!(work.packing, Some(Packing::Fp8 | Packing::Mxfp4)))
-        .map(|(name, work)| {
-            (format!("{name}-fp8"), LayerWork { activations: ActivationFormat::Fp8, ..work })
-        });
-    [(String::new(), work)].into_iter().chain(quantized).chain(in_fp8)
+    let rounded = quantized.clone().flat_map(|(name, work)| {
+        let formats: &[_] = match work.packing {
+            Some(Packing::Fp8) => &[ActivationFormat::Fp8],
+            Some(Packing::Mxfp4) => &[ActivationFormat::Fp8, ActivationFormat::Int8],
+            _ => &[ActivationFormat::Int8],
+        };
+        formats
+            .iter()
+            .map(move |&activations| (format!("{name}-{activations}"), LayerWork { activations, ..work }))
+    });
+    [(String::new(), work)].into_iter().chain(quantized).chain(rounded)
 }
 
 /// A named shape with a random router, and then with each recorded text if decoding is timed on it.

@@ -8,6 +8,7 @@ mod compare;
 mod data;
 mod families;
 mod fp8_mode;
+mod int8_mode;
 mod known;
 mod lora_operands;
 mod misuse;
@@ -17,6 +18,7 @@ mod placed;
 mod products;
 mod quantized;
 mod refusals;
+mod rounded_rows;
 mod sharing;
 mod sparse;
 mod strides;
@@ -153,6 +155,7 @@ impl Suite {
         self.add_scenarios(device, "strides", strides::all());
         non_finite::add_all(self, device);
         fp8_mode::add_all(self, device);
+        int8_mode::add_all(self, device);
     }
 
     fn add_scenarios<B: Backend>(&mut self, device: &B, family: &str, scenarios: Vec<Scenario<B>>) {

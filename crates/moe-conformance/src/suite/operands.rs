@@ -8,6 +8,7 @@ use super::Outcome;
 use super::backward::{Expected, Target};
 use super::bounded::Bounded;
 use super::fp8_mode::{Rounded, expect_near, scaled_products};
+use super::int8_mode::int8_products;
 use super::products::{by_group, outer_by_group};
 use crate::random::Random;
 
@@ -30,6 +31,8 @@ pub struct Operands {
     parts: usize,
     /// Set for FP8 activations.
     pub fp8: Option<Rounded>,
+    /// Whether the forward pass has int8 activations.
+    pub is_int8: bool,
 }
 
 /// The gradients of the tokens and of the routing weights, which a router carries on, and the parameters'.
@@ -56,6 +59,7 @@ impl Operands {
             are_packed: false,
             parts: 1,
             fp8: None,
+            is_int8: false,
         }
     }
 
@@ -88,6 +92,7 @@ impl Operands {
         let (weights, terms) = ([&self.gate_up, &self.down][projection], rows.values.ncols());
         let sums = match &self.fp8 {
             Some(fp8) => scaled_products(rows, weights, fp8.is_mxfp4[projection], plan.groups())?,
+            None if self.is_int8 => int8_products(rows, weights, plan.groups())?,
             None => rows.times(&self.bounded(weights, self.dtype), terms, |rows, weights| {
                 by_group(rows, weights, plan.groups())
             })?,
@@ -98,14 +103,23 @@ impl Operands {
     /// The first projection of each row.
     pub fn pre_activation(&self, plan: &Plan) -> Outcome<Bounded> {
         let x = self.fp8.as_ref().map_or(&self.x, |fp8| &fp8.x);
-        let projected = self.project(0, &Bounded::exact(&gather(x.view(), None, plan)?), plan)?;
-        Ok(projected.around(self.reference().pre_activation(x.view(), plan)?))
+        let rows = Bounded::exact(&gather(x.view(), None, plan)?);
+        let (rows, format) = if self.is_int8 {
+            (rows.in_int8(), ActivationFormat::Int8)
+        } else {
+            (rows, ActivationFormat::Float)
+        };
+        let expected = self.reference().with_activation_format(format).pre_activation(x.view(), plan)?;
+        Ok(self.project(0, &rows, plan)?.around(expected))
     }
 
     fn output(&self, pre_activation: &Bounded, weights: &Array2<f64>, plan: &Plan) -> Outcome<Bounded> {
         let activated = pre_activation.activated(self.activation)?;
-        let activated =
-            if self.fp8.is_some() { activated.quantized() } else { activated.rounded(self.dtype) };
+        let activated = match self.fp8 {
+            Some(_) => activated.quantized(),
+            None if self.is_int8 => activated.in_int8(),
+            None => activated.rounded(self.dtype),
+        };
         let results = self.project(1, &activated, plan)?;
         results.rounded(self.dtype).times(&Bounded::exact(weights), weights.ncols(), |rows, weights| {
             combine(rows.view(), Some(weights.view()), plan)
@@ -122,7 +136,12 @@ impl Operands {
     ) -> Outcome {
         let bounded = self.output(pre_activation, weights, plan)?;
         if self.fp8.is_none() {
-            let expected = self.reference().forward(self.x.view(), weights.view(), plan)?;
+            let format = if self.is_int8 { ActivationFormat::Int8 } else { ActivationFormat::Float };
+            let expected = self.reference().with_activation_format(format).forward(
+                self.x.view(),
+                weights.view(),
+                plan,
+            )?;
             return bounded.around(expected).expect("out", dtype, out);
         }
         // These bounds hold only around their own values, which start from the device's quantised tokens.

@@ -53,7 +53,7 @@ pub enum Fault {
     SourcesIgnored,
     CausalByBlocks,
     DecodedToBf16,
-    /// FP8 products read the floats that were quantised, if those were the tokens, or if they were not.
+    /// FP8 and int8 products read the floats that were quantised, if those were the tokens, or if they were not.
     Unquantized {
         tokens: bool,
     },
@@ -303,6 +303,23 @@ impl MatmulOps for Faulty {
     fn scaled_matmul(&self, mut request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
         faulty_fp8::scaled_matmul(self.0, &mut request)?;
         self.finish("scaled_matmul", &mut request.product.out)
+    }
+
+    fn check_int8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn int8_matmul(&self, request: Int8MatmulRequest<'_, Self>) -> Result<()> {
+        let tokens = matches!(request.product.runs, Runs::Gathered(_));
+        request.in_floats(self, |mut out, x| {
+            let mut x = floats(x);
+            if self.0 == Fault::InfinitySaturates {
+                x.mapv_inplace(|value| value.clamp(-1e6, 1e6));
+            }
+            let is_skipped = self.0 == Fault::Unquantized { tokens };
+            store(&mut out, &if is_skipped { x } else { moe_cpu::reference::round_to_int8(x.view()) })?;
+            self.finish("int8_matmul", &mut out)
+        })
     }
 
     fn quantize_weights(&self, mut request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {

@@ -33,9 +33,14 @@ fn expect_caught<F: AsRef<str>>(trials: impl IntoIterator<Item = (Fault, F, &'st
 
 #[test]
 fn no_fault_gives_no_failure() {
-    for filter in
-        ["::experts::random", "::layer::random", "::norm::random", "::losses::deepseek_v4", "::block_parts::"]
-    {
+    for filter in [
+        "::experts::random",
+        "::int8_mode_layers::",
+        "::layer::random",
+        "::norm::random",
+        "::losses::deepseek_v4",
+        "::block_parts::",
+    ] {
         assert_eq!(failures(Suite::without_sparse("right", Ok(Faulty(Fault::None))), filter).next(), None);
     }
 }
@@ -90,6 +95,8 @@ fn a_tenth_less_is_caught_in_each_op_and_dtype() {
         ("quantize_rows", &[F32], "fp8_mode_experts", "`out`"),
         ("activate_backward", WIDE, "fp8_mode_experts", "gradient Input"),
         ("combine", &[BF16], "fp8_mode_layer", "`out`"),
+        ("int8_matmul", &[F32], "int8_mode_experts", "`out`"),
+        ("combine", WIDE, "int8_mode_experts", "`out`"),
         ("sampled_matmul", WIDE, "sparse_masked_matmul", "expected"),
         ("grouped_matmul", &[F32], "sparse_dense_mask", "expected"),
         ("sampled_matmul", &[F32], "sparse_attention", "expected"),
@@ -238,6 +245,11 @@ fn each_fault_is_caught() {
         (Fault::ScalesMayBeZero, "fp8_mode_experts::zeros_subnormals", "NaN"),
         (Fault::TransposeUnwritten, "fp8_mode_quantize_weights::random", "transposed"),
         (Fault::ShortSums(8), "fp8_mode_scaled_matmul::long_reduction", "`out`"),
+        (Fault::Unquantized { tokens: true }, "int8_mode_experts::format_q4_k_one_row", "`out`"),
+        (Fault::Unquantized { tokens: true }, "int8_mode_experts::training_few_rows", "`"),
+        (Fault::Unquantized { tokens: false }, "int8_mode_experts::format_q4_k_one_row", "`out`"),
+        (Fault::Unquantized { tokens: false }, "int8_mode_experts::format_mxfp4_many_rows", "`out`"),
+        (Fault::InfinitySaturates, "int8_mode_layers::nan_and_infinity", "is NaN"),
         (Fault::NoF16, "::matmul::random", "no f16"),
     ];
     expect_caught(faults);

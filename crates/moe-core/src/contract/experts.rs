@@ -6,7 +6,10 @@ use super::{
 };
 use crate::experts::composed;
 use crate::experts::multiplier::Multiplier;
-use crate::{Activation, DType, Error, ErrorKind, Experts, Layout, Result, Routing, View, ViewMut, Weights};
+use crate::{
+    Activation, ActivationFormat, DType, Error, ErrorKind, Experts, Layout, Result, Routing, View, ViewMut,
+    Weights,
+};
 
 /// The experts of a layer. An empty `impl` works: each method is composed from the primitive ops. To fuse steps,
 /// override a method together with its scratch.
@@ -70,7 +73,7 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
 
     /// The scratch that [`fp8_experts`](Self::fp8_experts) will be given.
     fn fp8_experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        composed::fp8_forward_scratch(shape)
+        composed::quantized_forward_scratch(shape, ActivationFormat::Fp8)
     }
 
     /// [`experts`](Self::experts) with [FP8 activations](crate::ActivationFormat::Fp8). Both projections are weights
@@ -79,7 +82,19 @@ pub trait ExpertsOps: PermuteOps + MatmulOps + ActivationOps {
     /// A fused kernel may multiply the activation by the reciprocal of its scale, instead of dividing. For long groups
     /// it may also round an MXFP4 weight by 2^-16 of the largest scale in its whole row.
     fn fp8_experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
-        composed::fp8_forward(self, request)
+        composed::quantized_forward(self, request)
+    }
+
+    /// The scratch that [`int8_experts`](Self::int8_experts) will be given.
+    fn int8_experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        composed::quantized_forward_scratch(shape, ActivationFormat::Int8)
+    }
+
+    /// [`experts`](Self::experts) with [int8 activations](crate::ActivationFormat::Int8). Both projections are weights
+    /// that [`int8_matmul`](MatmulOps::int8_matmul) takes, or halves of those that this back end
+    /// [fuses](Self::fuses_halves).
+    fn int8_experts(&self, request: ExpertsRequest<'_, Self>) -> Result<()> {
+        composed::quantized_forward(self, request)
     }
 
     /// Rows in E4M3, as [`quantize`](crate::quantize) gives them by [blocks](crate::Granularity::RowBlocks), except

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Device, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
+use super::{Device, Int8MatmulRequest, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
 use crate::{Error, ErrorKind, Groups, OutputMode, Packed, Result, Routing, View, ViewMut, Weights};
 
 /// Products and sums over groups of rows. All their tensors are f32, f16 or bf16, each as it likes.
@@ -62,6 +62,17 @@ pub trait MatmulOps: Device {
     fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {
         let _ = request;
         Err(Error::new(ErrorKind::Unsupported, "quantize_weights", "this back end does not have it"))
+    }
+
+    /// Whether this back end has [`int8_matmul`](Self::int8_matmul). The core asks before it writes anything.
+    fn check_int8(&self) -> Result<()> {
+        Err(Error::new(ErrorKind::Unsupported, "int8", "this back end does not have int8 activations"))
+    }
+
+    /// [`grouped_matmul`](Self::grouped_matmul) with the rows of `x` rounded to [int8](crate::ActivationFormat::Int8).
+    fn int8_matmul(&self, request: Int8MatmulRequest<'_, Self>) -> Result<()> {
+        let _ = request;
+        Err(Error::new(ErrorKind::Unsupported, "int8_matmul", "this back end does not have it"))
     }
 
     /// `out[r, j] = x[r, order[g, j]]` for each row `r` of each group `g`. Other rows are left alone.

@@ -13,6 +13,7 @@ mod activation;
 mod experts;
 mod fp8;
 mod index;
+mod int8;
 mod lora;
 mod losses;
 mod matmul;
@@ -31,6 +32,7 @@ pub use experts::{
 };
 pub use fp8::{QuantizeRowsRequest, QuantizeWeightsRequest, ScaledMatmulRequest, UnpackRequest};
 pub use index::{IndexOps, IntegerRequest, ReplicateRequest, SortRequest, TakeRequest};
+pub use int8::{INT8_BLOCK, Int8MatmulRequest};
 pub use lora::{LoraActivationRequest, LoraGradientRequest, LoraMatmulRequest, LowRank};
 pub use losses::{LossOps, LossesBackwardRequest, LossesRequest, ScoredTokens};
 pub use matmul::{

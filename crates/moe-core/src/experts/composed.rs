@@ -1,6 +1,6 @@
 //! Both passes of the experts, composed from the primitive ops. A back end gets these unless it fuses steps.
 
-use super::multiplier::{Multiplier, fp8_scratch};
+use super::multiplier::{Multiplier, quantizing_scratch};
 use crate::contract::{
     ActivateBackwardRequest, ActivateRequest, ActivationOps, BiasGradientRequest, ConvertRequest, Device,
     ExpertsBackwardRequest, ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, MatmulOps,
@@ -24,15 +24,16 @@ pub(super) fn forward_matrices(shape: ExpertsShape, format: ActivationFormat) ->
     ])
 }
 
-pub(crate) fn fp8_forward_scratch(shape: ExpertsShape) -> Result<Vec<Layout>> {
-    Ok([forward_matrices(shape, ActivationFormat::Fp8)?, fp8_scratch(shape, shape.width)?.into()].concat())
+pub(crate) fn quantized_forward_scratch(
+    shape: ExpertsShape,
+    format: ActivationFormat,
+) -> Result<Vec<Layout>> {
+    Ok([forward_matrices(shape, format)?, quantizing_scratch(shape, format, shape.width)?].concat())
 }
 
-pub(crate) fn fp8_forward<B: ExpertsOps>(device: &B, mut request: ExpertsRequest<'_, B>) -> Result<()> {
-    let (Some(scales), Some(values)) = (request.scratch.pop(), request.scratch.pop()) else {
-        return Err(foreign_scratch());
-    };
-    forward(device, request, Multiplier { staging: None, fp8: Some([values, scales]) })
+pub(crate) fn quantized_forward<B: ExpertsOps>(device: &B, mut request: ExpertsRequest<'_, B>) -> Result<()> {
+    let multiplier = Multiplier::taking(&mut request.scratch, false, request.inputs.experts.format);
+    forward(device, request, multiplier)
 }
 
 pub(crate) fn forward<B: ExpertsOps>(

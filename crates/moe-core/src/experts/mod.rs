@@ -1,7 +1,7 @@
 //! The experts' MLPs, apart from the router.
 
+mod activation_format;
 pub(crate) mod composed;
-mod fp8;
 pub(crate) mod gradients;
 pub(crate) mod lora;
 pub(crate) mod multiplier;

@@ -1,6 +1,6 @@
 //! Who runs a pass of the experts, and with what scratch.
 
-use super::multiplier::{Multiplier, fp8_scratch};
+use super::multiplier::{Multiplier, quantizing_scratch};
 use super::{composed, weighted_inputs};
 use crate::contract::{ExpertsBackwardRequest, ExpertsInputs, ExpertsRequest, ExpertsShape};
 use crate::{ActivationFormat, Backend, Experts, Layout, Result, ViewMut, Weights};
@@ -17,9 +17,7 @@ enum Path {
 
 impl<B: Backend> Experts<'_, B> {
     pub(crate) fn check_device(&self, device: &B, op: &'static str) -> Result<()> {
-        if self.is_fp8() {
-            device.check_fp8()?;
-        }
+        self.format.check_device(device)?;
         self.gate_up.check_device(device, op, "gate_up")?;
         self.down.check_device(device, op, "down")?;
         for &copy in self.copies.iter().flatten().flatten() {
@@ -29,15 +27,11 @@ impl<B: Backend> Experts<'_, B> {
         biases.try_for_each(|(name, bias)| device.check_memory(op, name, bias.memory()))
     }
 
-    fn is_fp8(&self) -> bool {
-        self.format == ActivationFormat::Fp8
-    }
-
     fn forward_path(&self, device: &B) -> Path {
         match self.gate_up {
             _ if self.weighs_inputs => Path::WeightedInputs,
             Weights::Composite(composite) => {
-                let is_fused = !self.is_fp8()
+                let is_fused = self.format != ActivationFormat::Fp8
                     && self.activation.operands() == 2
                     && composite.halves().is_some_and(|halves| device.fuses_halves(halves));
                 if is_fused { Path::BackEnd } else { Path::Composed }
@@ -55,16 +49,20 @@ impl<B: Backend> Experts<'_, B> {
         }
     }
 
-    /// `layouts`, and then the scratch of the pass's [`Multiplier`], which quantises rows of up to `fp8_columns`.
+    /// The format in which the [`Multiplier`] of the backward pass takes rows, where it quantises any.
+    fn backward_format(&self) -> ActivationFormat {
+        if self.trains_in_fp8() { ActivationFormat::Fp8 } else { ActivationFormat::Float }
+    }
+
+    /// `layouts`, and then the scratch of the pass's [`Multiplier`], which brings rows of up to `columns` to `format`.
     fn with_multiplier(
         &self,
         mut layouts: Vec<Layout>,
         shape: ExpertsShape,
-        fp8_columns: Option<usize>,
+        format: ActivationFormat,
+        columns: usize,
     ) -> Result<Vec<Layout>> {
-        if let Some(columns) = fp8_columns {
-            layouts.extend(fp8_scratch(shape, columns)?);
-        }
+        layouts.extend(quantizing_scratch(shape, format, columns)?);
         if self.gate_up.has_column_order() {
             layouts.push(shape.rows_of(self.hidden)?);
         }
@@ -72,21 +70,24 @@ impl<B: Backend> Experts<'_, B> {
     }
 
     /// Takes what [`with_multiplier`](Self::with_multiplier) added.
-    fn multiplier<'s>(&self, scratch: &mut Vec<ViewMut<'s, B>>, quantizes: bool) -> Multiplier<'s, B> {
-        let staging = scratch.pop_if(|_| self.gate_up.has_column_order());
-        let (scales, values) = (scratch.pop_if(|_| quantizes), scratch.pop_if(|_| quantizes));
-        Multiplier { staging, fp8: values.zip(scales).map(Into::into) }
+    fn multiplier<'s>(
+        &self,
+        scratch: &mut Vec<ViewMut<'s, B>>,
+        format: ActivationFormat,
+    ) -> Multiplier<'s, B> {
+        Multiplier::taking(scratch, self.gate_up.has_column_order(), format)
     }
 
     pub(crate) fn forward_scratch(&self, device: &B, shape: ExpertsShape) -> Result<Vec<Layout>> {
-        let layouts = match (self.forward_path(device), self.format) {
-            (Path::BackEnd, ActivationFormat::Float) => device.experts_scratch(shape),
+        let columns = match (self.forward_path(device), self.format) {
+            (Path::BackEnd, ActivationFormat::Float) => return device.experts_scratch(shape),
             (Path::BackEnd, ActivationFormat::Fp8) => return device.fp8_experts_scratch(shape),
-            (Path::Composed, ActivationFormat::Fp8) => return composed::fp8_forward_scratch(shape),
-            // Weighted inputs need the same three matrices.
-            (Path::Composed | Path::WeightedInputs, format) => composed::forward_matrices(shape, format),
+            (Path::BackEnd, ActivationFormat::Int8) => return device.int8_experts_scratch(shape),
+            (Path::Composed, _) => self.width,
+            (Path::WeightedInputs, _) => self.width.max(self.hidden),
         };
-        self.with_multiplier(layouts?, shape, self.is_fp8().then_some(self.width.max(self.hidden)))
+        // Weighted inputs need the same three matrices.
+        self.with_multiplier(composed::forward_matrices(shape, self.format)?, shape, self.format, columns)
     }
 
     pub(crate) fn backward_scratch(&self, device: &B, shape: ExpertsShape) -> Result<Vec<Layout>> {
@@ -95,25 +96,28 @@ impl<B: Backend> Experts<'_, B> {
             Path::Composed => composed::backward_scratch(device, shape),
             Path::WeightedInputs => weighted_inputs::backward_scratch(shape),
         };
-        self.with_multiplier(layouts?, shape, self.trains_in_fp8().then_some(shape.projected))
+        self.with_multiplier(layouts?, shape, self.backward_format(), shape.projected)
     }
 
     pub(crate) fn forward(&self, device: &B, request: ExpertsRequest<'_, B>) -> Result<()> {
         let (path, experts) = (self.forward_path(device), self.for_forward());
         let mut request =
             ExpertsRequest { inputs: ExpertsInputs { experts: &experts, ..request.inputs }, ..request };
-        let multiplier = self.multiplier(&mut request.scratch, self.is_fp8() && path == Path::WeightedInputs);
+        let multiplier = match path {
+            Path::BackEnd => Multiplier::plain(),
+            Path::Composed | Path::WeightedInputs => self.multiplier(&mut request.scratch, self.format),
+        };
         device.batch(|| match (path, self.format) {
             (Path::BackEnd, ActivationFormat::Float) => device.experts(request),
             (Path::BackEnd, ActivationFormat::Fp8) => device.fp8_experts(request),
-            (Path::Composed, ActivationFormat::Float) => composed::forward(device, request, multiplier),
-            (Path::Composed, ActivationFormat::Fp8) => composed::fp8_forward(device, request),
+            (Path::BackEnd, ActivationFormat::Int8) => device.int8_experts(request),
+            (Path::Composed, _) => composed::forward(device, request, multiplier),
             (Path::WeightedInputs, _) => weighted_inputs::forward(device, request, multiplier),
         })
     }
 
     pub(crate) fn backward(&self, device: &B, mut request: ExpertsBackwardRequest<'_, B>) -> Result<()> {
-        let multiplier = self.multiplier(&mut request.scratch, self.trains_in_fp8());
+        let multiplier = self.multiplier(&mut request.scratch, self.backward_format());
         device.batch(|| match self.backward_path() {
             Path::BackEnd => device.experts_backward(request),
             Path::Composed => composed::backward(device, request, multiplier),

@@ -11,6 +11,7 @@ pub use crate::experts::weighs_inputs;
 pub use crate::layer::norm_epsilon;
 pub use crate::layer::steps::{Destinations, LayerSteps};
 pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
+pub use crate::ops::int8_matmul::int8_matmul_into;
 pub use crate::ops::norm::{rms_norm_backward_into, rms_norm_into};
 pub use crate::quant::format::{FactorType, FormatRow, GgufBlock, GgufOrder};
 pub use crate::quant::repacked::{repack_into, repacked_from_bytes, repacked_matrix};

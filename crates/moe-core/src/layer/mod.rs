@@ -1,10 +1,10 @@
 //! A whole MoE block: the router and its experts.
 
+mod activation_format;
 mod backward;
 mod chain;
 mod expert_scales;
 mod forward;
-mod fp8;
 mod parameters;
 mod precompile;
 mod router_backward;
@@ -19,8 +19,8 @@ pub use forward::RoutedLayer;
 pub use tape::{Tape, Workspace};
 pub use transforms::{NormPlace, norm_epsilon};
 
+use activation_format::Fp8Copy;
 use chain::{Chains, Transform};
-use fp8::Fp8Copy;
 
 use crate::contract::{Device, MAX_EXTENT};
 use crate::internal::check::{Axis, Check, WIDE_FLOATS, any, is};
@@ -229,7 +229,7 @@ impl<B: Backend> Layer<B> {
     /// [`OwnedWeights::repacked`]. Layers from a checkpoint already have it. Experts with FP8 activations stay as they are.
     pub fn repacked(self) -> Result<Self> {
         let shared = self.shared.map(|shared| shared.repacked().map(Box::new)).transpose()?;
-        if self.format != ActivationFormat::Float {
+        if self.format == ActivationFormat::Fp8 {
             return Ok(Self { shared, ..self });
         }
         Ok(Self { gate_up: self.gate_up.repacked()?, down: self.down.repacked()?, shared, ..self })

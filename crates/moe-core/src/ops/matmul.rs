@@ -57,7 +57,18 @@ pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
     groups: &Groups<B>,
     options: MatmulOptions<'_, B>,
 ) -> Result<()> {
-    let (out, x, weights) = (out.into(), x.into(), weights.into());
+    let request = checked_request(device, out.into(), x.into(), weights.into(), groups, options)?;
+    project(device, request, None)
+}
+
+pub(super) fn checked_request<'a, B: Backend>(
+    device: &B,
+    out: ViewMut<'a, B>,
+    x: View<'a, B>,
+    weights: Weights<'a, B>,
+    groups: &'a Groups<B>,
+    options: MatmulOptions<'a, B>,
+) -> Result<MatmulRequest<'a, B>> {
     let [matrices, outputs] = check_inputs(x, weights, groups)?;
     let local = options.local_groups(CHECK, "weights", matrices, groups)?;
     CHECK.tensor("out", out.layout(), WIDE_FLOATS, [is("rows", groups.rows()), is("outputs", outputs)])?;
@@ -74,8 +85,7 @@ pub fn grouped_matmul_into<'o, 'x, 'w, B: Backend>(
     }
     weights.check_device(device, CHECK.0, "weights")?;
     let MatmulOptions { bias, mode, .. } = options;
-    let request = MatmulRequest { out, x, weights, runs: Runs::Groups(groups), local, bias, mode };
-    project(device, request, None)
+    Ok(MatmulRequest { out, x, weights, runs: Runs::Groups(groups), local, bias, mode })
 }
 
 /// Checks a matrix with the rows of `groups`, and returns its width. Errors call that `columns`.

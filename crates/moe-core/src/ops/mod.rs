@@ -3,6 +3,7 @@
 pub(crate) mod activation;
 pub(crate) mod convert;
 pub(crate) mod counting;
+pub(crate) mod int8_matmul;
 pub(crate) mod linear;
 pub(crate) mod matmul;
 pub(crate) mod matmul_options;

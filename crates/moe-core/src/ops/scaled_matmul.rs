@@ -2,6 +2,7 @@
 
 use crate::contract::{MatmulOps, MatmulRequest, Runs, ScaledMatmulRequest};
 use crate::internal::check::{Check, WIDE_FLOATS, any, is};
+use crate::quant::composite::for_each_half;
 use crate::{Backend, DType, Groups, MatmulOptions, Result, Scaled, Tensor, View, ViewMut, Weights};
 
 const CHECK: Check = Check("scaled_matmul");
@@ -87,13 +88,5 @@ pub(crate) fn project_scaled<B: MatmulOps>(
     request: MatmulRequest<'_, B>,
     scales: View<'_, B>,
 ) -> Result<()> {
-    let MatmulRequest { mut out, x, weights, runs, local, bias, mode } = request;
-    for (index, part) in weights.parts().into_iter().enumerate() {
-        let (weights, outputs) = (part.weights, part.weights.stored_shape()[1]);
-        let out = out.view_mut().narrow(1, index * outputs, outputs)?;
-        let bias = bias.map(|bias| bias.narrow(1, index * outputs, outputs)).transpose()?;
-        let product = MatmulRequest { out, x, weights, runs, local: local.clone(), bias, mode };
-        device.scaled_matmul(ScaledMatmulRequest { product, scales })?;
-    }
-    Ok(())
+    for_each_half(request, |product| device.scaled_matmul(ScaledMatmulRequest { product, scales }))
 }

@@ -132,6 +132,21 @@ pub(crate) fn project<B: MatmulOps>(
     Ok(())
 }
 
+/// Calls `multiply` with `request`, or with each half of it. Its weights have no column order, and are not transposed.
+pub(crate) fn for_each_half<B: Device>(
+    request: MatmulRequest<'_, B>,
+    mut multiply: impl FnMut(MatmulRequest<'_, B>) -> Result<()>,
+) -> Result<()> {
+    let MatmulRequest { mut out, x, weights, runs, local, bias, mode } = request;
+    for (index, part) in weights.parts().into_iter().enumerate() {
+        let (weights, outputs) = (part.weights, part.weights.stored_shape()[1]);
+        let out = out.view_mut().narrow(1, index * outputs, outputs)?;
+        let bias = bias.map(|bias| bias.narrow(1, index * outputs, outputs)).transpose()?;
+        multiply(MatmulRequest { out, x, weights, runs, local: local.clone(), bias, mode })?;
+    }
+    Ok(())
+}
+
 pub(crate) fn needs_staging() -> Error {
     Error::invalid(
         "grouped_matmul",

@@ -12,14 +12,14 @@ pub struct Scratch<B: Device> {
 impl<B: Backend> Scratch<B> {
     /// Room for [`experts_into`](crate::experts_into) on up to `rows` rows, with tokens of `dtype`.
     ///
-    /// FP8 activations also need room for each token. If a routing has fewer rows than tokens, as one with a tight
+    /// Quantised activations also need room for each token. If a routing has fewer rows than tokens, as one with a tight
     /// capacity may, pass the number of tokens as `rows`.
     pub fn for_experts(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
         Self::allocate(device, &[experts.forward_scratch(device, experts.shape(rows, rows, dtype))?])
     }
 
     /// Room for both passes of an [`ExpertsPass`](crate::ExpertsPass) on up to `rows` rows, with tokens of `dtype`.
-    /// For FP8 activations, see [`for_experts`](Self::for_experts).
+    /// For quantised activations, see [`for_experts`](Self::for_experts).
     pub fn for_training(device: &B, experts: &Experts<'_, B>, rows: usize, dtype: DType) -> Result<Self> {
         let shape = experts.shape(rows, rows, dtype);
         Self::allocate(

@@ -38,23 +38,29 @@ impl<'a> Block<'a> {
     /// Calls `visit(column, weights)` for each vector of a whole block.
     #[inline(always)]
     pub fn for_each_vector<S: Simd, D: Decoder>(self, simd: S, mut visit: impl FnMut(usize, S::Vector)) {
+        self.for_each_sub_block::<S, D>(
+            #[inline(always)]
+            |block, index| {
+                let sub_block = D::decode(simd, block, index);
+                for vector in 0..SUB_BLOCK / S::LANES {
+                    visit(index * SUB_BLOCK + vector * S::LANES, sub_block.weights(simd, vector));
+                }
+            },
+        );
+    }
+
+    /// Calls `visit` with the arguments of [`Decoder::decode`] for each sub-block of a whole block.
+    #[inline(always)]
+    pub fn for_each_sub_block<S: Simd, D: Decoder>(self, mut visit: impl FnMut(Block<'_>, usize)) {
         // The compiler knows that `visit` cannot change a copy, so it unpacks the scales once for the block.
         let mut copy = [0; MAX_SCALE_BYTES];
         let scales = &mut copy[..self.scales.len()];
         scales.copy_from_slice(self.scales);
         let block = Block { scales, ..self };
-        macro_rules! sub_block {
-            ($index:expr) => {{
-                let sub_block = D::decode(simd, block, $index);
-                for vector in 0..SUB_BLOCK / S::LANES {
-                    visit($index * SUB_BLOCK + vector * S::LANES, sub_block.weights(simd, vector));
-                }
-            }};
-        }
         macro_rules! unrolled {
             ($($index:literal)*) => {$(
                 if const { block_length(D::FORMAT) / SUB_BLOCK > $index } {
-                    sub_block!($index);
+                    visit(block, $index);
                 }
             )*};
         }
@@ -63,13 +69,13 @@ impl<'a> Block<'a> {
             unrolled!(0 1 2 3 4 5 6 7);
         } else {
             for index in 0..const { block_length(D::FORMAT) / SUB_BLOCK } {
-                sub_block!(index);
+                visit(block, index);
             }
         }
     }
 }
 
-/// Whether [`Block::for_each_vector`] is written out. With four lanes a block is up to 64 vectors, which would take long
+/// Whether [`Block::for_each_sub_block`] is written out. With four lanes a block is up to 64 vectors, which would take long
 /// to compile.
 pub(crate) const fn unrolls<S: Simd, D: Decoder>() -> bool {
     D::UNROLLS && S::LANES > 4
@@ -131,6 +137,25 @@ impl Blocks {
                 row_factor: self.row_factor,
             }
         }
+    }
+
+    /// The `T` at this `byte` of the scales of each of eight blocks.
+    ///
+    /// # Safety
+    /// Those blocks must be readable, and their scales must have such a value.
+    #[inline(always)]
+    pub unsafe fn span_scales<T: bytemuck::Pod>(self, byte: usize) -> [T; 8] {
+        let mut values = [T::zeroed(); 8];
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.strides[1] == size_of::<T>() {
+                return self.scales.cast::<[T; 8]>().read_unaligned();
+            }
+            for (index, value) in values.iter_mut().enumerate() {
+                *value = self.skip(index).scales.add(byte).cast::<T>().read_unaligned();
+            }
+        }
+        values
     }
 
     /// The codes and the scales of the first `count` blocks, each side by side as in a plane, and then zeros.

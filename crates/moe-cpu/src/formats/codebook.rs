@@ -1,6 +1,6 @@
 //! What GGUF's IQ formats share. Their codes are indices into a codebook, whose entries have several values each.
 
-use super::codes::Codes;
+use super::codes::{Codes, less};
 use super::{Decoder, SUB_BLOCK};
 use crate::simd::Simd;
 
@@ -23,6 +23,23 @@ pub(super) fn codebook<D: Decoder, const WIDTH: usize, const ENTRIES: usize>()
 pub(super) fn odd_scale<S: Simd>(simd: S, unit: S::Vector, step: f32, bits: u8) -> S::Vector {
     static ODD: [f32; 16] = [1., 3., 5., 7., 9., 11., 13., 15., 17., 19., 21., 23., 25., 27., 29., 31.];
     simd.multiply(simd.multiply(unit, simd.splat(step)), simd.splat(ODD[usize::from(bits & 15)]))
+}
+
+/// [`odd_scale`] for a vector of `factors` from this `group` on, and no offsets.
+#[inline(always)]
+pub(super) fn odd_scales<S: Simd>(
+    simd: S,
+    unit: S::Vector,
+    step: f32,
+    factors: &[u8],
+    group: usize,
+) -> [S::Vector; 2] {
+    // SAFETY: the factors were cut to a vector.
+    let factors = unsafe { simd.load_masked(factors[group..][..S::LANES].as_ptr(), 15) };
+    [
+        simd.multiply(unit, simd.multiply_add(factors, simd.splat(2.0 * step), simd.splat(step))),
+        simd.splat(-0.0),
+    ]
 }
 
 /// Eight sign bits from the lowest seven of `bits`. The last makes the number of negative weights even.
@@ -84,5 +101,10 @@ impl Codes for Signed {
         // SAFETY: the units were cut to a vector.
         let units = unsafe { simd.load(units.as_flattened()[column % 8..][..S::LANES].as_ptr()) };
         simd.multiply(self.values.to_floats(simd, column), units)
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        (less(simd.negate_where(bytemuck::cast(self.values), u32::from_le_bytes(self.signs)), zero), [1.0; 2])
     }
 }

@@ -1,11 +1,11 @@
 //! What a decoder yields: codes, with a scale and an offset for each 16 of them.
 
-use crate::simd::Simd;
+use crate::simd::{DOUBLED_E2M1, Simd};
 
 /// The weights that are decoded together. As bytes, their codes fill an AVX2 register.
 pub(crate) const SUB_BLOCK: usize = 32;
 /// The weights that share a scale and an offset.
-const SCALE_GROUP: usize = 16;
+pub(crate) const SCALE_GROUP: usize = 16;
 
 /// [`SUB_BLOCK`] weights, each `code * scale + offset`.
 pub(crate) struct SubBlock<S: Simd, C> {
@@ -36,6 +36,16 @@ impl<S: Simd, C: Codes> SubBlock<S, C> {
 pub(crate) trait Codes {
     /// The codes from `column`, a multiple of the lanes, on.
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector;
+
+    /// The codes as integers less `zero`, modulo 256, and what an integer must be multiplied by in each [`SCALE_GROUP`].
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]);
+}
+
+/// Each of `bytes` less `zero`, modulo 256.
+#[inline(always)]
+pub(super) fn less<const N: usize>(mut bytes: [u8; N], zero: u8) -> [u8; N] {
+    bytes.iter_mut().for_each(|byte| *byte = byte.wrapping_sub(zero));
+    bytes
 }
 
 impl Codes for [i8; SUB_BLOCK] {
@@ -44,12 +54,22 @@ impl Codes for [i8; SUB_BLOCK] {
         // SAFETY: the codes were cut to a vector.
         unsafe { simd.load_signed(self[column..][..S::LANES].as_ptr().cast()) }
     }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        (simd.add_where(bytemuck::cast(*self), u32::MAX, zero.wrapping_neg()), [1.0; 2])
+    }
 }
 
 impl<C: Codes> Codes for &C {
     #[inline(always)]
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
         C::to_floats(self, simd, column)
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        C::to_integers(self, simd, zero)
     }
 }
 
@@ -65,6 +85,13 @@ impl Codes for MaskedBytes<'_> {
         // SAFETY: the bytes were cut to a vector.
         unsafe { simd.load_masked(self.bytes[column..][..S::LANES].as_ptr(), self.mask) }
     }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, _: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        let (shift, mut codes) = (self.mask.trailing_zeros(), *self.bytes);
+        codes.iter_mut().for_each(|code| *code = (*code & self.mask) >> shift);
+        (less(codes, zero), [f32::from(1u8 << shift); 2])
+    }
 }
 
 /// Unsigned 4-bit codes, two in a byte and the low nibble first.
@@ -75,6 +102,11 @@ impl Codes for Nibbles<'_> {
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
         // SAFETY: the bytes were cut to a vector.
         unsafe { simd.load_nibbles(self.0[column / 2..][..S::LANES / 2].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        (less(simd.widen_nibbles(self.0, true), zero), [1.0; 2])
     }
 }
 
@@ -94,10 +126,33 @@ pub(super) fn split_nibbles<S: Simd>(
             // SAFETY: the bytes were cut to a vector.
             unsafe { simd.load_masked(self.0[column % (SUB_BLOCK / 2)..][..S::LANES].as_ptr(), mask) }
         }
+
+        #[inline(always)]
+        fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+            (less(simd.widen_nibbles(self.0, false), zero), [1.0, 16.0])
+        }
     }
     // The high nibbles are not shifted down, so their scale is divided instead.
     let scales = [scale, simd.multiply(scale, simd.splat(1.0 / 16.0))];
     SubBlock { codes: SplitNibbles(bytes), scales, offsets: [offset; 2] }
+}
+
+/// The signed entries of `table` for the low nibbles of `bytes` and then for the high ones.
+pub(super) struct LookedUp<'a> {
+    pub bytes: &'a [u8; SUB_BLOCK / 2],
+    pub table: &'a [u8; 16],
+}
+
+impl Codes for LookedUp<'_> {
+    #[inline(always)]
+    fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
+        simd.look_up_nibbles(self.bytes, self.table).to_floats(simd, column)
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        (simd.look_up_bytes(simd.widen_nibbles(self.bytes, false), &less(*self.table, zero)), [1.0; 2])
+    }
 }
 
 /// 4-bit floats, two in a byte and the low nibble first.
@@ -108,6 +163,14 @@ impl Codes for E2m1Nibbles<'_> {
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
         // SAFETY: the bytes were cut to a vector.
         unsafe { simd.load_e2m1(self.0[column / 2..][..S::LANES / 2].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        (
+            simd.look_up_bytes(simd.widen_nibbles(self.0, true), &less(bytemuck::cast(DOUBLED_E2M1), zero)),
+            [0.5; 2],
+        )
     }
 }
 

@@ -3,7 +3,7 @@
 use moe_core::internal::Format;
 
 use super::codes::Codes;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -11,6 +11,8 @@ pub(super) struct Fp8;
 
 impl Decoder for Fp8 {
     const FORMAT: Format = Format::Fp8;
+    // Never used: its codes are no integers.
+    const INTEGERS: Integers = Integers::within(0, 0);
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
@@ -31,6 +33,10 @@ impl Codes for Halves {
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
         // SAFETY: the values were cut to a vector.
         unsafe { simd.load_f16(self.0[column..][..S::LANES].as_ptr()) }
+    }
+
+    fn to_integers<S: Simd>(&self, _: S, _: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        unreachable!("the core refuses int8 activations with FP8 weights")
     }
 }
 

@@ -8,7 +8,7 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, Nibbles};
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -16,6 +16,7 @@ pub(super) struct Int4;
 
 impl Decoder for Int4 {
     const FORMAT: Format = Format::Int4;
+    const INTEGERS: Integers = Integers::within(0, 15);
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -31,6 +32,20 @@ pub(super) fn with_zero_point<S: Simd, C>(simd: S, block: Block<'_>, codes: C) -
     // The scale has 16 significant bits and the zero point 8, so their product is exact.
     let offset = simd.multiply(scale, splat_negated(simd, word as u8));
     SubBlock { codes, scales: [scale; 2], offsets: [offset; 2] }
+}
+
+/// [`Decoder::span_factors`] from the word of scales of each sub-block.
+#[inline(always)]
+pub(super) fn factors_of_words<S: Simd>(simd: S, words: [u32; 8], group: usize) -> [S::Vector; 2] {
+    let [mut scales, mut negated] = [[0.0; 8]; 2];
+    for (index, word) in words.map(u32::from_le).into_iter().enumerate() {
+        (scales[index], negated[index]) = (f32::from_bits(word & !0xff), -(word as i32 & 0xff) as f32);
+    }
+    // SAFETY: both were cut to a vector.
+    let (scales, negated) = unsafe {
+        (simd.load(scales[group..][..S::LANES].as_ptr()), simd.load(negated[group..][..S::LANES].as_ptr()))
+    };
+    [scales, simd.multiply(scales, negated)]
 }
 
 /// `-value` in every lane. A broadcast from a table is cheaper than a conversion.

@@ -3,8 +3,8 @@
 use moe_core::internal::Format;
 
 use super::codes::Codes;
-use super::int4::Int4;
-use super::{Block, Decoder, SubBlock};
+use super::int4::{Int4, factors_of_words};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -12,9 +12,17 @@ pub(super) struct Int4G32;
 
 impl Decoder for Int4G32 {
     const FORMAT: Format = Format::Int4G32;
+    const INTEGERS: Integers = Integers::within(0, 15);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
         Int4::decode(simd, block, index)
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        factors_of_words(simd, unsafe { blocks.span_scales(0) }, group)
     }
 }

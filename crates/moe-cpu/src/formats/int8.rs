@@ -4,7 +4,7 @@ use moe_core::internal::Format;
 
 use super::codes::{Codes, MaskedBytes};
 use super::int4::with_zero_point;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -12,6 +12,7 @@ pub(super) struct Int8;
 
 impl Decoder for Int8 {
     const FORMAT: Format = Format::Int8;
+    const INTEGERS: Integers = Integers::within(0, 255);
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {

@@ -9,8 +9,8 @@
 use moe_core::internal::Format;
 
 use super::codebook::{EIGHTHS, codebook, odd_scale};
-use super::codes::Codes;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::codes::{Codes, less};
+use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub(super) struct Iq1M;
 
 impl Decoder for Iq1M {
     const FORMAT: Format = Format::Iq1M;
+    const INTEGERS: Integers = Integers::within(-9, 9).by_sixteen();
     const UNROLLS: bool = false;
 
     #[inline(always)]
@@ -30,13 +31,15 @@ impl Decoder for Iq1M {
                 codebook::<Self, 8, 2048>()[usize::from(low[entry]) | (nibbles >> (4 * entry) & 7) << 8];
             eighths[entry] = [EIGHTHS[nibbles >> (4 * entry + 3) & 1]; 8];
         }
+        let lowered = (0..4)
+            .fold(0, |bits, entry| bits | ((nibbles >> (4 * entry + 3) & 1) as u32 * 0xff) << (8 * entry));
         let words = u64::from_le_bytes(block.scales_at(0));
         let unit = simd.splat_f16(
             (words >> 12 & 0xf | words >> 24 & 0xf0 | words >> 36 & 0xf00 | words >> 48 & 0xf000) as u16,
         );
         let factors = (words >> (index / 2 * 16 + index % 2 * 6)) as u8;
         let scales = [odd_scale(simd, unit, 1.0, factors & 7), odd_scale(simd, unit, 1.0, factors >> 3 & 7)];
-        SubBlock::scaled(simd, Shifted { values: bytemuck::cast(entries), eighths }, scales)
+        SubBlock::scaled(simd, Shifted { values: bytemuck::cast(entries), eighths, lowered }, scales)
     }
 }
 
@@ -44,6 +47,8 @@ impl Decoder for Iq1M {
 struct Shifted {
     values: [i8; SUB_BLOCK],
     eighths: [[f32; 8]; 4],
+    /// A bit for each value whose eighth is negative.
+    lowered: u32,
 }
 
 impl Codes for Shifted {
@@ -52,5 +57,19 @@ impl Codes for Shifted {
         // SAFETY: the eighths were cut to a vector.
         let eighths = unsafe { simd.load(self.eighths.as_flattened()[column..][..S::LANES].as_ptr()) };
         simd.add(self.values.to_floats(simd, column), eighths)
+    }
+
+    #[inline(always)]
+    fn to_integers<S: Simd>(&self, simd: S, zero: u8) -> ([u8; SUB_BLOCK], [f32; 2]) {
+        // In eighths. Each value is multiplied by 8 where it lies in its word.
+        let words =
+            bytemuck::cast::<_, [u64; 4]>(self.values).map(|word| (word << 3) & 0xf8f8_f8f8_f8f8_f8f8);
+        (
+            less(
+                simd.add_where(bytemuck::cast(words), self.lowered, 2u8.wrapping_neg()),
+                zero.wrapping_sub(1),
+            ),
+            [0.125; 2],
+        )
     }
 }

@@ -10,7 +10,7 @@ use moe_core::internal::Format;
 
 use super::codebook::{EIGHTHS, codebook, odd_scale};
 use super::codes::Codes;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,7 @@ pub(super) struct Iq1S;
 
 impl Decoder for Iq1S {
     const FORMAT: Format = Format::Iq1S;
+    const INTEGERS: Integers = Integers::within(-1, 1);
     const UNROLLS: bool = false;
 
     #[inline(always)]

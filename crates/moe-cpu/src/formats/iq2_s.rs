@@ -10,9 +10,9 @@
 
 use moe_core::internal::Format;
 
-use super::codebook::{Signed, codebook, odd_scale};
+use super::codebook::{Signed, codebook, odd_scale, odd_scales};
 use super::codes::Codes;
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -20,6 +20,8 @@ pub(super) struct Iq2S;
 
 impl Decoder for Iq2S {
     const FORMAT: Format = Format::Iq2S;
+    const INTEGERS: Integers = Integers::within(-43, 43).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
     const UNROLLS: bool = false;
 
     #[inline(always)]
@@ -33,5 +35,13 @@ impl Decoder for Iq2S {
         let (unit, factors) = (block.splat_f16(simd, 0), block.codes[72 + index]);
         let scales = [odd_scale(simd, unit, 0.125, factors), odd_scale(simd, unit, 0.125, factors >> 4)];
         SubBlock::scaled(simd, Signed::new(entries, *block.codes_at(32 + 4 * index)), scales)
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let factors = simd.widen_nibbles(&bytemuck::cast([*block.codes_at::<8>(72); 2]), true);
+        odd_scales(simd, block.splat_f16(simd, 0), 0.125, &factors, group)
     }
 }

@@ -8,9 +8,9 @@
 
 use moe_core::internal::Format;
 
-use super::codebook::{Signed, codebook, odd_scale, with_parity};
+use super::codebook::{Signed, codebook, odd_scale, odd_scales, with_parity};
 use super::codes::Codes;
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub(super) struct Iq2Xs;
 
 impl Decoder for Iq2Xs {
     const FORMAT: Format = Format::Iq2Xs;
+    const INTEGERS: Integers = Integers::within(-43, 43).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
     const UNROLLS: bool = false;
 
     #[inline(always)]
@@ -31,5 +33,13 @@ impl Decoder for Iq2Xs {
         let (unit, factors) = (block.splat_f16(simd, 0), block.codes[64 + index]);
         let scales = [odd_scale(simd, unit, 0.125, factors), odd_scale(simd, unit, 0.125, factors >> 4)];
         SubBlock::scaled(simd, Signed::new(entries, signs), scales)
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let factors = simd.widen_nibbles(&bytemuck::cast([*block.codes_at::<8>(64); 2]), true);
+        odd_scales(simd, block.splat_f16(simd, 0), 0.125, &factors, group)
     }
 }

@@ -10,9 +10,9 @@
 
 use moe_core::internal::Format;
 
-use super::codebook::{Signed, codebook, odd_scale};
+use super::codebook::{Signed, codebook, odd_scale, odd_scales};
 use super::codes::Codes;
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -20,6 +20,8 @@ pub(super) struct Iq3S;
 
 impl Decoder for Iq3S {
     const FORMAT: Format = Format::Iq3S;
+    const INTEGERS: Integers = Integers::within(-15, 15);
+    const HAS_SPAN_FACTORS: bool = true;
     const UNROLLS: bool = false;
 
     #[inline(always)]
@@ -32,5 +34,13 @@ impl Decoder for Iq3S {
         let scale =
             odd_scale(simd, block.splat_f16(simd, 0), 1.0, block.codes[104 + index / 2] >> (index % 2 * 4));
         SubBlock::scaled(simd, Signed::new(entries, *block.codes_at(72 + 4 * index)), [scale; 2])
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let factors = simd.widen_nibbles(&bytemuck::cast([*block.codes_at::<4>(104); 4]), true);
+        odd_scales(simd, block.splat_f16(simd, 0), 1.0, &factors, group)
     }
 }

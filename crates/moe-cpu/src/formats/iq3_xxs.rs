@@ -8,9 +8,9 @@
 
 use moe_core::internal::Format;
 
-use super::codebook::{Signed, codebook, odd_scale, signs_and_factor};
+use super::codebook::{Signed, codebook, odd_scale, odd_scales, signs_and_factor};
 use super::codes::Codes;
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub(super) struct Iq3Xxs;
 
 impl Decoder for Iq3Xxs {
     const FORMAT: Format = Format::Iq3Xxs;
+    const INTEGERS: Integers = Integers::within(-62, 62);
+    const HAS_SPAN_FACTORS: bool = true;
     const UNROLLS: bool = false;
 
     #[inline(always)]
@@ -29,5 +31,13 @@ impl Decoder for Iq3Xxs {
         let (signs, factor) = signs_and_factor(*block.codes_at(64 + 4 * index));
         let scale = odd_scale(simd, block.splat_f16(simd, 0), 0.25, factor);
         SubBlock::scaled(simd, Signed::new(entries, signs), [scale; 2])
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let factors: [u8; 8] = std::array::from_fn(|index| block.codes[64 + 4 * index + 3] >> 4);
+        odd_scales(simd, block.splat_f16(simd, 0), 0.25, &factors, group)
     }
 }

@@ -8,8 +8,9 @@
 use moe_core::internal::Format;
 
 use super::codebook::codebook;
-use super::codes::Codes;
-use super::{Block, Decoder, SubBlock};
+use super::codes::{Codes, LookedUp};
+use super::integers::f16_of_blocks;
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -17,10 +18,18 @@ pub(super) struct Iq4Nl;
 
 impl Decoder for Iq4Nl {
     const FORMAT: Format = Format::Iq4Nl;
+    const INTEGERS: Integers = Integers::within(-127, 113);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
-        let codes = simd.look_up_nibbles(block.codes_at(0), &codebook::<Self, 16, 1>()[0]);
+        let codes = LookedUp { bytes: block.codes_at(0), table: &codebook::<Self, 16, 1>()[0] };
         SubBlock::scaled(simd, codes, [block.splat_f16(simd, 0); 2])
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        [unsafe { f16_of_blocks(simd, blocks, 0, group) }, simd.splat(-0.0)]
     }
 }

@@ -10,8 +10,8 @@
 use moe_core::internal::Format;
 
 use super::codebook::codebook;
-use super::codes::{Codes, splat_i8};
-use super::{Block, Decoder, SubBlock};
+use super::codes::{Codes, LookedUp, splat_i8};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -19,13 +19,35 @@ pub(super) struct Iq4Xs;
 
 impl Decoder for Iq4Xs {
     const FORMAT: Format = Format::Iq4Xs;
+    const INTEGERS: Integers = Integers::within(-127, 113);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
-        let codes = simd.look_up_nibbles(block.codes_at(16 * index), &codebook::<Self, 16, 1>()[0]);
+        let codes = LookedUp { bytes: block.codes_at(16 * index), table: &codebook::<Self, 16, 1>()[0] };
         let high = u16::from_le_bytes(block.scales_at(2)) >> (2 * index) & 3;
         let low = u32::from_le_bytes(block.scales_at(4)) >> (4 * index) & 15;
         let factor = splat_i8(simd, (high << 4) as i8 + low as i8 - 32);
         SubBlock::scaled(simd, codes, [simd.multiply(block.splat_f16(simd, 0), factor); 2])
     }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let (high, low) = (u16::from_le_bytes(block.scales_at(2)), u32::from_le_bytes(block.scales_at(4)));
+        let factors = (spread(high.into(), 2) << 4 | spread(low.into(), 4)).to_le_bytes();
+        // SAFETY: the factors were cut to a vector.
+        let (unit, factors) =
+            (block.splat_f16(simd, 0), unsafe { simd.load_signed(factors[group..][..S::LANES].as_ptr()) });
+        [simd.multiply(unit, simd.add(factors, simd.splat(-32.0))), simd.splat(-0.0)]
+    }
+}
+
+/// Eight `fields` of this `width`, each in a byte of its own.
+#[inline(always)]
+fn spread(fields: u64, width: u32) -> u64 {
+    let fours = (fields | fields << (32 - 4 * width)) & (((1 << (4 * width)) - 1) * 0x0000_0001_0000_0001);
+    let twos = (fours | fours << (16 - 2 * width)) & (((1 << (2 * width)) - 1) * 0x0001_0001_0001_0001);
+    (twos | twos << (8 - width)) & (((1 << width) - 1) * 0x0101_0101_0101_0101)
 }

@@ -1,11 +1,14 @@
-//! One expert's quantised matrix, and reading its rows as floats.
+//! One expert's quantised matrix, and reading its rows as floats or as integers.
 
 use std::ops::Range;
 
 use moe_core::internal::{Format, GgufOrder};
 use moe_core::{Packed, Result, View, Weights};
 
-use super::{Blocks, Decoder, MAX_BLOCK, MAX_CODE_BYTES, Strip, block_bytes, block_length, dequantizer};
+use super::{
+    Blocks, Decoder, Integers, MAX_BLOCK, MAX_CODE_BYTES, Strip, Unpacked, block_bytes, block_length,
+    dequantizer, integers, unpacker,
+};
 use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch};
@@ -215,6 +218,42 @@ impl<'a> QuantizedMatrix<'a> {
         }
     }
 
+    pub fn integers(&self) -> Integers {
+        integers(self.format)
+    }
+
+    /// Unpacks these `columns` of a stored row as integers. They start with a block, and end with one or with the row.
+    ///
+    /// # Safety
+    /// `to` must have room for them, rounded up to whole blocks.
+    #[inline(always)]
+    pub unsafe fn unpack<S: Simd>(&self, simd: S, row: usize, columns: Range<usize>, to: &Unpacked) {
+        assert!(columns.end <= self.columns && columns.start.is_multiple_of(1 << self.block_log2));
+        let (blocks, whole) =
+            (self.blocks(row).skip(columns.start >> self.block_log2), columns.len() >> self.block_log2);
+        // SAFETY: the row has these blocks, and the caller promises the room.
+        unsafe { unpacker(self)(simd, &blocks, whole, to) };
+        let done = whole << self.block_log2;
+        if done < columns.len() {
+            let to = &to.skip(done, self.integers());
+            // SAFETY: as above, for the row's short last block.
+            self.with_padded_block(row, columns.end - 1, |padded| unsafe {
+                unpacker(self)(simd, &padded, 1, to)
+            });
+        }
+    }
+
+    /// Lends the block that holds this `column`. A row's last block may be short, so its codes are a padded copy.
+    fn with_padded_block(&self, row: usize, column: usize, visit: impl FnOnce(Blocks)) {
+        assert!(column < self.columns);
+        let (index, block) = (column >> self.block_log2, 1 << self.block_log2);
+        let (stored, mut codes) = (self.blocks(row).skip(index), [0; MAX_CODE_BYTES]);
+        let present = block.min(self.columns - index * block) * block_bytes(self.format)[0] / block;
+        // SAFETY: the row has `present` bytes of this block's codes, and the buffer holds any block's.
+        unsafe { stored.codes.copy_to_nonoverlapping(codes.as_mut_ptr(), present) };
+        visit(Blocks { codes: codes.as_ptr(), ..stored });
+    }
+
     /// See [`dequantize`](super::dequantize), also for safety. The blocks must be in this matrix's format.
     #[inline(always)]
     unsafe fn dequantize<S: Simd, const BF16: bool>(
@@ -243,20 +282,12 @@ impl<'a> QuantizedMatrix<'a> {
         column: usize,
         out: &mut [u8],
     ) -> usize {
-        assert!(column < self.columns);
-        let (size, block, code_bytes) =
-            (weight_size(BF16), 1 << self.block_log2, block_bytes(self.format)[0]);
-        let (index, within) = (column / block, column % block);
-        let stored = self.blocks(row).skip(index);
-        // A row's last block may be short, so the decoder gets a padded copy of the codes.
-        let (mut codes, mut weights) = ([0; MAX_CODE_BYTES], [0.0f32; MAX_BLOCK]);
-        let present = block.min(self.columns - index * block) * code_bytes / block;
-        // SAFETY: the row has this block's scales and `present` bytes of its codes. Both buffers hold any block.
-        unsafe {
-            stored.codes.copy_to_nonoverlapping(codes.as_mut_ptr(), present);
-            let padded = Blocks { codes: codes.as_ptr(), ..stored };
+        let (size, block, mut weights) = (weight_size(BF16), 1 << self.block_log2, [0.0f32; MAX_BLOCK]);
+        // SAFETY: the row has this block's scales, and `weights` holds any block.
+        self.with_padded_block(row, column, |padded| unsafe {
             self.dequantize::<S, BF16>(simd, padded, 1, weights.as_mut_ptr().cast());
-        }
+        });
+        let within = column % block;
         let bytes = out.len().min((block - within) * size);
         out[..bytes].copy_from_slice(&bytemuck::cast_slice(&weights)[within * size..][..bytes]);
         bytes / size

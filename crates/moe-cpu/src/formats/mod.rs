@@ -1,24 +1,29 @@
 //! Quantised weights. Each format has one file, named after it, with its [`Decoder`] and any hand-tuned GEMV.
 //!
-//! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only three small
-//! loops are compiled for each format: one dequantises blocks into a buffer, and the others are the GEMV and the
-//! transposed GEMV for a single token.
+//! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only five small
+//! loops are compiled for each format. Two decode blocks into a buffer, as floats and as integers. The others are the
+//! GEMV and the transposed GEMV for a single token, and the int8 GEMV.
 
 mod block;
 mod codebook;
 mod codes;
+mod integers;
 mod matrix;
 mod strip;
 
 use moe_core::internal::{Format, GgufBlock, GgufOrder, for_each_format};
 
 use crate::gemv::Task;
+use crate::int8::{SpansKernel, multiply_spans};
+use crate::simd::byte_dot::ByteDot;
 use crate::simd::{Simd, outlined};
 use crate::{Cpu, gemv};
 use block::block_bytes;
 pub(crate) use block::{Block, Blocks, block_length, unrolls};
 use codes::Codes;
-pub(crate) use codes::{SUB_BLOCK, SubBlock};
+pub(crate) use codes::{SCALE_GROUP, SUB_BLOCK, SubBlock};
+pub(crate) use integers::{Integers, SPAN, Unpacked, unpack_span};
+use integers::{Unpacker, unpack};
 pub(crate) use matrix::QuantizedMatrix;
 use strip::Strip;
 
@@ -36,9 +41,10 @@ const MAX_SCALE_BYTES: usize = 16;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 pub(crate) type TunedGemv = unsafe fn(&Cpu, &Task<'_>, &mut [f32]) -> bool;
 
-/// The bit layout of one format. Only [`FORMAT`](Self::FORMAT) and [`decode`](Self::decode) are required.
+/// The bit layout of one format. Only the first two constants and [`decode`](Self::decode) are required.
 pub(crate) trait Decoder: Copy {
     const FORMAT: Format;
+    const INTEGERS: Integers;
 
     /// Whether the GEMV decodes in registers for several tokens, as it always does for one. That compiles three more
     /// loops for each instruction set, and spares the weights a trip through a buffer.
@@ -50,6 +56,9 @@ pub(crate) trait Decoder: Copy {
 
     /// Whether this decoder is for GGUF's blocks of a format whose planes have the nibbles in another order.
     const SPLITS_NIBBLES: bool = false;
+
+    /// Whether [`span_factors`](Self::span_factors) exists.
+    const HAS_SPAN_FACTORS: bool = false;
 
     /// A hand-tuned GEMV for bf16 tokens, and a transposed one for any.
     #[cfg(target_arch = "x86_64")]
@@ -64,6 +73,15 @@ pub(crate) trait Decoder: Copy {
     /// Mark it `inline(always)`. Then the range of `index` and the lengths of the block's bytes are known, so bounds
     /// checks cost nothing, and loops over the 32 codes vectorise.
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes>;
+
+    /// The scales and the offsets of the [integers](Codes::to_integers) of a [`SPAN`], with a group in each lane from
+    /// `group` on. That is faster than taking them from each sub-block.
+    ///
+    /// # Safety
+    /// The span must be readable.
+    unsafe fn span_factors<S: Simd>(_simd: S, _blocks: Blocks, _group: usize) -> [S::Vector; 2] {
+        unreachable!("callers check `HAS_SPAN_FACTORS`")
+    }
 }
 
 /// An instance of [`dequantize`].
@@ -91,6 +109,27 @@ macro_rules! decoders {
             match weights.format() {
                 Format::Mxfp4 if weights.splits_nibbles() => dequantize::<S, mxfp4::GgufMxfp4, BF16>,
                 $(Format::$variant => dequantize::<S, $name::$variant, BF16>,)*
+            }
+        }
+
+        fn unpacker<S: Simd>(weights: &QuantizedMatrix<'_>) -> Unpacker<S> {
+            match weights.format() {
+                Format::Mxfp4 if weights.splits_nibbles() => unpack::<S, mxfp4::GgufMxfp4>,
+                $(Format::$variant => unpack::<S, $name::$variant>,)*
+            }
+        }
+
+        /// The int8 GEMV for whole spans of these weights.
+        pub(crate) fn int8_gemv<B: ByteDot>(weights: &QuantizedMatrix<'_>) -> SpansKernel<B> {
+            match weights.format() {
+                Format::Mxfp4 if weights.splits_nibbles() => multiply_spans::<B, mxfp4::GgufMxfp4>,
+                $(Format::$variant => multiply_spans::<B, $name::$variant>,)*
+            }
+        }
+
+        const fn integers(format: Format) -> Integers {
+            match format {
+                $(Format::$variant => <$name::$variant as Decoder>::INTEGERS,)*
             }
         }
 

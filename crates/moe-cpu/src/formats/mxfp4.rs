@@ -4,15 +4,17 @@
 
 use moe_core::internal::Format;
 
-use super::codes::{Codes, E2m1Nibbles};
-use super::{Block, Decoder, SubBlock};
-use crate::simd::{E2M1, Simd};
+use super::codes::{Codes, E2m1Nibbles, LookedUp};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
+use crate::simd::{DOUBLED_E2M1, Simd};
 
 #[derive(Clone, Copy)]
 pub(super) struct Mxfp4;
 
 impl Decoder for Mxfp4 {
     const FORMAT: Format = Format::Mxfp4;
+    const INTEGERS: Integers = Integers::within(-12, 12);
+    const HAS_SPAN_FACTORS: bool = true;
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
@@ -23,6 +25,12 @@ impl Decoder for Mxfp4 {
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
         SubBlock::scaled(simd, E2m1Nibbles(block.codes_at(0)), [simd.splat(scale(block.scales[0])); 2])
     }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        halved_scales(simd, unsafe { blocks.span_scales(0) }, group)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +38,8 @@ pub(super) struct GgufMxfp4;
 
 impl Decoder for GgufMxfp4 {
     const FORMAT: Format = Format::Mxfp4;
+    const INTEGERS: Integers = Integers::within(-12, 12);
+    const HAS_SPAN_FACTORS: bool = true;
     const SPLITS_NIBBLES: bool = true;
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
@@ -39,20 +49,24 @@ impl Decoder for GgufMxfp4 {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
-        let codes = simd.look_up_nibbles(block.codes_at(0), bytemuck::cast_ref(&DOUBLED));
+        let codes = LookedUp { bytes: block.codes_at(0), table: bytemuck::cast_ref(&DOUBLED_E2M1) };
         SubBlock::scaled(simd, codes, [simd.splat(0.5 * scale(block.scales[0])); 2])
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        halved_scales(simd, unsafe { blocks.span_scales(0) }, group)
     }
 }
 
-/// Twice the value of each code, which is an integer.
-const DOUBLED: [i8; 16] = {
-    let (mut values, mut code) = ([0; 16], 0);
-    while code < 16 {
-        values[code] = (2.0 * E2M1[code]) as i8;
-        code += 1;
-    }
-    values
-};
+/// [`Decoder::span_factors`] for codes that are doubled.
+#[inline(always)]
+fn halved_scales<S: Simd>(simd: S, exponents: [u8; 8], group: usize) -> [S::Vector; 2] {
+    // SAFETY: the exponents were cut to a vector.
+    let scales = unsafe { simd.load_e8m0(exponents[group..][..S::LANES].as_ptr()) };
+    [simd.multiply(scales, simd.splat(0.5)), simd.splat(-0.0)]
+}
 
 /// `2^(exponent - 127)`. The smallest is a subnormal f32.
 #[inline(always)]
@@ -121,7 +135,7 @@ mod avx512_bf16 {
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod avx2_neon {
-    use super::{DOUBLED, GgufMxfp4, Mxfp4, scale};
+    use super::{DOUBLED_E2M1, GgufMxfp4, Mxfp4, scale};
     use crate::formats::{Blocks, SUB_BLOCK};
     use crate::gemv::avx2_neon::{LOW_NIBBLES, Products, Step};
     use crate::simd::Bits;
@@ -182,8 +196,8 @@ mod avx2_neon {
             }
             powers
         };
-        let low = simd.look_up(simd.field(codes, 0, LOW_NIBBLES), DOUBLED);
-        let high = simd.look_up(simd.field(codes, -4, LOW_NIBBLES), DOUBLED);
+        let low = simd.look_up(simd.field(codes, 0, LOW_NIBBLES), DOUBLED_E2M1);
+        let high = simd.look_up(simd.field(codes, -4, LOW_NIBBLES), DOUBLED_E2M1);
         let scales = simd.splat_halves(POWERS[usize::from(first)], POWERS[usize::from(second)]);
         // SAFETY: the caller's promise.
         unsafe { products.add(simd, 0, [low, high], 0xff, [scales; 2]) };

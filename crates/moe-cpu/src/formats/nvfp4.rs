@@ -5,7 +5,7 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, E2m1Nibbles};
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 use crate::simd::floats::E4M3;
 
@@ -14,6 +14,8 @@ pub(super) struct Nvfp4;
 
 impl Decoder for Nvfp4 {
     const FORMAT: Format = Format::Nvfp4;
+    const INTEGERS: Integers = Integers::within(-12, 12).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
@@ -31,5 +33,19 @@ impl Decoder for Nvfp4 {
             simd.multiply(factor, simd.splat(SCALES[usize::from(second)])),
         ];
         SubBlock::scaled(simd, E2m1Nibbles(block.codes_at(0)), scales)
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { blocks.span_scales::<[u8; 2]>(0) };
+        let halves = simd.widen_e4m3(&bytemuck::cast([bytes; 2]));
+        // SAFETY: the values were cut to a vector.
+        let scales = unsafe { simd.load_f16(halves[group..][..S::LANES].as_ptr()) };
+        // Those are 256 times too small, and the codes are doubled.
+        [
+            simd.multiply(simd.multiply(scales, simd.splat(128.0)), simd.splat(blocks.row_factor)),
+            simd.splat(-0.0),
+        ]
     }
 }

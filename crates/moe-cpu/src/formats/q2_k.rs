@@ -9,7 +9,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, MaskedBytes, scale_pair};
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::integers::times_bytes;
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -17,6 +18,8 @@ pub(super) struct Q2K;
 
 impl Decoder for Q2K {
     const FORMAT: Format = Format::Q2K;
+    const INTEGERS: Integers = Integers::within(0, 3).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -28,5 +31,19 @@ impl Decoder for Q2K {
             scales: scale_pair(simd, unit, [first & 15, second & 15]),
             offsets: scale_pair(simd, offset_unit, [first >> 4, second >> 4]),
         }
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let (mut factors, mut minimums) = (*block.codes_at::<16>(0), *block.codes_at::<16>(0));
+        factors.iter_mut().for_each(|byte| *byte &= 15);
+        minimums.iter_mut().for_each(|byte| *byte >>= 4);
+        let offset_unit = simd.multiply(block.splat_f16(simd, 2), simd.splat(-1.0));
+        [
+            times_bytes(simd, block.splat_f16(simd, 0), &factors, group),
+            times_bytes(simd, offset_unit, &minimums, group),
+        ]
     }
 }

@@ -11,7 +11,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, scale_pair};
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::integers::times_bytes;
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -19,6 +20,8 @@ pub(super) struct Q3K;
 
 impl Decoder for Q3K {
     const FORMAT: Format = Format::Q3K;
+    const INTEGERS: Integers = Integers::within(-4, 3).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -34,5 +37,19 @@ impl Decoder for Q3K {
         let [first, second] = (nibbles | tops << 4).to_le_bytes();
         let factors = [first.wrapping_sub(32), second.wrapping_sub(32)];
         SubBlock::scaled(simd, codes, scale_pair(simd, block.splat_f16(simd, 0), factors))
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        let nibbles = u128::from(u64::from_le_bytes(*block.codes_at(96)));
+        let tops = u128::from(u32::from_le_bytes(*block.codes_at(104)));
+        let low = (nibbles | nibbles >> 4 << 64) & u128::from_le_bytes([0x0f; 16]);
+        let high =
+            (tops | tops >> 2 << 32 | tops >> 4 << 64 | tops >> 6 << 96) & u128::from_le_bytes([3; 16]);
+        let mut factors = (low | high << 4).to_le_bytes();
+        factors.iter_mut().for_each(|factor| *factor = factor.wrapping_sub(32));
+        [times_bytes(simd, block.splat_f16(simd, 0), &factors, group), simd.splat(-0.0)]
     }
 }

@@ -8,7 +8,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, split_nibbles};
-use super::{Block, Decoder, SubBlock};
+use super::integers::f16_of_blocks;
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -16,10 +17,19 @@ pub(super) struct Q4_0;
 
 impl Decoder for Q4_0 {
     const FORMAT: Format = Format::Q4_0;
+    const INTEGERS: Integers = Integers::within(0, 15);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
         let scale = block.splat_f16(simd, 0);
         split_nibbles(simd, block.codes_at(0), scale, simd.multiply(scale, simd.splat(-8.0)))
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let scales = unsafe { f16_of_blocks(simd, blocks, 0, group) };
+        [scales, simd.multiply(scales, simd.splat(-8.0))]
     }
 }

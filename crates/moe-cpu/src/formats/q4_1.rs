@@ -8,7 +8,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, split_nibbles};
-use super::{Block, Decoder, SubBlock};
+use super::integers::f16_of_blocks;
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -16,9 +17,17 @@ pub(super) struct Q4_1;
 
 impl Decoder for Q4_1 {
     const FORMAT: Format = Format::Q4_1;
+    const INTEGERS: Integers = Integers::within(0, 15);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
         split_nibbles(simd, block.codes_at(0), block.splat_f16(simd, 0), block.splat_f16(simd, 2))
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { [f16_of_blocks(simd, blocks, 0, group), f16_of_blocks(simd, blocks, 2, group)] }
     }
 }

@@ -9,7 +9,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, MaskedBytes, splat_i8};
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::integers::times_bytes;
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -17,6 +18,8 @@ pub(super) struct Q4K;
 
 impl Decoder for Q4K {
     const FORMAT: Format = Format::Q4K;
+    const INTEGERS: Integers = Integers::within(0, 15);
+    const HAS_SPAN_FACTORS: bool = true;
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
@@ -33,6 +36,12 @@ impl Decoder for Q4K {
             MaskedBytes { bytes: block.codes_at(index / 2 * SUB_BLOCK), mask },
             place,
         )
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        factors_with_minimums(simd, unsafe { blocks.first::<Self>() }, group, 1.0)
     }
 }
 
@@ -53,6 +62,20 @@ pub(super) fn with_minimum<S: Simd, C>(
         scales: [simd.multiply(unit, splat_i8(simd, factors[index] as i8)); 2],
         offsets: [simd.multiply(offset_unit, splat_i8(simd, minimums[index] as i8)); 2],
     }
+}
+
+/// [`Decoder::span_factors`] for codes that are `sign` times their value.
+#[inline(always)]
+pub(super) fn factors_with_minimums<S: Simd>(
+    simd: S,
+    block: Block<'_>,
+    group: usize,
+    sign: f32,
+) -> [S::Vector; 2] {
+    let [factors, minimums] = factors_and_minimums(block);
+    let unit = simd.multiply(block.splat_f16(simd, 0), simd.splat(sign));
+    let offset_unit = simd.splat_f16(u16::from_le_bytes(block.scales_at(2)) ^ 0x8000);
+    [times_bytes(simd, unit, &factors, group), times_bytes(simd, offset_unit, &minimums, group)]
 }
 
 /// The 6-bit fields, from three words. The first word has four factors in the low bits of its bytes, and the second

@@ -3,8 +3,9 @@
 use moe_core::internal::Format;
 
 use super::codes::Codes;
+use super::integers::f16_of_blocks;
 use super::q5_0::{five_bits, high_nibbles};
-use super::{Block, Decoder, SubBlock};
+use super::{Block, Blocks, Decoder, Integers, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -12,6 +13,8 @@ pub(super) struct Q5_1;
 
 impl Decoder for Q5_1 {
     const FORMAT: Format = Format::Q5_1;
+    const INTEGERS: Integers = Integers::within(0, 31);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
@@ -21,5 +24,11 @@ impl Decoder for Q5_1 {
             scales: [block.splat_f16(simd, 0); 2],
             offsets: [block.splat_f16(simd, 2); 2],
         }
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        unsafe { [f16_of_blocks(simd, blocks, 0, group), f16_of_blocks(simd, blocks, 2, group)] }
     }
 }

@@ -9,8 +9,8 @@
 use moe_core::internal::Format;
 
 use super::codes::Codes;
-use super::q4_k::with_minimum;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::q4_k::{factors_with_minimums, with_minimum};
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +18,8 @@ pub(super) struct Q5K;
 
 impl Decoder for Q5K {
     const FORMAT: Format = Format::Q5K;
+    const INTEGERS: Integers = Integers::within(-31, 0);
+    const HAS_SPAN_FACTORS: bool = true;
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -31,5 +33,11 @@ impl Decoder for Q5K {
             codes[column] = fifth - (low[column] >> (index % 2 * 4) & 15) as i8;
         }
         with_minimum(simd, block, index, codes, -1.0)
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        factors_with_minimums(simd, unsafe { blocks.first::<Self>() }, group, -1.0)
     }
 }

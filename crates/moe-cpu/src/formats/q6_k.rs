@@ -10,7 +10,8 @@
 use moe_core::internal::Format;
 
 use super::codes::{Codes, scale_pair};
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::integers::times_bytes;
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -18,6 +19,8 @@ pub(super) struct Q6K;
 
 impl Decoder for Q6K {
     const FORMAT: Format = Format::Q6K;
+    const INTEGERS: Integers = Integers::within(-32, 31).by_sixteen();
+    const HAS_SPAN_FACTORS: bool = true;
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
@@ -38,6 +41,13 @@ impl Decoder for Q6K {
             codes,
             scale_pair(simd, block.splat_f16(simd, 0), *block.codes_at(192 + 2 * index)),
         )
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        let block = unsafe { blocks.first::<Self>() };
+        [times_bytes(simd, block.splat_f16(simd, 0), block.codes_at::<16>(192), group), simd.splat(-0.0)]
     }
 }
 

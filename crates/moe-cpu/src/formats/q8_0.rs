@@ -3,7 +3,8 @@
 use moe_core::internal::Format;
 
 use super::codes::Codes;
-use super::{Block, Decoder, SUB_BLOCK, SubBlock};
+use super::integers::f16_of_blocks;
+use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
 use crate::simd::Simd;
 
 #[derive(Clone, Copy)]
@@ -11,6 +12,8 @@ pub(super) struct Q8_0;
 
 impl Decoder for Q8_0 {
     const FORMAT: Format = Format::Q8_0;
+    const INTEGERS: Integers = Integers::within(-128, 127);
+    const HAS_SPAN_FACTORS: bool = true;
     const FUSES_SEVERAL_TOKENS: bool = true;
     #[cfg(target_arch = "x86_64")]
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
@@ -21,6 +24,12 @@ impl Decoder for Q8_0 {
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
         let codes: &[i8; SUB_BLOCK] = bytemuck::cast_ref(block.codes_at::<SUB_BLOCK>(0));
         SubBlock::scaled(simd, codes, [block.splat_f16(simd, 0); 2])
+    }
+
+    #[inline(always)]
+    unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
+        // SAFETY: the caller's promise.
+        [unsafe { f16_of_blocks(simd, blocks, 0, group) }, simd.splat(-0.0)]
     }
 }
 

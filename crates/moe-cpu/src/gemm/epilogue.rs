@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::Product;
 use crate::activation::{ActivationKernel, LINE, Line};
+use crate::int8;
 use crate::matrix::MatrixMut;
 use crate::simd::{Simd, outlined};
 
@@ -51,8 +52,12 @@ pub(crate) unsafe fn epilogue<S: Simd>(
         let Some(fusion) = &product.fusion else { return };
         for (index, column) in outputs.clone().step_by(CHUNK).enumerate() {
             let operands = [&lines[index], &lines[(product.halves() - 1) * count + index]];
-            let results = fusion.activation.forward(simd, operands);
-            product.out.write(simd, row, column, &results[..CHUNK.min(outputs.end - column)]);
+            let (mut results, length) =
+                (fusion.activation.forward(simd, operands), CHUNK.min(outputs.end - column));
+            if product.is_int8 {
+                int8::round_blocks(simd.base(), &mut results, length);
+            }
+            product.out.write(simd, row, column, &results[..length]);
         }
     });
 }

@@ -46,9 +46,10 @@ use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut};
 pub(crate) use epilogue::{CHUNK, Fusion, epilogue};
 use operand::Operand;
+pub(crate) use row_major::store_lanes;
 pub(crate) use rows::{Rows, Tokens};
 pub(crate) use schedule::compute;
-pub(crate) use tile::{BUFFER_FLOATS, MAX_WEIGHT_ROWS, Tile};
+pub(crate) use tile::{BUFFER_FLOATS, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
 
 /// One group's product: `out[r] = weights * x[r]` for each of `rows`.
 #[derive(Clone)]
@@ -64,11 +65,13 @@ pub(crate) struct Product<'a> {
     /// Whether results are added to the output.
     pub add: bool,
     pub fusion: Option<Fusion<'a>>,
+    /// Whether `x` holds rows in [int8](crate::int8). A fused activation then leaves its results in that form too.
+    pub is_int8: bool,
 }
 
 impl<'a> Product<'a> {
     pub fn new(out: MatrixMut<'a>, x: Operand<'a>, weights: Operand<'a>, rows: Range<usize>) -> Self {
-        Self { out, x, weights, up: None, rows, bias: None, add: false, fusion: None }
+        Self { out, x, weights, up: None, rows, bias: None, add: false, fusion: None, is_int8: false }
     }
 
     /// One for each matrix of `weights` whose group of `rows` has any.

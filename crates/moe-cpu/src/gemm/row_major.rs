@@ -99,7 +99,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                 {
                     // SAFETY: the caller's promise.
                     unsafe {
-                        store(
+                        store_lanes(
                             simd,
                             product,
                             accumulators,
@@ -131,7 +131,7 @@ fn destinations(product: &Product<'_>, rows: &Range<usize>, outputs: &Range<usiz
 ///
 /// # Safety
 /// No other thread may use that part of the output.
-unsafe fn store<S: Simd>(
+pub(crate) unsafe fn store_lanes<S: Simd>(
     simd: S,
     product: &Product<'_>,
     accumulators: &[f32],

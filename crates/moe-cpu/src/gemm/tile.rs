@@ -8,10 +8,10 @@ use super::pack::{BLOCK_WORDS, STAGING};
 use super::{Product, column_major, row_major};
 use crate::memory::CacheLine;
 use crate::simd::{Simd, with_simd};
-use crate::{Cpu, gemv};
+use crate::{Cpu, gemv, int8};
 
 /// With `BLOCK_WORDS`, this keeps the packed tokens within half of a 1 MiB L2.
-pub(super) const MAX_ROWS: usize = 192;
+pub(crate) const MAX_ROWS: usize = 192;
 /// Weight rows in a tile. Packing its tokens costs about as much as multiplying them by 8.
 pub(crate) const MAX_WEIGHT_ROWS: usize = 512;
 /// The floats of a tile's panels.
@@ -38,8 +38,12 @@ thread_local! {
 pub(super) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile) {
     BUFFER.with_borrow_mut(|lines| {
         let buffer = bytemuck::cast_slice_mut(lines);
-        if gemv::suits(product) {
+        if product.is_int8 {
             // SAFETY: the caller's promise.
+            return unsafe { int8::compute(cpu, product, tile, buffer) };
+        }
+        if gemv::suits(product) {
+            // SAFETY: as above.
             return unsafe { gemv::compute(cpu, product, tile, buffer) };
         }
         // SAFETY: as above.

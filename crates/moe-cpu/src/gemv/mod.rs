@@ -30,7 +30,7 @@ const _: () = assert!(MAX_ROWS * staging_pitch(MAX_INPUTS) + RESULTS <= BUFFER_F
 /// The tokens that share one pass over a row.
 const MAX_TOKENS: usize = 4;
 /// How far ahead weights are prefetched, in bytes.
-const PREFETCH_DISTANCE: usize = 4096;
+pub(crate) const PREFETCH_DISTANCE: usize = 4096;
 
 /// Whether `product` is one for the GEMV.
 pub(crate) fn suits(product: &Product<'_>) -> bool {
@@ -85,7 +85,7 @@ impl Task<'_> {
 
 /// Prefetches the codes and the scales of a `step` of weights, which is whole blocks.
 #[inline(always)]
-fn prefetch_step<D: Decoder>(blocks: Blocks, step: usize) {
+pub(crate) fn prefetch_step<D: Decoder>(blocks: Blocks, step: usize) {
     let bytes = step / const { D::FORMAT.block() } * const { D::FORMAT.code_bytes() };
     (0..bytes.div_ceil(CACHE_LINE)).for_each(|line| prefetch(blocks.codes.wrapping_add(line * CACHE_LINE)));
     prefetch(blocks.scales);

@@ -1,18 +1,19 @@
 //! The expert MLP in two passes: gather + matmul + activation + matmul, and combine.
 //!
-//! With FP8 activations, the tokens and the activation are each quantised in a pass of their own.
+//! With FP8 activations, the tokens and the activation are each quantised in a pass of their own. With int8 ones,
+//! only the tokens are: the first product rounds its own results.
 
 use moe_core::contract::{
     ExpertsInputs, ExpertsOps, ExpertsRequest, ExpertsShape, QuantizeRowsRequest, Runs,
 };
-use moe_core::{DType, Layout, Result, ViewMut, Weights};
+use moe_core::{ActivationFormat, DType, Layout, Result, ViewMut, Weights};
 
 use crate::activation::ActivationKernel;
 use crate::gemm::{Fusion, Product, Rows, compute};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::ops::permute::combine;
 use crate::ops::quantize::quantize_rows;
-use crate::{Cpu, unsupported};
+use crate::{Cpu, int8, unsupported};
 
 impl ExpertsOps for Cpu {
     fn experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
@@ -41,17 +42,36 @@ impl ExpertsOps for Cpu {
         first.iter_mut().for_each(|product| product.fusion = Some(fusion));
 
         let rows = Rows { tokens: None, ..rows };
-        let second = Product::for_groups(
+        let mut second = Product::for_groups(
             MatrixMut::new(results.view_mut()),
             *activated.as_matrix(),
             experts.down(),
             experts.down_bias(),
             &rows,
         )?;
+        let is_int8 = experts.activation_format() == ActivationFormat::Int8;
+        first.iter_mut().chain(&mut second).for_each(|product| product.is_int8 = is_int8);
         // SAFETY: groups do not overlap, and each of the second products reads only its own group's rows.
         unsafe { compute(self, [&first, &second]) };
         combine(self, out.into(), results.view().into(), Some(weights), routing, add);
         Ok(())
+    }
+
+    fn int8_experts_scratch(&self, shape: ExpertsShape) -> Result<Vec<Layout>> {
+        let words = |rows, columns| Layout::contiguous(DType::F32, &[rows, columns]);
+        Ok(vec![
+            words(shape.rows, shape.width)?,
+            shape.rows_of(shape.hidden)?,
+            words(shape.tokens, shape.hidden)?,
+        ])
+    }
+
+    fn int8_experts(&self, mut request: ExpertsRequest<'_, Self>) -> Result<()> {
+        let mut rounded = request.scratch.pop().ok_or_else(|| unsupported("experts", "this scratch"))?;
+        int8::round_rows(self, MatrixMut::new(rounded.view_mut()), Matrix::new(request.inputs.x));
+        let mut request: ExpertsRequest<'_, Self> = request;
+        request.inputs.x = rounded.view();
+        self.experts(request)
     }
 
     fn quantize_rows(&self, request: QuantizeRowsRequest<'_, Self>) -> Result<()> {

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, MatmulOps, MatmulRequest, QuantizeWeightsRequest, ReorderRequest,
-    ScaledMatmulRequest, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, Int8MatmulRequest, MatmulOps, MatmulRequest,
+    QuantizeWeightsRequest, ReorderRequest, ScaledMatmulRequest, WeightGradientRequest,
 };
 use moe_core::{OutputMode, Result, View};
 
@@ -13,7 +13,7 @@ use crate::gemm::operand::Operand;
 use crate::gemm::{Product, Rows, Tokens, compute};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::parallel::for_each_range;
-use crate::{Cpu, unsupported};
+use crate::{Cpu, int8, unsupported};
 
 /// Zeroes the rows outside `ranges`, which are in order.
 fn clear_gaps(out: MatrixMut<'_>, ranges: &[Range<usize>]) {
@@ -28,8 +28,8 @@ fn clear_gaps(out: MatrixMut<'_>, ranges: &[Range<usize>]) {
 }
 
 impl Cpu {
-    /// `scales` are those of an `x` in FP8.
-    fn multiply(&self, request: MatmulRequest<'_, Self>, scales: Option<View<'_, Self>>) -> Result<()> {
+    /// `adapt` tells each product the format of its rows.
+    fn multiply<'a>(&self, request: MatmulRequest<'a, Self>, adapt: impl Fn(&mut Product<'a>)) -> Result<()> {
         let MatmulRequest { out, x, weights, runs, local, bias, mode, .. } = request;
         if !matches!(mode, OutputMode::Replace | OutputMode::ReplaceLocal | OutputMode::Add) {
             return Err(unsupported("grouped_matmul", "this output mode"));
@@ -37,7 +37,8 @@ impl Cpu {
         let (out, rows) = (MatrixMut::new(out), Rows::new(runs, local));
         let mut products = Product::for_groups(out, Matrix::new(x), weights, bias, &rows)?;
         for product in &mut products {
-            (product.add, product.x.scales) = (mode == OutputMode::Add, scales.map(Matrix::new));
+            product.add = mode == OutputMode::Add;
+            adapt(product);
         }
         // SAFETY: groups do not overlap.
         unsafe { compute(self, [&products]) };
@@ -50,7 +51,7 @@ impl Cpu {
 
 impl MatmulOps for Cpu {
     fn grouped_matmul(&self, request: MatmulRequest<'_, Self>) -> Result<()> {
-        self.multiply(request, None)
+        self.multiply(request, |_| ())
     }
 
     fn check_fp8(&self) -> Result<()> {
@@ -58,7 +59,19 @@ impl MatmulOps for Cpu {
     }
 
     fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
-        self.multiply(request.product, Some(request.scales))
+        self.multiply(request.product, |product| product.x.scales = Some(Matrix::new(request.scales)))
+    }
+
+    fn check_int8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn int8_matmul(&self, request: Int8MatmulRequest<'_, Self>) -> Result<()> {
+        let Int8MatmulRequest { product, mut rounded, .. } = request;
+        int8::round_rows(self, MatrixMut::new(rounded.view_mut()), Matrix::new(product.x));
+        let mut product: MatmulRequest<'_, Self> = product;
+        product.x = rounded.view();
+        self.multiply(product, |product| product.is_int8 = true)
     }
 
     fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {

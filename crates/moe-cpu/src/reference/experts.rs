@@ -6,7 +6,7 @@ use num_traits::Float;
 
 use super::{
     Fp8Matrix, Plan, activate, activate_backward, bias_gradient, combine, expect_shape, gather,
-    grouped_matmul, pair_dot, weight_gradient,
+    grouped_matmul, pair_dot, round_to_int8, weight_gradient,
 };
 
 /// See [`moe_core::Experts`].
@@ -50,7 +50,8 @@ impl<'a, F: Float + 'static> Experts<'a, F> {
 
     /// See [`moe_core::Experts::with_activation_format`]. The projections are the values of the quantised weights.
     ///
-    /// The backward pass is then that of weights with an FP8 copy. For frozen weights, take it without this.
+    /// The backward pass then rounds its rows too, as that of weights with an FP8 copy does. For frozen weights, take it
+    /// without this.
     #[must_use]
     pub fn with_activation_format(self, format: ActivationFormat) -> Self {
         Self { format, ..self }
@@ -110,7 +111,11 @@ impl<'a, F: Float + 'static> Experts<'a, F> {
 
     /// `rows` as a product reads them.
     fn rounded(&self, rows: ArrayView2<'_, F>) -> Array2<F> {
-        if self.format == ActivationFormat::Fp8 { Fp8Matrix::of_rows(rows).values() } else { rows.to_owned() }
+        match self.format {
+            ActivationFormat::Fp8 => Fp8Matrix::of_rows(rows).values(),
+            ActivationFormat::Int8 => round_to_int8(rows),
+            _ => rows.to_owned(),
+        }
     }
 
     fn project(&self, which: usize, rows: Array2<F>, plan: &Plan) -> Result<Array2<F>> {

@@ -52,7 +52,7 @@ impl Fp8Matrix {
     }
 }
 
-fn single<F: Float>(value: F) -> f32 {
+pub(super) fn single<F: Float>(value: F) -> f32 {
     value.to_f64().map_or(f32::NAN, |value| value as f32)
 }
 

@@ -18,6 +18,20 @@ impl Avx2 {
     pub unsafe fn assume() -> Self {
         Self(())
     }
+
+    /// Ones in each byte whose bit is set.
+    #[inline(always)]
+    fn byte_masks(self, bits: u32) -> __m256i {
+        // SAFETY: `self` proves the features.
+        unsafe {
+            let sources = bytemuck::cast([[0u8; 8], [1; 8], [2; 8], [3; 8]]);
+            let own = bytemuck::cast([[1u8, 2, 4, 8, 16, 32, 64, 128]; 4]);
+            _mm256_cmpeq_epi8(
+                _mm256_and_si256(_mm256_shuffle_epi8(_mm256_set1_epi32(bits as i32), sources), own),
+                own,
+            )
+        }
+    }
 }
 
 impl Simd for Avx2 {
@@ -121,6 +135,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> __m256 {
+        // SAFETY: as in `load`.
+        unsafe {
+            let bits = _mm256_slli_epi32::<23>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())));
+            _mm256_castsi256_ps(_mm256_max_epu32(bits, _mm256_set1_epi32(1 << 22)))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_nibbles(self, from: *const u8) -> __m256 {
         // SAFETY: as in `load`.
         unsafe {
@@ -139,6 +162,45 @@ impl Simd for Avx2 {
             let (low, high) = (_mm_and_si128(bytes, mask), _mm_and_si128(_mm_srli_epi16::<4>(bytes), mask));
             bytemuck::cast([_mm_shuffle_epi8(table, low), _mm_shuffle_epi8(table, high)])
         }
+    }
+
+    #[inline(always)]
+    fn widen_nibbles(self, bytes: &[u8; 16], interleaved: bool) -> [u8; 32] {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe {
+            let bytes = _mm_loadu_si128(bytes.as_ptr().cast());
+            let moved = if interleaved {
+                let words = _mm256_cvtepu8_epi16(bytes);
+                _mm256_or_si256(words, _mm256_slli_epi16::<4>(words))
+            } else {
+                _mm256_srlv_epi64(_mm256_broadcastsi128_si256(bytes), _mm256_setr_epi64x(0, 0, 4, 4))
+            };
+            _mm256_and_si256(moved, _mm256_set1_epi8(15))
+        })
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, nibbles: [u8; 32], table: &[u8; 16]) -> [u8; 32] {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe { _mm256_shuffle_epi8(bytemuck::cast([*table; 2]), bytemuck::cast(nibbles)) })
+    }
+
+    #[inline(always)]
+    fn add_where(self, bytes: [u8; 32], bits: u32, amount: u8) -> [u8; 32] {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe {
+            _mm256_add_epi8(
+                bytemuck::cast(bytes),
+                _mm256_and_si256(self.byte_masks(bits), _mm256_set1_epi8(amount as i8)),
+            )
+        })
+    }
+
+    #[inline(always)]
+    fn negate_where(self, bytes: [u8; 32], bits: u32) -> [u8; 32] {
+        let masks = self.byte_masks(bits);
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe { _mm256_sub_epi8(_mm256_xor_si256(bytemuck::cast(bytes), masks), masks) })
     }
 
     #[inline(always)]

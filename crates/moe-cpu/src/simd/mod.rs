@@ -9,6 +9,7 @@ pub(crate) mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod byte_dot;
 pub(crate) mod floats;
 #[cfg(target_arch = "aarch64")]
 mod neon;
@@ -29,6 +30,16 @@ pub(crate) const MAX_LANES: usize = 16;
 pub(crate) const E2M1: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
+/// Twice the value of each code, which is an integer.
+pub(crate) const DOUBLED_E2M1: [i8; 16] = {
+    let (mut values, mut code) = ([0; 16], 0);
+    while code < 16 {
+        values[code] = (2.0 * E2M1[code]) as i8;
+        code += 1;
+    }
+    values
+};
+
 /// A family of CPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -37,7 +48,7 @@ pub enum InstructionSet {
     Portable,
     /// AVX2 with FMA and F16C.
     Avx2,
-    /// AVX-512 F, BW, DQ and VL.
+    /// AVX-512 F, BW, DQ and VL. Int8 activations take VNNI if the processor has it, and AVX2 if not.
     Avx512,
     /// AVX-512 with the BF16 dot product, which doubles the rate of bf16 matmuls on AMD's processors.
     Avx512Bf16,
@@ -46,7 +57,7 @@ pub enum InstructionSet {
     /// Looking for it asks Linux to let the whole process use it. From then on, a signal stack must have room for its
     /// registers, as `AT_MINSIGSTKSZ` says.
     Amx,
-    /// NEON, on 64-bit Arm.
+    /// NEON, on 64-bit Arm. Int8 activations take the dot product of bytes if the processor has it.
     Neon,
     /// NEON with the BF16 dot product.
     NeonBf16,
@@ -161,6 +172,19 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Loads E2M1, two to a byte and the low nibble first. Safety as for [`load`](Self::load).
     unsafe fn load_e2m1(self, from: *const u8) -> Self::Vector;
 
+    /// Loads bytes as `2^(byte - 127)`. The smallest is subnormal. Safety as for [`load`](Self::load).
+    #[inline(always)]
+    unsafe fn load_e8m0(self, from: *const u8) -> Self::Vector {
+        let mut halves = [0; MAX_LANES];
+        // SAFETY: the caller's promise, and `halves` holds a vector.
+        unsafe {
+            for (lane, half) in halves[..Self::LANES].iter_mut().enumerate() {
+                *half = (u16::from(from.add(lane).read()) << 7).max(1 << 6);
+            }
+            self.load_bf16(halves.as_ptr())
+        }
+    }
+
     /// Loads unsigned 4-bit integers, in the order of [`load_e2m1`](Self::load_e2m1) and with its safety rule.
     #[inline(always)]
     unsafe fn load_nibbles(self, from: *const u8) -> Self::Vector {
@@ -184,6 +208,42 @@ pub(crate) trait Simd: Copy + Send + Sync {
             values[16 + index] = table[usize::from(byte >> 4)] as i8;
         }
         values
+    }
+
+    /// The low nibbles of `bytes` and then the high ones, or if `interleaved`, both of each byte in turn.
+    #[inline(always)]
+    fn widen_nibbles(self, bytes: &[u8; 16], interleaved: bool) -> [u8; 32] {
+        let mut nibbles = [0; 32];
+        for (index, &byte) in bytes.iter().enumerate() {
+            let [low, high] = if interleaved { [2 * index, 2 * index + 1] } else { [index, 16 + index] };
+            (nibbles[low], nibbles[high]) = (byte & 15, byte >> 4);
+        }
+        nibbles
+    }
+
+    /// The entries of `table` for `nibbles`.
+    #[inline(always)]
+    fn look_up_bytes(self, mut nibbles: [u8; 32], table: &[u8; 16]) -> [u8; 32] {
+        nibbles.iter_mut().for_each(|nibble| *nibble = table[usize::from(*nibble & 15)]);
+        nibbles
+    }
+
+    /// `bytes`, with `amount` added to each whose bit is set in `bits`. They wrap around.
+    #[inline(always)]
+    fn add_where(self, mut bytes: [u8; 32], bits: u32, amount: u8) -> [u8; 32] {
+        for (index, byte) in bytes.iter_mut().enumerate() {
+            *byte = byte.wrapping_add(if bits & 1 << index == 0 { 0 } else { amount });
+        }
+        bytes
+    }
+
+    /// `bytes`, with each whose bit is set in `bits` negated.
+    #[inline(always)]
+    fn negate_where(self, mut bytes: [u8; 32], bits: u32) -> [u8; 32] {
+        for (index, byte) in bytes.iter_mut().enumerate() {
+            *byte = if bits & 1 << index == 0 { *byte } else { byte.wrapping_neg() };
+        }
+        bytes
     }
 
     /// The bits of f16 values that are 2^8 times smaller than these codes.

@@ -52,6 +52,14 @@ fn widen_signed(values: int16x8_t) -> Vector {
     [vcvtq_f32_s32(vmovl_s16(vget_low_s16(values))), vcvtq_f32_s32(vmovl_high_s16(values))]
 }
 
+/// Ones in each byte whose bit is set.
+#[inline]
+#[target_feature(enable = "neon")]
+fn byte_masks(bits: u16) -> uint8x16_t {
+    let own = vreinterpretq_u8_u64(vdupq_n_u64(0x8040_2010_0804_0201));
+    vtstq_u8(vcombine_u8(vdup_n_u8(bits as u8), vdup_n_u8((bits >> 8) as u8)), own)
+}
+
 /// Lane `i` gets `low[i]` in its low bits and `high[i]` in its high ones.
 #[inline]
 #[target_feature(enable = "neon")]
@@ -71,7 +79,7 @@ fn round_to_bf16(values: float32x4_t) -> uint16x4_t {
 
 #[inline]
 #[target_feature(enable = "neon")]
-fn transpose_four([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
+pub(super) fn transpose_four([a, b, c, d]: [float32x4_t; 4]) -> [float32x4_t; 4] {
     let (low, high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
     let (next_low, next_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
     [
@@ -185,6 +193,41 @@ impl<const BF16: bool> Simd for Neon<BF16> {
             vst1q_u8(values[16..].as_mut_ptr().cast(), vqtbl1q_u8(table, high));
             values
         }
+    }
+
+    #[inline(always)]
+    fn look_up_bytes(self, mut nibbles: [u8; 32], table: &[u8; 16]) -> [u8; 32] {
+        for half in nibbles.as_chunks_mut::<16>().0 {
+            // SAFETY: `self` proves the features, and each load and store has its 16 bytes.
+            unsafe {
+                vst1q_u8(half.as_mut_ptr(), vqtbl1q_u8(vld1q_u8(table.as_ptr()), vld1q_u8(half.as_ptr())))
+            };
+        }
+        nibbles
+    }
+
+    #[inline(always)]
+    fn add_where(self, mut bytes: [u8; 32], bits: u32, amount: u8) -> [u8; 32] {
+        for (half, bits) in bytes.as_chunks_mut::<16>().0.iter_mut().zip([bits, bits >> 16]) {
+            // SAFETY: `self` proves the features, and each load and store has its 16 bytes.
+            unsafe {
+                let amounts = vandq_u8(byte_masks(bits as u16), vdupq_n_u8(amount));
+                vst1q_u8(half.as_mut_ptr(), vaddq_u8(vld1q_u8(half.as_ptr()), amounts));
+            }
+        }
+        bytes
+    }
+
+    #[inline(always)]
+    fn negate_where(self, mut bytes: [u8; 32], bits: u32) -> [u8; 32] {
+        for (half, bits) in bytes.as_chunks_mut::<16>().0.iter_mut().zip([bits, bits >> 16]) {
+            // SAFETY: as in `add_where`.
+            unsafe {
+                let masks = byte_masks(bits as u16);
+                vst1q_u8(half.as_mut_ptr(), vsubq_u8(veorq_u8(vld1q_u8(half.as_ptr()), masks), masks));
+            }
+        }
+        bytes
     }
 
     #[inline(always)]

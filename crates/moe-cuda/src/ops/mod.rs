@@ -8,6 +8,7 @@ mod fp8;
 mod fp8_experts;
 mod gemm;
 mod index;
+mod int8;
 mod losses;
 mod measure;
 mod norm;
@@ -27,6 +28,7 @@ pub(crate) fn programs(target: crate::jit::nvrtc::Target) -> Vec<crate::jit::Pro
         fp8::programs(),
         gemm::programs(target),
         index::programs(),
+        int8::programs(),
         losses::programs(),
         measure::programs(target),
         norm::programs(),

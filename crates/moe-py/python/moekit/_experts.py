@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _native
 from ._arguments import as_indices, autocast, expect_axes
 from ._library import Context, Op, like
-from ._quantized import Operand, Weights, as_operand, is_fp8
+from ._quantized import Operand, Weights, as_operand, check_activations
 
 # A low-rank adapter's factors: [E, R, inputs] and [E, outputs, R].
 Adapter = tuple[Tensor, Tensor]
@@ -50,7 +50,7 @@ class _Arguments(NamedTuple):
     down_scales: Tensor | None = None
     gate_up_format: str | None = None
     down_format: str | None = None
-    fp8: bool | None = None
+    activations: str | None = None
     # Whether each pass casts float32 projections to the dtype of `x`, so that no copy of them is saved between the two.
     casts: bool | None = None
 
@@ -70,7 +70,7 @@ class _Arguments(NamedTuple):
                 None if self.down_a is None else (self.down_a, self.down_b),
             ),
             (self.activation, self.limit, self.alpha),
-            bool(self.fp8),
+            self.activations,
         )
 
     def split(self, saved: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -86,7 +86,7 @@ _SCHEMA = (
     "str activation, float limit, float alpha, bool keeps, "
     "Tensor? gate_up_a=None, Tensor? gate_up_b=None, Tensor? down_a=None, Tensor? down_b=None, "
     "Tensor? gate_up_scales=None, Tensor? down_scales=None, str? gate_up_format=None, str? down_format=None, "
-    "bool? fp8=None, bool? casts=None"
+    "str? activations=None, bool? casts=None"
 )
 # Where the tensors are among the arguments, and those that have a gradient.
 _TENSORS = (*range(7), *range(11, 17))
@@ -203,10 +203,12 @@ def fused_experts(
     expect_axes(2, x=x, ids=ids, weights=weights)
     (gate_up, gate_up_scales, gate_up_format), gate_up_bias, gate_up_lora = first
     (down, down_scales, down_format), down_bias, down_lora = second
-    fp8, casts = activations is not None and is_fp8(activations, gate_up=first[0], down=second[0]), False
+    if activations is not None:
+        check_activations(activations, gate_up=first[0], down=second[0])
+    casts = False
     if torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
         # The op casts float32 master weights itself, or quantises them straight to FP8.
-        x, casts = autocast(x)[0], not fp8
+        x, casts = autocast(x)[0], activations is None
         gate_up, down = (own if own.dtype == torch.float32 else autocast(own)[0] for own in (gate_up, down))
     tensors, tracks = (x, as_indices(ids), weights, gate_up, down, gate_up_bias, down_bias), torch.is_grad_enabled()
     keeps = tracks and any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -217,7 +219,7 @@ def fused_experts(
         factors = _factors("gate_up_lora", gate_up_lora, x.dtype) + _factors("down_lora", down_lora, x.dtype)
         keeps = True
     name, limit, alpha = activation
-    options = (gate_up_scales, down_scales, gate_up_format, down_format, fp8 or None, casts or None)
+    options = (gate_up_scales, down_scales, gate_up_format, down_format, activations, casts or None)
     return _forward(*tensors, name, float(limit), float(alpha), keeps, *factors, *options)[0]
 
 
@@ -255,7 +257,8 @@ def experts(
     With "gelu", "gelu_tanh", "relu" or "relu_squared" there is no gate, and `gate_up` is [E, I, H].
 
     `activations="fp8"` rounds the rows of both products to FP8. The weights are then in "fp8" or "mxfp4", or are dense
-    and are rounded to FP8 anew in each pass.
+    and are rounded to FP8 anew in each pass. `activations="int8"` is for speed on the CPU, and takes weights in any
+    quantised format but "fp8".
 
     `gate_up_lora` and `down_lora` are low-rank adapters `(a, b)`, [E, R, inputs] and [E, outputs, R], which add
     `b @ a` to their projection. Both projections must then be frozen.

@@ -111,7 +111,7 @@ class LoadedMoE(MoE):
             setattr(self, name, tensor if name in _BUFFERS else nn.Parameter(tensor))
         for name, stacks in zip(("gate_up", "down", "shared_gate_up", "shared_down"), routed + shared, strict=False):
             delattr(self, name)
-            setattr(self, name, _projection(stacks, repack=activations is None))
+            setattr(self, name, _projection(stacks, repack=activations != "fp8"))
 
     def forward(  # type: ignore[override]
         self, x: Tensor, return_routing: bool = False, *, token_ids: Tensor | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _native
 from ._arguments import as_indices, autocast, expect_axes
 from ._library import Context, Op
-from ._quantized import Operand, Weights, as_operand, is_fp8
+from ._quantized import Operand, Weights, as_operand, check_activations
 
 _SHARD = "SymInt? offset, SymInt matrices, ScalarType dtype"
 
@@ -21,7 +21,7 @@ product: Op[Tensor] = Op(
 )
 _quantized_product: Op[Tensor] = Op(
     "quantized_matmul(Tensor x, Tensor weights, Tensor? scales, str format, Tensor sizes, Tensor? bias, "
-    "SymInt? offset, bool is_transposed, bool fp8, SymInt outputs, ScalarType dtype) -> Tensor",
+    "SymInt? offset, bool is_transposed, str? activations, SymInt outputs, ScalarType dtype) -> Tensor",
     lambda x, *rest: x.new_empty((x.shape[0], rest[-2]), dtype=rest[-1]),
     lambda out, x, *rest: _native.quantized_matmul(out, x, rest[:3], *rest[3:-2]),
 )
@@ -77,7 +77,7 @@ def _save_quantized(context: Context, _: Tensor, *arguments: Any) -> None:  # no
 
 def _quantized_backward(context: Context, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (weights, scales, sizes, bias), offset, needs = context.saved_tensors, context.offset, context.needs_input_grad
-    gradient, back = gradient.contiguous(), (not context.is_transposed, False, context.inputs, context.dtype)
+    gradient, back = gradient.contiguous(), (not context.is_transposed, None, context.inputs, context.dtype)
     return (
         _quantized_product(gradient, weights, scales, context.format, sizes, None, offset, *back) if needs[0] else None,
         *[None] * 4,
@@ -134,12 +134,13 @@ def multiply(
     activations: str | None = None,
 ) -> Tensor:
     """`grouped_matmul` of an operand."""
-    fp8, (x, values) = is_fp8(activations, weights=weights), autocast(x, weights.values)
+    check_activations(activations, weights=weights)
+    x, values = autocast(x, weights.values)
     if weights.format is not None:
-        operand = (values, weights.scales, weights.format)
-        return _quantized_product(x, *operand, sizes, bias, offset, False, fp8, values.shape[1], dtype or x.dtype)
-    if fp8:
-        raise ValueError("`weights` are dense, but FP8 activations in a grouped matmul need them in fp8 or mxfp4")
+        operand, result = (values, weights.scales, weights.format), (values.shape[1], dtype or x.dtype)
+        return _quantized_product(x, *operand, sizes, bias, offset, False, activations, *result)
+    if activations is not None:
+        raise ValueError(f"`weights` are dense, but {activations} activations in a grouped matmul need them quantised")
     return product(x, values, sizes, bias, None, offset, dtype or x.dtype)
 
 
@@ -160,6 +161,7 @@ def grouped_matmul(
     With `group_offset` the weights are a shard, whose first matrix is that group's.
 
     `weights` may be `QuantizedWeights`. If those are in "fp8" or "mxfp4", `activations="fp8"` rounds `x` to FP8 too.
+    If they are in any format but "fp8", `activations="int8"` rounds it to int8.
     """
     expect_axes(2, x=x)
     operand, sizes = as_operand("weights", weights), as_indices(group_sizes)

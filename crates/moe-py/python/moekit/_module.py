@@ -11,7 +11,7 @@ from . import _native, _routing
 from ._arguments import autocast
 from ._experts import Activation, Projection, fused_experts
 from ._matmul import linear
-from ._quantized import FP8_FORMATS, QuantizedWeights, Weights, as_operand, is_fp8
+from ._quantized import QuantizedWeights, Weights, as_operand, check_activations, suits
 from ._routing import Routing
 from ._top_k import top_k
 
@@ -78,7 +78,7 @@ class MoE(nn.Module):
         if capacity_factor is not None and not 0 <= capacity_factor < math.inf:
             raise ValueError(f"`capacity_factor` is {capacity_factor}, expected a number from 0 up")
         _native.check_rule(experts, top_k, score, scale, groups, kept_groups, group_score)
-        is_fp8(activations)
+        check_activations(activations)
         operands = 1 + _native.is_gated(activation)
         self.activation, self.limit, self.alpha, self.activations = activation, limit, alpha, activations
         self.top_k, self.score, self.renormalize, self.scale = top_k, score, renormalize, scale
@@ -114,7 +114,7 @@ class MoE(nn.Module):
     def quantize(self: Block, format: str) -> Block:
         """Replaces the dense experts, the shared one too, with `QuantizedWeights.from_dense` of them."""
         quantized = {
-            name: QuantizedWeights.from_dense(weights, format, repack=self.activations is None)
+            name: QuantizedWeights.from_dense(weights, format, repack=self.activations != "fp8")
             for name in _PROJECTIONS
             if isinstance(weights := getattr(self, name), Tensor)
         }
@@ -204,7 +204,7 @@ class MoE(nn.Module):
         # A checkpoint that quantises only its routed experts means the shared one to stay precise.
         projections = (self.shared_gate_up, self.shared_down)
         follows = self.activations is not None and all(
-            isinstance(self.down, Tensor) if isinstance(own, Tensor) else own.format in FP8_FORMATS
+            isinstance(self.down, Tensor) if isinstance(own, Tensor) else suits(own.format, self.activations)
             for own in projections
         )
         activations = self.activations if follows else None

@@ -85,7 +85,7 @@ def quantized_matmul(
     bias: Tensor | None,
     offset: int | None,
     is_transposed: bool,
-    is_fp8: bool,
+    activations: str | None,
 ) -> None: ...
 def experts(
     out: Tensor, pre_activation: Tensor | None, reduced: Tensor | None, arguments: tuple[object, ...]

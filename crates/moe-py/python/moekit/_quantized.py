@@ -190,13 +190,15 @@ def as_operand(name: str, weights: Weights) -> Operand:
     return Operand(weights)
 
 
-def is_fp8(activations: str | None, **operands: Operand) -> bool:
-    """Whether the argument `activations` asks for FP8, which the operands must then allow."""
-    if activations is None:
-        return False
-    if activations != "fp8":
-        raise ValueError(f'`activations` is {activations!r}, expected "fp8" or None')
+def check_activations(activations: str | None, **operands: Operand) -> None:
+    """Checks the argument `activations`. The ops check the operands' formats, but cannot name `repack`."""
+    if activations not in (None, "fp8", "int8"):
+        raise ValueError(f'`activations` is {activations!r}, expected "fp8", "int8" or None')
     for name, operand in operands.items():
-        if operand.format in FP8_FORMATS and operand.scales is None:
+        if activations == "fp8" and operand.format in FP8_FORMATS and operand.scales is None:
             raise ValueError(f"`{name}` is repacked for 16-bit activations; set its `repack` to False for FP8 ones")
-    return True
+
+
+def suits(format: str, activations: str | None) -> bool:
+    """Whether weights in this quantised format can be multiplied by such activations."""
+    return format in FP8_FORMATS if activations == "fp8" else activations is None or format != "fp8"

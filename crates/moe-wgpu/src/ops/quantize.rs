@@ -1,6 +1,6 @@
-//! Rows and weights in E4M3, with a scale for each block.
+//! Rows and weights in E4M3, and rows in int8, with a scale for each block.
 
-use moe_core::contract::{Device, QuantizeWeightsRequest, SCALE_BLOCK};
+use moe_core::contract::{Device, INT8_BLOCK, QuantizeWeightsRequest, SCALE_BLOCK};
 use moe_core::{Result, View};
 
 use crate::Wgpu;
@@ -24,6 +24,21 @@ pub(super) fn rows<'a>(
         .quads(&["x", "out"], true)
         .number("columns", columns)
         .run(rows * columns.div_ceil(SCALE_BLOCK))
+}
+
+/// Writes the values that the int8 codes of `x` stand for.
+pub(super) fn round_to_int8<'a>(wgpu: &'a Wgpu, out: View<'a, Wgpu>, x: View<'a, Wgpu>) -> Result<()> {
+    const THREADS: usize = 64;
+    let (rows, columns) = (x.shape()[0], x.shape()[1]);
+    wgpu.launch("experts", sources!["quantize/int8", "common/fp8"])
+        .size("INT8_BLOCK", INT8_BLOCK)
+        .size("THREADS", THREADS)
+        .input("x", x)
+        .output("out", out)
+        .quads(&["x", "out"], true)
+        .number("rows", rows)
+        .number("columns", columns)
+        .run((rows * columns.div_ceil(INT8_BLOCK)).div_ceil(THREADS))
 }
 
 /// Takes as many matrices at a time as fit one binding. Their codes are smaller, and so fit too.

@@ -1,8 +1,12 @@
 pub(super) mod fp8;
+pub(super) mod int8;
 pub(super) mod repacked;
 
 use moe_core::internal::scratch_buffers;
-use moe_core::{Activation, Backend, DType, ExpertsPass, Packing, Parameter, Scratch, Weights, experts_into};
+use moe_core::{
+    Activation, ActivationFormat, Backend, DType, ExpertsPass, Packing, Parameter, Scratch, Weights,
+    experts_into,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -29,6 +33,7 @@ pub struct Experts {
     biased: bool,
     quantization: Option<Quantization>,
     fp8: Option<fp8::Fp8Mode>,
+    int8: Option<int8::Int8Mode>,
     /// Of the input, the experts' weights, the routing weights, and the output and its gradient.
     dtypes: [DType; 4],
     /// Of the input, the two projections, the output and its gradient, and the pre-activation.
@@ -46,6 +51,7 @@ impl Experts {
             biased: false,
             quantization: None,
             fp8: None,
+            int8: None,
             dtypes: [dtype, dtype, DType::F32, dtype],
             placements: [Placement::Packed; 5],
             backward: Backward::all(dtype),
@@ -202,6 +208,7 @@ impl Case for Experts {
                     biased,
                     quantization: packing.map(Quantization::plain),
                     fp8: None,
+                    int8: None,
                     dtypes,
                     placements,
                     backward,
@@ -228,7 +235,7 @@ impl Experts {
             .fp8
             .map(|mode| Fp8Weights::draw(device, mode.stored, &mut operands, self.plan.seed))
             .transpose()?;
-        if self.fp8.is_some_and(|mode| mode.has_extremes) {
+        if self.fp8.is_some_and(|mode| mode.has_extremes) || self.int8.is_some_and(|mode| mode.has_extremes) {
             fp8::add_extremes(&mut operands.x, x_dtype);
         }
         let weights = random.array(weight_dtype, (self.plan.tokens, self.plan.top_k), 1.0);
@@ -252,6 +259,11 @@ impl Experts {
             (experts, rows) = (fp8.lend_to(experts)?, rows.max(routing.tokens()));
             operands.use_fp8(device, &experts, mode.stored)?;
         }
+        if self.int8.is_some() {
+            (experts, rows) =
+                (experts.with_activation_format(ActivationFormat::Int8)?, rows.max(routing.tokens()));
+            operands.is_int8 = true;
+        }
         if self.biased {
             experts = experts.with_biases(gate_up_bias.view(), down_bias.view())?;
         }
@@ -266,6 +278,9 @@ impl Experts {
         })?;
         let projected = operands.pre_activation(&plan)?;
         operands.expect_inference((&out, out_dtype), &projected, &weights, &plan)?;
+        if self.int8.is_some_and(|mode| !mode.trains) {
+            return Ok(());
+        }
 
         let pass = ExpertsPass::new(device, x.view(), &experts, placed_weights.view(), &routing)?;
         let mut scratch = Scratch::for_training(device, &experts, rows, x_dtype)?;

@@ -29,6 +29,7 @@ pub(super) use activate::Activate;
 pub(super) use convert::Convert;
 pub(super) use dequantize::Dequantize;
 pub(super) use experts::fp8::Fp8Experts;
+pub(super) use experts::int8::Int8Experts;
 pub(super) use experts::repacked::Repacked;
 pub(super) use experts::{Composite, Experts};
 pub(super) use integers::Integers;

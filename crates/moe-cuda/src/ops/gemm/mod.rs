@@ -23,8 +23,9 @@ mod variant;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, MAX_EXTENT, MatmulOps, MatmulRequest, QuantizeWeightsRequest,
-    ReorderRequest, RepackRequest, Runs, ScaledMatmulRequest, UnpackRequest, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, Int8MatmulRequest, MAX_EXTENT, MatmulOps, MatmulRequest,
+    QuantizeWeightsRequest, ReorderRequest, RepackRequest, Runs, ScaledMatmulRequest, UnpackRequest,
+    WeightGradientRequest,
 };
 use moe_core::{Activation, DType, OutputMode, Packed, Result, View, Weights};
 
@@ -286,6 +287,14 @@ impl MatmulOps for Cuda {
 
     fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
         self.multiply("scaled_matmul", request.product, Some(request.scales))
+    }
+
+    fn check_int8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn int8_matmul(&self, request: Int8MatmulRequest<'_, Self>) -> Result<()> {
+        request.in_floats(self, |out, x| super::int8::round(self, out.view(), x))
     }
 
     fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {

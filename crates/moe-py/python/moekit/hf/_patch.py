@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._quantized import FP8_FORMATS, QuantizedWeights, Weights, is_fp8
+from .._quantized import QuantizedWeights, Weights, check_activations, suits
 from ._forward import why_unfused
 from ._gates import Experts
 from ._held import ROLES, Held, arranged, attach, held_by, set_forward, stored, take
@@ -34,9 +34,10 @@ def serve(model: nn.Module, format: str | None, activations: str | None) -> dict
     from ._register import register
 
     register()
-    is_fp8(activations)
-    if activations is not None and format not in (None, *FP8_FORMATS):
-        raise ValueError(f"`format` is {format!r}, but FP8 activations need one of {FP8_FORMATS}")
+    check_activations(activations)
+    if format is not None and not suits(format, activations):
+        wanted = 'FP8 activations need "fp8" or "mxfp4"' if activations == "fp8" else "int8 activations need another"
+        raise ValueError(f"`format` is {format!r}, but {wanted}")
     dtype, report, kinds = getattr(model, "dtype", torch.get_default_dtype()), {}, set()
     for name, module in list(model.named_modules()):
         if type(module).__name__ in UNSERVED.values():
@@ -65,7 +66,7 @@ def serve(model: nn.Module, format: str | None, activations: str | None) -> dict
 def _serve_module(
     module: Experts, kind: Kind, name: str, format: str | None, activations: str | None, dtype: torch.dtype
 ) -> Held:
-    held, repack = held_by(module), activations is None
+    held, repack = held_by(module), activations != "fp8"
     layouts = kind.layouts(module) if held is None else held.layouts
     # Both projections are ready before either is replaced, so that a refusal leaves the module as it was.
     ready: dict[str, Weights] = {}

@@ -8,8 +8,8 @@ mod weights;
 use std::ops::Range;
 
 use moe_core::contract::{
-    BiasGradientRequest, DequantizeRequest, Device, MatmulOps, MatmulRequest, QuantizeWeightsRequest,
-    ReorderRequest, Runs, ScaledMatmulRequest, WeightGradientRequest,
+    BiasGradientRequest, DequantizeRequest, Device, Int8MatmulRequest, MatmulOps, MatmulRequest,
+    QuantizeWeightsRequest, ReorderRequest, Runs, ScaledMatmulRequest, WeightGradientRequest,
 };
 use moe_core::{OutputMode, Result, View, Weights};
 
@@ -100,6 +100,14 @@ impl MatmulOps for Wgpu {
 
     fn scaled_matmul(&self, request: ScaledMatmulRequest<'_, Self>) -> Result<()> {
         self.project(request.product, Some(request.scales))
+    }
+
+    fn check_int8(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn int8_matmul(&self, request: Int8MatmulRequest<'_, Self>) -> Result<()> {
+        request.in_floats(self, |out, x| super::quantize::round_to_int8(self, out.view(), x))
     }
 
     fn quantize_weights(&self, request: QuantizeWeightsRequest<'_, Self>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Experts with FP8 activations, and the FP8 copies that dense weights then need.
+//! Experts with quantised activations, and the FP8 copies that dense weights need for FP8 ones.
 
 use super::CHECK;
 use super::multiplier::Projection;
@@ -14,8 +14,8 @@ impl<'a, B: Device> Experts<'a, B> {
     /// Quantises the rows before each product: see [`ActivationFormat`].
     ///
     /// For FP8, each projection is FP8 or MXFP4 and not [repacked](crate::OwnedWeights::repacked), or is dense and
-    /// already has its [FP8 copy](Self::with_fp8_copy). The backward pass through quantised weights stays in the
-    /// tokens' dtype.
+    /// already has its [FP8 copy](Self::with_fp8_copy). For int8, each is in any quantised format but FP8. The backward
+    /// pass through quantised weights stays in the tokens' dtype.
     pub fn with_activation_format(self, format: ActivationFormat) -> Result<Self> {
         if format == ActivationFormat::Fp8 {
             let projections = PROJECTIONS.into_iter().zip([self.gate_up, self.down]);
@@ -29,6 +29,9 @@ impl<'a, B: Device> Experts<'a, B> {
                 })?;
                 weights.check_for_fp8(CHECK, name)?;
             }
+        } else if format == ActivationFormat::Int8 {
+            self.gate_up.check_for_int8(CHECK, "gate_up")?;
+            self.down.check_for_int8(CHECK, "down")?;
         }
         Ok(Self { format, ..self })
     }

@@ -1,4 +1,4 @@
-//! A layer with FP8 activations, and the FP8 copies of its dense weights.
+//! A layer with quantised activations, and the FP8 copies of its dense weights.
 
 use super::{CHECK, Layer};
 use crate::contract::Device;
@@ -36,13 +36,13 @@ impl<B: Backend> Layer<B> {
     /// training: the layer adds an FP8 copy of them and of their transpose, which must be
     /// [refreshed](Self::refresh_fp8_copies) after each change.
     ///
-    /// A shared expert follows if its weights are FP8 or MXFP4, or if they are dense and so are routed ones. In any
-    /// other format its activations stay floats.
+    /// A shared expert follows if its quantised weights suit `format`, or for FP8 if they are dense and so are routed
+    /// ones. Otherwise its activations stay floats.
     pub fn with_activation_format(mut self, format: ActivationFormat) -> Result<Self> {
         (self.format, self.copies, self.is_stale) = (format, [None, None], false);
+        self.check_formats(format, true)?;
+        format.check_device(self.device())?;
         if format == ActivationFormat::Fp8 {
-            self.check_fp8_formats(true)?;
-            self.device().check_fp8()?;
             (self.gate_up, self.down) = (self.gate_up.unpacked()?, self.down.unpacked()?);
             let device = self.device();
             self.copies = [Fp8Copy::empty(device, &self.gate_up)?, Fp8Copy::empty(device, &self.down)?];
@@ -84,7 +84,7 @@ impl<B: Backend> Layer<B> {
     /// `shared` in the format that it takes beside this layer's routed experts.
     pub(super) fn as_shared_expert(&self, shared: Self) -> Result<Box<Self>> {
         // A checkpoint that quantises only its routed experts means the shared one to stay precise.
-        let follows = shared.check_fp8_formats(self.has_fp8_copies()).is_ok();
+        let follows = shared.check_formats(self.format, self.has_fp8_copies()).is_ok();
         shared
             .with_activation_format(if follows { self.format } else { ActivationFormat::Float })
             .map(Box::new)
@@ -100,10 +100,15 @@ impl<B: Backend> Layer<B> {
             .try_for_each(|stale| stale.experts().refuse_stale(CHECK))
     }
 
-    fn check_fp8_formats(&self, copies_dense: bool) -> Result<()> {
+    /// Refuses weights that rows in `format` cannot be multiplied by, in any layout.
+    fn check_formats(&self, format: ActivationFormat, copies_dense: bool) -> Result<()> {
         [("gate_up", Weights::from(&self.gate_up)), ("down", Weights::from(&self.down))]
             .into_iter()
-            .filter(|(_, weights)| !(copies_dense && weights.dense().is_some()))
-            .try_for_each(|(name, weights)| weights.check_fp8_format(CHECK, name))
+            .try_for_each(|(name, weights)| match format {
+                ActivationFormat::Float => Ok(()),
+                ActivationFormat::Fp8 if copies_dense && weights.dense().is_some() => Ok(()),
+                ActivationFormat::Fp8 => weights.check_fp8_format(CHECK, name),
+                ActivationFormat::Int8 => weights.check_for_int8(CHECK, name),
+            })
     }
 }
