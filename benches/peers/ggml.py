@@ -88,15 +88,17 @@ def tensor(kind: int, shape: tuple[int, int, int], data: bytes, buffer_type: c_v
     return result
 
 
-def layer(backend: c_void_p, tokens: int, weights: list[c_void_p]) -> Callable[[], object]:
+def block(backend: c_void_p, x_bytes: bytes, router_bytes: bytes, weights: list[c_void_p]) -> tuple[c_void_p, c_void_p]:
+    """The graph of a block on these f32 tokens, and its result."""
     hidden, experts, top_k = GRANITE.hidden, GRANITE.experts, GRANITE.top_k
     plain, context, (gate, up, down) = buffer_types()[-1], new_context(), weights
+    tokens = len(x_bytes) // (4 * hidden)
 
     def op(name: str, *arguments: object) -> c_void_p:
         return call(name, context, *arguments)
 
-    x = tensor(F32, (hidden, tokens, 1), random_bytes(F32, hidden, tokens, 1.0), plain)
-    router = tensor(F32, (hidden, experts, 1), random_bytes(F32, hidden, experts), plain)
+    x = tensor(F32, (hidden, tokens, 1), x_bytes, plain)
+    router = tensor(F32, (hidden, experts, 1), router_bytes, plain)
     scores = op("soft_max", op("mul_mat", router, x))
     ids = op("argsort_top_k", scores, top_k)
     chosen = op("reshape_2d", op("get_rows", op("reshape_3d", scores, 1, experts, tokens), ids), top_k, tokens)
@@ -110,6 +112,12 @@ def layer(backend: c_void_p, tokens: int, weights: list[c_void_p]) -> Callable[[
     graph = op("new_graph")
     call("build_forward_expand", graph, y)
     call("backend_alloc_ctx_tensors", context, backend)
+    return graph, y
+
+
+def layer(backend: c_void_p, tokens: int, weights: list[c_void_p]) -> Callable[[], object]:
+    x, router = random_bytes(F32, GRANITE.hidden, tokens, 1.0), random_bytes(F32, GRANITE.hidden, GRANITE.experts)
+    graph, _ = block(backend, x, router, weights)
     return lambda: call("backend_graph_compute", backend, graph)
 
 

@@ -47,7 +47,7 @@ pub fn planes_to_torch<'py>(py: Python<'py>, weights: Weights<'_, Cpu>) -> PyRes
         }
         Weights::Blocks(blocks) => {
             let (format, [matrices, rows, inputs]) = (Format::of(blocks.packing()), blocks.stored_shape());
-            let [codes, scales] = moe_models::internal::gguf_planes(format, bytes_of(blocks.bytes()));
+            let [codes, scales] = moe_core::internal::gguf_planes(format, bytes_of(blocks.bytes()));
             let plane = |bytes: &[u8], block_bytes: usize| {
                 bytes_to_torch(py, bytes, DType::U8, &[matrices, rows, inputs / format.block() * block_bytes])
             };

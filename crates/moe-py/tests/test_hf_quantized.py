@@ -153,6 +153,8 @@ def test_fp8_activations_in_a_model():
     assert 1e-3 < relative_error(logits(model, tokens), expected) < 0.1
     with pytest.raises(ValueError, match="`format` is 'int4'"):
         moekit.hf.quantize(model, "int4", activations="fp8")
+    with pytest.raises(ValueError, match="int8 activations need another"):
+        moekit.hf.patch(model, activations="int8")
 
 
 def test_a_quantised_block_compiles_to_one_graph():

@@ -21,7 +21,7 @@ pub enum ActivationFormat {
     Fp8,
     /// Signed bytes, with an f32 scale for each row and 32 columns. The weights are in any quantised format but FP8.
     ///
-    /// The rows are quantised where they are for [`Fp8`](Self::Fp8), and the results are about 1% from those of
+    /// The rows are quantised where they are for [`Fp8`](Self::Fp8), and the results are 1 to 2% from those of
     /// [`Float`](Self::Float). It is for speed on the CPU; a GPU computes the same, but more slowly than with floats.
     Int8,
 }

@@ -199,6 +199,6 @@ def check_activations(activations: str | None, **operands: Operand) -> None:
             raise ValueError(f"`{name}` is repacked for 16-bit activations; set its `repack` to False for FP8 ones")
 
 
-def suits(format: str, activations: str | None) -> bool:
-    """Whether weights in this quantised format can be multiplied by such activations."""
-    return format in FP8_FORMATS if activations == "fp8" else activations is None or format != "fp8"
+def suits(format: str | None, activations: str | None) -> bool:
+    """Whether weights in this quantised format can be multiplied by such activations. With no format, they cannot."""
+    return format in FP8_FORMATS if activations == "fp8" else activations is None or format not in (None, "fp8")

@@ -88,6 +88,12 @@ def _serve_module(
             rounded.add(role)
         ready[role] = weights
 
+    if activations == "int8":
+        for role in ROLES:
+            own = ready.get(role)
+            if not (isinstance(own, QuantizedWeights) and suits(own.format, activations)):
+                raise ValueError(f"`{name}` is dense or in fp8, but int8 activations need another quantised format")
+
     held = attach(module, layouts) if held is None else held
     held.activations = activations
     held.rounded |= rounded
