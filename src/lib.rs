@@ -38,6 +38,9 @@
 
 #![forbid(unsafe_code)]
 
+mod any_device;
+
+pub use any_device::AnyDevice;
 pub use moe_core::*;
 #[cfg(feature = "cpu")]
 pub use moe_cpu::{Cpu, CpuBuffer};

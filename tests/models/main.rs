@@ -11,6 +11,7 @@ mod gguf;
 mod quantization_settings;
 mod repeated;
 mod settings;
+mod stages;
 mod unusual;
 
 use std::fs;

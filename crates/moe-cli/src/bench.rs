@@ -6,9 +6,9 @@ use std::{panic, thread};
 use moe_conformance::bench::{Limits, Prepared, Workload, median_time, workloads};
 use moekit::contract::Measure;
 use moekit::sparse::SparseBackend;
-use moekit::{Cuda, CudaOptions, DType};
+use moekit::{AnyDevice, Cuda, CudaOptions, DType, with_device};
 
-use crate::device::{AnyDevice, with_device};
+use crate::device;
 use crate::options::{BackendChoice, BenchOptions};
 use crate::{Result, report};
 
@@ -20,14 +20,14 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     // A mistake is reported before any device is opened.
     with_dtypes(&selected, options)?;
     let device = match (options.cuda_architecture, options.backend) {
-        (None, backend) => AnyDevice::open(backend)?.0,
+        (None, backend) => device::open(backend)?.0,
         (Some(limit), BackendChoice::Auto | BackendChoice::Cuda) => {
             AnyDevice::Cuda(Cuda::with_options(0, CudaOptions::default().max_architecture(limit))?)
         }
         (Some(_), _) => return Err("--cuda-architecture needs --backend cuda".into()),
     };
     if options.names.is_empty() {
-        selected.retain(|workload| workload.suits(device.is_gpu()));
+        selected.retain(|workload| workload.suits(device::is_gpu(&device)));
     }
     let runs = with_dtypes(&selected, options)?;
     let backend = device.backend();

@@ -6,9 +6,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use moekit::dist::{self, Collectives, Mpi, Nccl, ParallelLayer, ParallelTape, Ranks};
-use moekit::{Backend, Cpu, Error, ErrorKind, Gradients, Layer, Parameter, Tensor, View, Weights, convert};
+use moekit::{
+    AnyDevice, Backend, Cpu, Error, ErrorKind, Gradients, Layer, Parameter, Tensor, View, Weights, convert,
+};
 
-use crate::device::AnyDevice;
+use crate::device;
 use crate::input::Input;
 use crate::job::Job;
 use crate::options::RunOptions;
@@ -23,13 +25,14 @@ pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let mpi = Mpi::new()?;
     let output = options.output.as_deref().filter(|_| mpi.rank() == 0);
     let job = agree(&mpi, Job::check(options, output))?;
-    let (device, passed_over) = agree(&mpi, AnyDevice::open_for(options.backend, mpi.local_rank()))?;
-    let heading = device.heading(&passed_over);
+    let (device, passed_over) = agree(&mpi, device::open_for(options.backend, mpi.local_rank()))?;
+    let heading = device::heading(&device, &passed_over);
     dist::agree_on(&mpi, "the back end", device.backend())?;
     match &device {
         AnyDevice::Cpu(cpu) => run_on(cpu, &job, &heading, Rc::new(mpi), "MPI", out),
         AnyDevice::Cuda(cuda) => run_on(cuda, &job, &heading, Rc::new(Nccl::new(cuda, mpi)?), "NCCL", out),
         AnyDevice::Wgpu(wgpu) => run_on(wgpu, &job, &heading, Rc::new(mpi), "MPI", out),
+        other => Err(format!("the {} back end does not run on several processes", other.backend()).into()),
     }
 }
 

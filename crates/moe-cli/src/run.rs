@@ -7,9 +7,11 @@ use moe_conformance::bench::median_time;
 use moe_conformance::internal::{LayerShape, verify_layer};
 use moekit::contract::Measure;
 use moekit::internal::format_name;
-use moekit::{ActivationFormat, Backend, DType, Experts, Gradients, Layer, Parameter, Tensor, Weights};
+use moekit::{
+    ActivationFormat, Backend, DType, Experts, Gradients, Layer, Parameter, Tensor, Weights, with_device,
+};
 
-use crate::device::{AnyDevice, with_device};
+use crate::device;
 use crate::input::Input;
 use crate::job::Job;
 use crate::options::RunOptions;
@@ -22,8 +24,8 @@ pub const LONG_RUN: Duration = Duration::from_millis(200);
 
 pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let job = Job::check(options, options.output.as_deref())?;
-    let (device, passed_over) = AnyDevice::open(options.backend)?;
-    let heading = device.heading(&passed_over);
+    let (device, passed_over) = device::open(options.backend)?;
+    let heading = device::heading(&device, &passed_over);
     with_device!(&device, |device| run_on(device, &job, &heading, out))
 }
 

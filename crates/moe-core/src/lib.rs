@@ -30,7 +30,9 @@ pub use error::{Error, ErrorKind, Result};
 pub use experts::gradients::{Gradients, Parameter};
 pub use experts::lora::{Adapter, LoraPass};
 pub use experts::{Experts, ExpertsPass, experts, experts_into};
-pub use layer::{Layer, LayerGradients, NormPlace, RoutedLayer, Tape, Workspace};
+pub use layer::{
+    Borrowed, ExpertChoices, Layer, LayerGradients, NormPlace, Owned, Ownership, RoutedLayer, Tape, Workspace,
+};
 pub use ops::activation::{Activation, activate, activate_backward, activate_backward_into, activate_into};
 pub use ops::convert::{convert, convert_into};
 pub use ops::counting::{

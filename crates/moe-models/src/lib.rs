@@ -34,7 +34,6 @@ pub mod internal {
     #[cfg(feature = "hub")]
     pub use crate::hub::{Downloads, HubModel, open as open_on_hub};
     pub use crate::load::{estimate_memory, model_files, quantization_targets, quantize_weights};
-    pub use crate::quant::gguf::gguf_planes;
 }
 
 /// The MoE block of layer number `layer` of the checkpoint at `path`, in the checkpoint's dtype.

@@ -8,11 +8,12 @@ mod parts;
 mod threads;
 
 pub use crate::experts::weighs_inputs;
-pub use crate::layer::norm_epsilon;
 pub use crate::layer::steps::{Destinations, LayerSteps};
+pub use crate::layer::{norm_epsilon, workspace_byte_count};
 pub use crate::ops::activation::{ACTIVATIONS, ActivationParts, Nonlinearity};
 pub use crate::ops::int8_matmul::int8_matmul_into;
 pub use crate::ops::norm::{rms_norm_backward_into, rms_norm_into};
+pub use crate::quant::blocks::gguf_planes;
 pub use crate::quant::format::{FactorType, FormatRow, GgufBlock, GgufOrder};
 pub use crate::quant::repacked::{repack_into, repacked_from_bytes, repacked_matrix};
 pub use crate::quant::table::{Format, for_each_format};

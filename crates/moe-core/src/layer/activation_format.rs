@@ -1,11 +1,9 @@
 //! A layer with quantised activations, and the FP8 copies of its dense weights.
 
-use super::{CHECK, Layer};
+use super::{CHECK, Layer, Ownership};
 use crate::contract::Device;
 use crate::quant::quantize_weights::empty_fp8;
-use crate::{
-    ActivationFormat, Backend, OwnedWeights, Packed, Packing, Result, Tensor, Weights, quantize_weights_into,
-};
+use crate::{ActivationFormat, Backend, Packed, Packing, Result, Tensor, Weights, quantize_weights_into};
 
 /// The codes and the scales of a dense projection, and those of its transpose.
 #[derive(Debug)]
@@ -13,8 +11,8 @@ pub(super) struct Fp8Copy<B: Device>([[Tensor<B>; 2]; 2]);
 
 impl<B: Device> Fp8Copy<B> {
     /// Room for the copy of `weights`, if they are dense.
-    fn empty(device: &B, weights: &OwnedWeights<B>) -> Result<Option<Self>> {
-        let Some(dense) = Weights::from(weights).dense() else { return Ok(None) };
+    fn empty(device: &B, weights: Weights<'_, B>) -> Result<Option<Self>> {
+        let Some(dense) = weights.dense() else { return Ok(None) };
         let [experts, outputs, inputs] = Weights::Dense(dense).stored_shape();
         let copy = empty_fp8(device, [experts, outputs, inputs])?;
         Ok(Some(Self([copy, empty_fp8(device, [experts, inputs, outputs])?])))
@@ -27,11 +25,11 @@ impl<B: Device> Fp8Copy<B> {
     }
 }
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Quantises the experts' rows before each product: see [`ActivationFormat`]. The router and any latent
     /// projections stay as they are.
     ///
-    /// For FP8, [repacked](Self::repacked) weights go back to their own layout, and stay in it until they are repacked
+    /// For FP8, [repacked](Layer::repacked) weights go back to their own layout, and stay in it until they are repacked
     /// again with float activations. Dense weights become the masters of
     /// training: the layer adds an FP8 copy of them and of their transpose, which must be
     /// [refreshed](Self::refresh_fp8_copies) after each change.
@@ -43,9 +41,13 @@ impl<B: Backend> Layer<B> {
         self.check_formats(format, true)?;
         format.check_device(self.device())?;
         if format == ActivationFormat::Fp8 {
-            (self.gate_up, self.down) = (self.gate_up.unpacked()?, self.down.unpacked()?);
+            (self.gate_up, self.down) =
+                (O::for_fp8(self.gate_up, "gate_up")?, O::for_fp8(self.down, "down")?);
             let device = self.device();
-            self.copies = [Fp8Copy::empty(device, &self.gate_up)?, Fp8Copy::empty(device, &self.down)?];
+            self.copies = [
+                Fp8Copy::empty(device, O::weights(&self.gate_up))?,
+                Fp8Copy::empty(device, O::weights(&self.down))?,
+            ];
             self.refresh_own_copies()?;
         }
         let shared = self.shared.take().map(|shared| self.as_shared_expert(*shared)).transpose()?;
@@ -60,7 +62,7 @@ impl<B: Backend> Layer<B> {
     /// Quantises the dense weights into their FP8 copies again. It allocates nothing and never waits, so a graph can
     /// record it. A layer without such copies does nothing.
     ///
-    /// After [`parameters_mut`](Self::parameters_mut), a layer with copies refuses to run until this is called. A
+    /// After [`parameters_mut`](Layer::parameters_mut), a layer with copies refuses to run until this is called. A
     /// graph's replays are not checked, so a graph that changes the weights must record this too.
     pub fn refresh_fp8_copies(&mut self) -> Result<()> {
         self.device().clone().batch(|| {
@@ -71,11 +73,11 @@ impl<B: Backend> Layer<B> {
 
     fn refresh_own_copies(&mut self) -> Result<()> {
         for (weights, copy) in [&self.gate_up, &self.down].into_iter().zip(&mut self.copies) {
-            let (Some(weights), Some(Fp8Copy(planes))) = (Weights::from(weights).dense(), copy) else {
+            let (Some(weights), Some(Fp8Copy(planes))) = (O::weights(weights).dense(), copy) else {
                 continue;
             };
             let [out, transposed] = planes.each_mut().map(|planes| planes.each_mut().map(Tensor::view_mut));
-            quantize_weights_into(self.router.device(), out, Some(transposed), weights)?;
+            quantize_weights_into(&self.device, out, Some(transposed), weights)?;
         }
         self.is_stale = false;
         Ok(())
@@ -102,13 +104,13 @@ impl<B: Backend> Layer<B> {
 
     /// Refuses weights that rows in `format` cannot be multiplied by, in any layout.
     fn check_formats(&self, format: ActivationFormat, copies_dense: bool) -> Result<()> {
-        [("gate_up", Weights::from(&self.gate_up)), ("down", Weights::from(&self.down))]
-            .into_iter()
-            .try_for_each(|(name, weights)| match format {
+        [("gate_up", O::weights(&self.gate_up)), ("down", O::weights(&self.down))].into_iter().try_for_each(
+            |(name, weights)| match format {
                 ActivationFormat::Float => Ok(()),
                 ActivationFormat::Fp8 if copies_dense && weights.dense().is_some() => Ok(()),
                 ActivationFormat::Fp8 => weights.check_fp8_format(CHECK, name),
                 ActivationFormat::Int8 => weights.check_for_int8(CHECK, name),
-            })
+            },
+        )
     }
 }

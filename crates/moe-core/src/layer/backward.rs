@@ -1,7 +1,7 @@
 //! A layer's backward pass.
 
 use super::chain::{Destination, back_through_after, back_through_before};
-use super::{CHECK, Layer, Tape};
+use super::{CHECK, Layer, Ownership, Tape};
 use crate::contract::{Device, ExpertsBackwardRequest};
 use crate::internal::check::{WIDE_FLOATS, is};
 use crate::tensor::scratch::Buffers;
@@ -30,7 +30,7 @@ impl<'a, B: Device> From<&'a mut LayerGradients<B>> for Gradients<'a, B> {
     }
 }
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Scratch for both passes on up to `tokens` tokens of `dtype`. Layers of one shape can share it.
     pub fn training_scratch(&self, tokens: usize, dtype: DType) -> Result<Scratch<B>> {
         let mut uses = self.forward_scratch(tokens, dtype)?;
@@ -121,7 +121,7 @@ impl<B: Backend> Layer<B> {
             };
             experts.backward(device, request)
         })?;
-        if self.has_router {
+        if self.has_router() {
             if let Some(out) = gradients.routing_weights.take() {
                 convert_into(device, out, grad_weights.view())?;
             }
@@ -185,7 +185,7 @@ impl<B: Backend> Layer<B> {
             format!("`x` has {tokens} tokens, but `tape` holds a forward pass of {taped}")
         })?;
         if let Some(view) = logits_gradient {
-            let shape = [is("tokens", tokens), is("experts", self.router.shape()[0])];
+            let shape = [is("tokens", tokens), is("experts", self.router().shape()[0])];
             CHECK.tensor("logits_gradient", view.layout(), WIDE_FLOATS, shape)?;
             self.device().check_memory(CHECK.0, "logits_gradient", view.memory())?;
         }

@@ -11,15 +11,17 @@
 //! Each transform has one matrix in the tape: the one on the side of the experts or the router. That is its output in
 //! a chain before them, and its input in a chain after them. The backward pass has scratch for that matrix's gradient.
 
+use super::Ownership;
 use crate::contract::{BiasGradientRequest, Device, MatmulRequest, Runs, WeightGradientRequest};
 use crate::ops::norm::{rms_norm_backward_into, rms_norm_into};
 use crate::{Backend, DType, Gradients, Layout, OutputMode, Parameter, Result, Tensor, View, ViewMut};
 
 /// A map from each token to a new one.
 #[derive(Debug)]
-pub(super) struct Transform<B: Device> {
+pub(super) struct Transform<B: Device, O: Ownership<B>> {
+    pub device: B,
     pub parameter: Parameter,
-    pub weight: Tensor<B>,
+    pub weight: O::Tensor,
     pub kind: Kind,
 }
 
@@ -72,10 +74,10 @@ impl<T> Chains<T> {
 /// Where a gradient goes if it is wanted, and whether the old values there stay in the sum.
 pub(super) type Destination<'a, B> = (Option<ViewMut<'a, B>>, bool);
 
-impl<B: Backend> Transform<B> {
+impl<B: Backend, O: Ownership<B>> Transform<B, O> {
     /// The columns of its matrix in the tape.
     pub fn width(&self) -> usize {
-        self.weight.shape()[usize::from(self.parameter == Parameter::FromLatent)]
+        O::view(&self.weight).shape()[usize::from(self.parameter == Parameter::FromLatent)]
     }
 
     /// The gradient of its matrix in the tape, and a norm's terms of the gradient of its weight.
@@ -88,7 +90,7 @@ impl<B: Backend> Transform<B> {
     }
 
     fn forward(&self, out: ViewMut<'_, B>, x: View<'_, B>) -> Result<()> {
-        let (device, weight) = (self.weight.device(), self.weight.view());
+        let (device, weight) = (&self.device, O::view(&self.weight));
         match self.kind {
             Kind::Norm { epsilon } => rms_norm_into(device, out, [x, weight], epsilon),
             Kind::Linear => device.grouped_matmul(MatmulRequest::linear(out, x, weight)?),
@@ -97,8 +99,8 @@ impl<B: Backend> Transform<B> {
 }
 
 /// Runs a `chain` that comes before the experts or the router on `x`, and returns what they read.
-pub(super) fn run_before<'a, B: Backend>(
-    chain: &[Transform<B>],
+pub(super) fn run_before<'a, B: Backend, O: Ownership<B>>(
+    chain: &[Transform<B, O>],
     saved: &'a mut [Tensor<B>],
     x: View<'a, B>,
 ) -> Result<View<'a, B>> {
@@ -109,8 +111,8 @@ pub(super) fn run_before<'a, B: Backend>(
 }
 
 /// Lets `produce` write the input of a `chain` that comes after the experts, and runs the chain into `out`.
-pub(super) fn run_after<B: Backend>(
-    chain: &[Transform<B>],
+pub(super) fn run_after<B: Backend, O: Ownership<B>>(
+    chain: &[Transform<B, O>],
     saved: &mut [Tensor<B>],
     out: ViewMut<'_, B>,
     produce: impl FnOnce(ViewMut<'_, B>) -> Result<()>,
@@ -124,27 +126,27 @@ pub(super) fn run_after<B: Backend>(
 }
 
 /// A transform with all that its backward pass needs.
-pub(super) struct BackwardStep<'a, B: Backend> {
+pub(super) struct BackwardStep<'a, B: Backend, O: Ownership<B>> {
     saved: View<'a, B>,
     grad_saved: ViewMut<'a, B>,
-    kernel: BackwardKernel<'a, B>,
+    kernel: BackwardKernel<'a, B, O>,
 }
 
 /// The part of a step that is apart from the tape's matrix.
-struct BackwardKernel<'a, B: Backend> {
-    transform: &'a Transform<B>,
+struct BackwardKernel<'a, B: Backend, O: Ownership<B>> {
+    transform: &'a Transform<B, O>,
     terms: ViewMut<'a, B>,
     grad_weight: Destination<'a, B>,
 }
 
-impl<B: Backend> Chains<Transform<B>> {
+impl<B: Backend, O: Ownership<B>> Chains<Transform<B, O>> {
     /// Takes the transforms' destinations from `gradients`. `scratch` has each transform's `backward_scratch`.
     pub fn backward_steps<'a, 'g: 'a>(
         &'a self,
         saved: &'a Chains<Tensor<B>>,
         gradients: &mut Gradients<'g, B>,
         scratch: Vec<ViewMut<'a, B>>,
-    ) -> Result<Chains<BackwardStep<'a, B>>> {
+    ) -> Result<Chains<BackwardStep<'a, B, O>>> {
         const CHECKED: &str = "the tape and the scratch were checked to suit each transform";
         let (mut saved, mut scratch) = (saved.iter(), scratch.into_iter());
         self.try_map(|transform| {
@@ -156,7 +158,7 @@ impl<B: Backend> Chains<Transform<B>> {
     }
 }
 
-impl<B: Backend> BackwardKernel<'_, B> {
+impl<B: Backend, O: Ownership<B>> BackwardKernel<'_, B, O> {
     /// From the `gradient` of the output, and the input `x`.
     fn run(
         &mut self,
@@ -165,7 +167,7 @@ impl<B: Backend> BackwardKernel<'_, B> {
         x: View<'_, B>,
     ) -> Result<()> {
         let Self { transform, terms, grad_weight: (grad_weight, accumulate) } = self;
-        let (device, weight) = (transform.weight.device(), transform.weight.view());
+        let (device, weight) = (&transform.device, O::view(&transform.weight));
         let (grad_weight, all_tokens) = (grad_weight.take(), Runs::Even { rows: x.shape()[0], count: 1 });
         if let Kind::Norm { epsilon } = transform.kind {
             let wanted_terms = grad_weight.is_some().then(|| terms.view_mut());
@@ -190,8 +192,8 @@ impl<B: Backend> BackwardKernel<'_, B> {
 }
 
 /// Carries the `gradient` of the output of a chain after the experts back, and returns that of its input.
-pub(super) fn back_through_after<'a, B: Backend>(
-    chain: &'a mut [BackwardStep<'_, B>],
+pub(super) fn back_through_after<'a, B: Backend, O: Ownership<B>>(
+    chain: &'a mut [BackwardStep<'_, B, O>],
     gradient: View<'a, B>,
 ) -> Result<View<'a, B>> {
     chain.iter_mut().rev().try_fold(gradient, |gradient, step| {
@@ -202,8 +204,8 @@ pub(super) fn back_through_after<'a, B: Backend>(
 
 /// Gives `consume` the output of a chain before the experts or the router, and the destination of its gradient. Then
 /// carries that back to `grad_x`, the gradient of the chain's input `x`.
-pub(super) fn back_through_before<B: Backend>(
-    chain: &mut [BackwardStep<'_, B>],
+pub(super) fn back_through_before<B: Backend, O: Ownership<B>>(
+    chain: &mut [BackwardStep<'_, B, O>],
     x: View<'_, B>,
     grad_x: Destination<'_, B>,
     consume: impl FnOnce(View<'_, B>, Destination<'_, B>) -> Result<()>,

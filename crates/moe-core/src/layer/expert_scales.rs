@@ -1,17 +1,16 @@
 //! A factor of each expert's own on its routing weights, composed from the primitive ops.
 
-use super::{Layer, Tape};
+use super::{Layer, Ownership, Tape};
 use crate::contract::{BiasGradientRequest, Runs, TakeRequest};
 use crate::internal::check::is;
 use crate::{
-    Backend, DType, Gradients, Layout, Parameter, Result, Tensor, View, ViewMut, convert_into,
-    gather_weights_into,
+    Backend, DType, Gradients, Layout, Parameter, Result, View, ViewMut, convert_into, gather_weights_into,
 };
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Multiplies each routing weight, last of all, by its expert's entry of `scales`, f32 `[E]`, as Gemma 4 does.
-    pub fn with_expert_scales(self, scales: Tensor<B>) -> Result<Self> {
-        self.check_router_part("scales", &scales, &[DType::F32], [is("experts", self.router.shape()[0])])?;
+    pub fn with_expert_scales(self, scales: O::Tensor) -> Result<Self> {
+        self.check_router_part("scales", &scales, &[DType::F32], [is("experts", self.router().shape()[0])])?;
         Ok(Self { expert_scales: Some(scales), ..self })
     }
 
@@ -22,7 +21,7 @@ impl<B: Backend> Layer<B> {
         };
         let (device, tokens) = (self.device(), tape.routing.tokens());
         let mut factors = factors.view_mut().narrow(0, 0, tokens)?;
-        let (x, indices) = (scales.view().flatten_rows()?, tape.top.experts.view().narrow(0, 0, tokens)?);
+        let (x, indices) = (O::view(scales).flatten_rows()?, tape.top.experts.view().narrow(0, 0, tokens)?);
         device.take(TakeRequest { out: factors.view_mut(), x, indices })?;
         let weights = tape.top.weights.view().narrow(0, 0, tokens)?;
         multiply(device, scaled.view_mut().narrow(0, 0, tokens)?, [weights, factors.view()])

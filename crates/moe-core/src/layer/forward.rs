@@ -1,7 +1,7 @@
 //! A layer's forward pass.
 
 use super::chain::{run_after, run_before};
-use super::{CHECK, Layer, Tape, Workspace};
+use super::{CHECK, Layer, Owned, Ownership, Tape, Workspace};
 use crate::contract::{RouterRequest, SequencesRequest};
 use crate::internal::check::{INDICES, is};
 use crate::routing::top_k::weigh_choices_into;
@@ -9,13 +9,13 @@ use crate::{Backend, ExpertsPass, Result, RoutingSpec, Scratch, Tensor, View, Vi
 
 /// A layer with the experts that each token of a call goes to, from [`Layer::routed_by`].
 #[derive(Debug)]
-pub struct RoutedLayer<'a, B: Backend> {
-    layer: &'a Layer<B>,
+pub struct RoutedLayer<'a, B: Backend, O: Ownership<B> = Owned> {
+    pub(super) layer: &'a Layer<B, O>,
     /// Without them, the router chooses.
     ids: Option<View<'a, B>>,
 }
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// The block's output for `x`, `[..., H]`, in the same shape and dtype.
     pub fn forward<'a>(&self, x: impl Into<View<'a, B>>) -> Result<Tensor<B>> {
         self.with_ids(None).forward(x)
@@ -51,13 +51,13 @@ impl<B: Backend> Layer<B> {
         self.with_ids(None).forward_taped_into(out, x, tape, scratch)
     }
 
-    /// The forward passes with the caller's own choice of experts: `ids` is i32 or i64 `[T, K]`. The router still gives
+    /// The forward passes with the caller's own choice of experts: `ids` is i32, u32 or i64 `[T, K]`. The router still gives
     /// their weights, and [`backward`](Self::backward) takes the tape as it does any other.
     ///
     /// An id outside `0..E` names no expert, and has the weight zero. A token may name an expert twice, but with a
     /// capacity factor no expert takes more than `T` pairs. A layer with a sequence capacity is refused.
-    pub fn routed_by<'a>(&'a self, ids: impl Into<View<'a, B>>) -> RoutedLayer<'a, B> {
-        self.with_ids(Some(ids.into()))
+    pub fn routed_by<'a>(&'a self, ids: impl Into<View<'a, B>>) -> RoutedLayer<'a, B, O> {
+        self.with_ids(Some(ids.into().signed_ids()))
     }
 
     /// Refuses any forward pass but those of [`routed_by`](Self::routed_by). This is for a layer whose router was never
@@ -72,12 +72,12 @@ impl<B: Backend> Layer<B> {
         self.requires_ids
     }
 
-    pub(super) fn with_ids<'a>(&'a self, ids: Option<View<'a, B>>) -> RoutedLayer<'a, B> {
+    pub(super) fn with_ids<'a>(&'a self, ids: Option<View<'a, B>>) -> RoutedLayer<'a, B, O> {
         RoutedLayer { layer: self, ids }
     }
 }
 
-impl<B: Backend> RoutedLayer<'_, B> {
+impl<B: Backend, O: Ownership<B>> RoutedLayer<'_, B, O> {
     /// See [`Layer::forward`].
     pub fn forward<'a>(&self, x: impl Into<View<'a, B>>) -> Result<Tensor<B>> {
         let layer = self.layer;
@@ -146,7 +146,7 @@ impl<B: Backend> RoutedLayer<'_, B> {
         self.run_checked((out.flatten_rows()?, false), x, tape, scratch, saves)
     }
 
-    fn check_ids(&self, tokens: usize) -> Result<()> {
+    pub(super) fn check_ids(&self, tokens: usize) -> Result<()> {
         let layer = self.layer;
         let Some(ids) = self.ids else {
             return CHECK.that(!layer.requires_ids, || {
@@ -175,7 +175,7 @@ impl<B: Backend> RoutedLayer<'_, B> {
         saves: bool,
     ) -> Result<()> {
         let (layer, tokens) = (self.layer, out.shape()[0]);
-        self.route(x, layer.spec(tokens)?, tape)?;
+        self.route_into(x, layer.spec(tokens)?, tape)?;
         layer.scale_weights(tape)?;
         let Tape { top, scaled, routing, pre_activation, transformed, shared, .. } = tape;
         let weights =
@@ -194,11 +194,12 @@ impl<B: Backend> RoutedLayer<'_, B> {
         })
     }
 
-    /// Fills the logits, the choices and the routing of `tape`, for `x` of `[..., S, H]`.
-    pub(super) fn route(&self, x: View<'_, B>, spec: RoutingSpec, tape: &mut Tape<B>) -> Result<()> {
+    /// Fills the logits, the choices and the routing of `tape`, for `x` of `[..., S, H]`. Returns whether a sequence's
+    /// capacity had to be enforced, so that the plan is of the tape's `kept_ids`.
+    pub(super) fn route_into(&self, x: View<'_, B>, spec: RoutingSpec, tape: &mut Tape<B>) -> Result<bool> {
         let (sequence, x) = (x.shape().iter().rev().nth(1).copied().unwrap_or(1), x.flatten_rows()?);
         let layer = self.layer;
-        let (device, tokens, experts) = (layer.device(), x.shape()[0], layer.router.shape()[0]);
+        let (device, tokens, experts) = (layer.device(), x.shape()[0], layer.router().shape()[0]);
         let Tape { logits, top, kept_ids, routing, transformed, .. } = tape;
         let mut router = RouterRequest {
             logits: logits.view_mut().narrow(0, 0, tokens)?,
@@ -206,28 +207,28 @@ impl<B: Backend> RoutedLayer<'_, B> {
             weights: top.weights.view_mut().narrow(0, 0, tokens)?,
             x: run_before(&layer.transforms.before_router, &mut transformed.before_router, x)?,
             router: layer.router(),
-            router_bias: layer.router_bias.as_ref().map(Tensor::view),
-            selection_bias: layer.selection_bias.as_ref().map(Tensor::view),
+            router_bias: layer.router_bias.as_ref().map(O::view),
+            selection_bias: layer.selection_bias.as_ref().map(O::view),
             rule: layer.gate.0,
         };
         if let Some(ids) = self.ids {
             device.grouped_matmul(router.product()?)?;
             let outputs = [router.experts.view_mut(), router.weights.view_mut()];
             weigh_choices_into(device, outputs, router.logits.view(), ids, layer.gate)?;
-            return routing.replan_as(router.experts.view(), spec);
+            return routing.replan_as(router.experts.view(), spec).map(|()| false);
         }
         let pairs = sequence.saturating_mul(layer.gate.top_k());
         let Some(capacity) = layer.sequence_capacity.filter(|&capacity| capacity < pairs && tokens > 0)
         else {
-            return routing.route(router, layer.has_router, spec);
+            return routing.route(router, layer.has_router(), spec).map(|()| false);
         };
-        if layer.has_router {
+        if layer.has_router() {
             device.grouped_matmul(router.product()?)?;
         }
         device.top_k(router.top_k())?;
         let (mut kept, shape) = (kept_ids.view_mut().narrow(0, 0, tokens)?, [tokens / sequence, pairs]);
         let (out, ids) = (kept.view_mut().reshape(&shape)?, router.experts.view().reshape(&shape)?);
         device.limit_sequences(SequencesRequest { out, ids, experts, capacity })?;
-        routing.replan_as(kept.view(), spec)
+        routing.replan_as(kept.view(), spec).map(|()| true)
     }
 }

@@ -3,11 +3,11 @@
 //! The real passes are called for every number of tokens, while the device only notes what they would launch. So the
 //! list cannot drift from the rules that choose kernels.
 
-use super::{Layer, RoutedLayer};
+use super::{Layer, Ownership, RoutedLayer};
 use crate::contract::Rehearsal;
 use crate::{Backend, DType, Gradients, Result, Tensor};
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Compiles, in parallel, every kernel that [`forward`](Self::forward) can need for up to `tokens` contiguous tokens
     /// of `dtype`, so that no later call stalls. Layers of one shape and format share their kernels.
     ///
@@ -58,7 +58,7 @@ impl<B: Backend> Layer<B> {
     fn for_each_shape(
         &self,
         tokens: usize,
-        mut visit: impl FnMut(&RoutedLayer<'_, B>, usize, &[usize]) -> Result<()>,
+        mut visit: impl FnMut(&RoutedLayer<'_, B, O>, usize, &[usize]) -> Result<()>,
     ) -> Result<()> {
         let hidden = self.hidden();
         let ids = self

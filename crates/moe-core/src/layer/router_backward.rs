@@ -1,7 +1,7 @@
 //! The backward pass of a layer's router.
 
 use super::chain::Destination;
-use super::{CHECK, Layer, Tape};
+use super::{CHECK, Layer, Ownership, Tape};
 use crate::contract::{BiasGradientRequest, MatmulRequest, Runs, TopKBackwardRequest, WeightGradientRequest};
 use crate::{Backend, DType, Gradients, Layout, OutputMode, Parameter, Result, View, ViewMut};
 
@@ -9,7 +9,7 @@ use crate::{Backend, DType, Gradients, Layout, OutputMode, Parameter, Result, Vi
 const TOKENS_PER_PART: usize = 512;
 const MAX_PARTS: usize = 16;
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// From the gradient of the router's weights to those of its parameters and of its input `x`.
     pub(super) fn router_backward(
         &self,
@@ -86,11 +86,12 @@ impl<B: Backend> Layer<B> {
     /// That of [`router_backward`](Self::router_backward).
     pub(super) fn router_scratch(&self, tokens: usize, dtype: DType) -> Result<[Layout; 2]> {
         let hidden = self.hidden();
-        let (experts, parts) = (self.router.shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
+        let (experts, parts) =
+            (self.router().shape()[0], tokens.div_ceil(TOKENS_PER_PART).clamp(1, MAX_PARTS));
         CHECK.extent("the number of sums in the router's gradient", experts * parts)?;
         Ok([
             // It meets both the tokens and the router in a matmul, which is fast when all agree.
-            Layout::padded(if dtype == self.router.dtype() { dtype } else { DType::F32 }, tokens, experts)?,
+            Layout::padded(if dtype == self.router().dtype() { dtype } else { DType::F32 }, tokens, experts)?,
             Layout::contiguous(DType::F32, &[experts, parts, (hidden + 1).next_multiple_of(4)])?,
         ])
     }

@@ -42,7 +42,7 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
         let biases = layer.biases.as_ref().map(|biases| biases.each_ref().map(Tensor::dtype));
         vec![
             ("the hidden size", experts.hidden().to_string()),
-            ("the number of experts", layer.router.shape()[0].to_string()),
+            ("the number of experts", layer.router().shape()[0].to_string()),
             ("the experts' width", experts.width().to_string()),
             ("the experts' format", [experts.gate_up(), experts.down()].map(format_name).join(" and ")),
             ("the activations' format", layer.format.to_string()),
@@ -65,8 +65,9 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
 
     /// The tensors of the router, and those of the shared expert. Each is contiguous from the start of its memory.
     pub fn replicated(&self) -> [Vec<View<'a, B>>; 2] {
-        let Layer { router, router_bias, selection_bias, shared, .. } = self.0;
-        let router = [router].into_iter().chain(router_bias).chain(selection_bias).map(Tensor::view);
+        let Layer { router_bias, selection_bias, shared, .. } = self.0;
+        let router =
+            [self.0.router()].into_iter().chain(router_bias.iter().chain(selection_bias).map(Tensor::view));
         let parts = |weights| stored_views(Weights::from(weights));
         let shared_parts = |shared: &'a Layer<B>| {
             [vec![shared.router()], parts(&shared.gate_up), parts(&shared.down)].concat()
@@ -81,11 +82,11 @@ impl<'a, B: Backend> LayerSteps<'a, B> {
 
     /// Checks and routes `x`, and returns it as `[T, H]`. The routing has no padding, and ignores any capacity factor.
     pub fn route<'x>(&self, x: View<'x, B>, saves: bool) -> Result<(View<'x, B>, Tape<B>)> {
-        let (layer, spec) = (self.0, RoutingSpec::new(self.0.router.shape()[0]));
+        let (layer, spec) = (self.0, RoutingSpec::new(self.0.router().shape()[0]));
         layer.refuse_stale()?;
         let rows = layer.token_rows("x", x)?;
         let mut tape = layer.tape_with(rows.shape()[0], x.dtype(), spec, 0, saves)?;
-        layer.with_ids(None).route(x, spec, &mut tape)?;
+        layer.with_ids(None).route_into(x, spec, &mut tape)?;
         Ok((rows, tape))
     }
 

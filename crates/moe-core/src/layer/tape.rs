@@ -1,9 +1,10 @@
 //! What a call of a layer leaves behind.
 
 use super::chain::Chains;
-use super::{CHECK, Layer};
+use super::{CHECK, Layer, Ownership};
 use crate::contract::Device;
 use crate::internal::check::WIDE_FLOATS;
+use crate::tensor::scratch::scratch_buffers;
 use crate::{Backend, DType, Layout, Parameter, Result, Routing, RoutingSpec, Scratch, Tensor, TopK, View};
 
 /// What a forward pass saves for the backward one: the router's results and the experts' pre-activation.
@@ -47,11 +48,26 @@ struct Sizes {
     transforms: Vec<(Parameter, usize)>,
 }
 
-impl<B: Backend> Layer<B> {
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Room for inputs of `dtype` with up to `tokens` tokens. Layers of one shape can share it.
     pub fn workspace(&self, tokens: usize, dtype: DType) -> Result<Workspace<B>> {
         let scratch = Scratch::allocate(self.device(), &self.forward_scratch(tokens, dtype)?)?;
         Ok(Workspace { tape: self.tape_for(tokens, dtype, false)?, scratch })
+    }
+
+    /// The bytes on the device that [`workspace`](Self::workspace) would take. It allocates nothing.
+    pub fn workspace_bytes(&self, tokens: usize, dtype: DType) -> Result<usize> {
+        let mut bytes: usize = Scratch::<B>::buffer_sizes(&self.forward_scratch(tokens, dtype)?).sum();
+        for branch in self.branches() {
+            let sizes = branch.sizes();
+            // The ids and the weights, the ids within a capacity, and the scales and the scaled weights.
+            let by_pair = 2 + usize::from(sizes.limits_sequences) + 2 * usize::from(sizes.has_expert_scales);
+            let widths: usize = sizes.transforms.iter().map(|&(_, width)| width).sum();
+            let by_token = size_of::<f32>() * (sizes.experts + by_pair * sizes.top_k) + dtype.size() * widths;
+            let routing = Routing::bytes_for(self.device(), [tokens, sizes.top_k], branch.spec(tokens)?)?;
+            bytes = bytes.saturating_add(routing).saturating_add(tokens.saturating_mul(by_token));
+        }
+        Ok(bytes)
     }
 
     /// A tape for inputs of `dtype` with up to `tokens` tokens. Each layer in training needs its own.
@@ -90,7 +106,7 @@ impl<B: Backend> Layer<B> {
         saves_shared: bool,
     ) -> Result<Tape<B>> {
         let (device, sizes) = (self.device(), self.sizes());
-        let logits = if self.has_router { Tensor::empty } else { Tensor::zeros };
+        let logits = if self.has_router() { Tensor::empty } else { Tensor::zeros };
         let shared =
             self.shared.as_ref().map(|shared| shared.tape_for(tokens, dtype, saves_shared).map(Box::new));
         let by_pair = || Tensor::empty(device, DType::F32, &[tokens, self.gate.top_k()]);
@@ -105,12 +121,15 @@ impl<B: Backend> Layer<B> {
             )?,
             pre_activation: Tensor::empty(device, dtype, &[rows, sizes.projected])?,
             scaled: if sizes.has_expert_scales { Some([by_pair()?, by_pair()?]) } else { None },
-            transformed: self
-                .transforms
-                .try_map(|transform| Tensor::empty(device, dtype, &[tokens, transform.width()]))?,
+            transformed: self.matrices_of(tokens, dtype)?,
             shared: shared.transpose()?,
             made_for: sizes,
         })
+    }
+
+    /// Room for the matrix of each transform.
+    pub(super) fn matrices_of(&self, tokens: usize, dtype: DType) -> Result<Chains<Tensor<B>>> {
+        self.transforms.try_map(|transform| Tensor::empty(self.device(), dtype, &[tokens, transform.width()]))
     }
 
     fn sizes(&self) -> Sizes {
@@ -119,11 +138,11 @@ impl<B: Backend> Layer<B> {
             hidden: experts.hidden(),
             width: experts.width(),
             projected: experts.projected(),
-            experts: self.router.shape()[0],
+            experts: self.router().shape()[0],
             top_k: self.gate.top_k(),
             capacity_factor: self.capacity_factor,
             limits_sequences: self.sequence_capacity.is_some(),
-            has_router: self.has_router,
+            has_router: self.has_router(),
             shared_width: self.shared_expert().map(|shared| shared.width()),
             has_expert_scales: self.expert_scales.is_some(),
             transforms: self
@@ -213,4 +232,10 @@ impl<B: Device> Workspace<B> {
 
 fn first_rows<B: Device>(matrix: &Tensor<B>, rows: usize) -> View<'_, B> {
     matrix.view().narrow(0, 0, rows).expect("the last call fitted")
+}
+
+/// The bytes that `workspace` holds on the device.
+pub fn workspace_byte_count<B: Device>(workspace: &mut Workspace<B>) -> usize {
+    workspace.tape.byte_count()
+        + scratch_buffers(&mut workspace.scratch).map(|buffer| buffer.shape()[0]).sum::<usize>()
 }

@@ -1,7 +1,7 @@
 //! Giving a layer norms and latent projections.
 
 use super::chain::{Kind, Transform};
-use super::{CHECK, Layer};
+use super::{CHECK, Layer, Ownership, Router};
 use crate::internal::check::{WIDE_FLOATS, any, is};
 use crate::ops::norm::check_epsilon;
 use crate::{Activation, Backend, Gate, OwnedWeights, Parameter, Result, Tensor};
@@ -34,21 +34,32 @@ impl<B: Backend> Layer<B> {
         activation: Activation,
     ) -> Result<Self> {
         let [_, hidden] = CHECK.shape("router", router.view().layout(), [any("experts"), any("hidden")])?;
-        let mut layer =
-            Self::build(router, gate, [gate_up.into(), down.into()], activation, None, Some(hidden))?;
+        let mut layer = Self::build(
+            router.device().clone(),
+            Router::Weights(router),
+            gate,
+            [gate_up.into(), down.into()],
+            activation,
+            None,
+            Some(hidden),
+        )?;
         let [hidden, latent] = [is("hidden", hidden), is("latent", layer.experts().hidden())];
         layer.check_router_part("to_latent", &to_latent, WIDE_FLOATS, [latent, hidden])?;
         layer.check_router_part("from_latent", &from_latent, WIDE_FLOATS, [hidden, latent])?;
-        let linear = |parameter, weight| vec![Transform { parameter, weight, kind: Kind::Linear }];
+        let linear = |parameter, weight: Tensor<B>| {
+            vec![Transform { device: weight.device().clone(), parameter, weight, kind: Kind::Linear }]
+        };
         layer.transforms.before_experts = linear(Parameter::ToLatent, to_latent);
         layer.transforms.after_experts = linear(Parameter::FromLatent, from_latent);
         Ok(layer)
     }
+}
 
+impl<B: Backend, O: Ownership<B>> Layer<B, O> {
     /// Puts the RMS norm `weight * x / sqrt(mean(x^2) + epsilon)` at `place`, instead of any that is there.
     ///
-    /// `weight` is `[H]`, or `[L]` on the output of [`latent`](Self::latent) experts.
-    pub fn with_norm(mut self, place: NormPlace, weight: Tensor<B>, epsilon: f32) -> Result<Self> {
+    /// `weight` is `[H]`, or `[L]` on the output of [`latent`](Layer::latent) experts.
+    pub fn with_norm(mut self, place: NormPlace, weight: O::Tensor, epsilon: f32) -> Result<Self> {
         let length = if place == NormPlace::ExpertsOutput { self.experts().hidden() } else { self.hidden() };
         self.check_router_part("weight", &weight, WIDE_FLOATS, [is("hidden", length)])?;
         check_epsilon(CHECK, epsilon)?;
@@ -59,7 +70,10 @@ impl<B: Backend> Layer<B> {
             NormPlace::Output => (&mut self.transforms.after_all, Parameter::OutputNorm),
         };
         chain.retain(|transform| transform.parameter != parameter);
-        chain.insert(0, Transform { parameter, weight, kind: Kind::Norm { epsilon } });
+        chain.insert(
+            0,
+            Transform { device: self.device.clone(), parameter, weight, kind: Kind::Norm { epsilon } },
+        );
         Ok(self)
     }
 }

@@ -1,8 +1,8 @@
 //! Quantised weights as GGUF stores them, for a back end that can use them where they lie.
 
 use crate::contract::Device;
-use crate::internal::Format;
 use crate::internal::check::{Check, any};
+use crate::internal::{Format, GgufOrder};
 use crate::{DType, Packing, Result, View};
 
 const CHECK: Check = Check("blocks");
@@ -89,3 +89,28 @@ impl<B: Device> Clone for Blocks<'_, B> {
 }
 
 impl<B: Device> Copy for Blocks<'_, B> {}
+
+/// The codes and the scales of `blocks`, which are of a format that GGUF has.
+pub fn gguf_planes(format: Format, blocks: &[u8]) -> [Vec<u8>; 2] {
+    let order = format.row().gguf.expect("only GGUF's formats come in blocks").order;
+    let (code_bytes, scale_bytes) = (format.code_bytes(), format.scale_bytes());
+    let (mut codes, mut scales) = (Vec::with_capacity(blocks.len()), Vec::new());
+    for block in blocks.chunks_exact(code_bytes + scale_bytes) {
+        match order {
+            GgufOrder::ScalesFirst => {
+                scales.extend(&block[..scale_bytes]);
+                codes.extend(&block[scale_bytes..]);
+            }
+            GgufOrder::ScalesLast => {
+                codes.extend(&block[..code_bytes]);
+                scales.extend(&block[code_bytes..]);
+            }
+            GgufOrder::SplitNibbles => {
+                scales.extend(&block[..scale_bytes]);
+                codes.extend(block[scale_bytes..].chunks(2).map(|two| two[0] & 0x0f | two[1] << 4));
+                codes.extend(block[scale_bytes..].chunks(2).map(|two| two[0] >> 4 | two[1] & 0xf0));
+            }
+        }
+    }
+    [codes, scales]
+}

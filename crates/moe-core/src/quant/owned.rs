@@ -3,8 +3,9 @@
 use super::composite::{Composite, Part, Source, check_halves};
 use crate::contract::{Device, MatmulOps, ReadOnlyBytes, RepackRequest, UnpackRequest};
 use crate::internal::check::{Check, any};
+use crate::internal::{Format, gguf_planes};
 use crate::tensor::read_only::ReadOnlyTensor;
-use crate::{Blocks, DType, Layout, Packed, Packing, Repacked, Result, Tensor, Weights};
+use crate::{Blocks, DType, Error, ErrorKind, Layout, Packed, Packing, Repacked, Result, Tensor, Weights};
 
 /// [`Weights`] that own their memory, for a [`Layer`](crate::Layer). A tensor converts into dense ones.
 #[derive(Debug)]
@@ -88,6 +89,19 @@ impl<B: Device> OwnedWeights<B> {
         Ok(self)
     }
 
+    /// A copy on `device`. GGUF's blocks become two planes, which every back end reads.
+    ///
+    /// [`Repacked`](Self::repacked) weights are refused, since only their own back end knows their layout. Load them
+    /// on the CPU instead, and copy them from there.
+    pub fn to_device<C: Device>(&self, device: &C) -> Result<OwnedWeights<C>> {
+        let copy = |Stack { storage, order }: &Stack<B>| {
+            let order =
+                order.as_ref().map(|order| order.to_device(device).map(Tensor::protected)).transpose()?;
+            Ok(Stack { storage: storage.to_device(device)?, order })
+        };
+        Ok(OwnedWeights { stacks: self.stacks.iter().map(copy).collect::<Result<_>>()? })
+    }
+
     fn one(storage: Storage<B>) -> Self {
         Self { stacks: vec![Stack { storage, order: None }] }
     }
@@ -166,6 +180,38 @@ impl<B: Device> Storage<B> {
             }
         };
         weights.expect("they were checked as they came")
+    }
+
+    fn to_device<C: Device>(&self, device: &C) -> Result<Storage<C>> {
+        match self {
+            Self::Dense(values) => values.to_device(device).map(Storage::Dense),
+            Self::Packed(packing, [codes, scales]) => {
+                Ok(Storage::Packed(*packing, [codes.to_device(device)?, scales.to_device(device)?]))
+            }
+            Self::Blocks(packing, bytes) => {
+                let (format, [matrices, rows, inputs]) =
+                    (Format::of(*packing), self.weights().stored_shape());
+                let plane = |(dtype, count)| {
+                    Tensor::empty(device, dtype, &[matrices, rows, inputs / format.block() * count])
+                };
+                let mut planes = [plane(packing.parts()[0])?, plane(packing.parts()[1])?];
+                let mut blocks = vec![0; bytes.view().layout().byte_end() / matrices.max(1)];
+                for matrix in 0..matrices {
+                    bytes.device().read(bytes.view().memory(), matrix * blocks.len(), &mut blocks)?;
+                    for (plane, own) in planes.iter_mut().zip(gguf_planes(format, &blocks)) {
+                        device.write(plane.view_mut().into_memory(), matrix * own.len(), &own)?;
+                    }
+                }
+                Ok(Storage::Packed(*packing, planes))
+            }
+            Self::Repacked { packing, .. } => Err(Error::new(
+                ErrorKind::Unsupported,
+                "to_device",
+                format!(
+                    "the {packing} weights are repacked for their GPU; load them on the CPU, and copy them from there"
+                ),
+            )),
+        }
     }
 
     fn device(&self) -> &B {

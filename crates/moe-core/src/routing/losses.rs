@@ -47,7 +47,7 @@ impl<B: Backend> RouterLosses<B> {
         })
     }
 
-    /// Starts again with these tokens: `logits`, `[T, E]`, and their choices `ids`, i32 or i64 `[T, K]`.
+    /// Starts again with these tokens: `logits`, `[T, E]`, and their choices `ids`, i32, u32 or i64 `[T, K]`.
     ///
     /// `mask` is u8 `[T]`, and zero for padding. An id outside `0..E` is not counted.
     pub fn measure<'l, 'i>(
@@ -56,7 +56,7 @@ impl<B: Backend> RouterLosses<B> {
         ids: impl Into<View<'i, B>>,
         mask: Option<View<'_, B>>,
     ) -> Result<()> {
-        self.count(logits.into(), ids.into(), mask, false)
+        self.count(logits.into(), ids.into().signed_ids(), mask, false)
     }
 
     /// Like [`measure`](Self::measure), but keeps the tokens so far. transformers pools a model's layers this way.
@@ -66,7 +66,7 @@ impl<B: Backend> RouterLosses<B> {
         ids: impl Into<View<'i, B>>,
         mask: Option<View<'_, B>>,
     ) -> Result<()> {
-        self.count(logits.into(), ids.into(), mask, true)
+        self.count(logits.into(), ids.into().signed_ids(), mask, true)
     }
 
     /// The gradient of `balance * balance loss + z * z-loss` for `logits` that were measured or pooled with `mask`,

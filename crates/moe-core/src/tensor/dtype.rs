@@ -27,6 +27,8 @@ pub enum DType {
     I32,
     /// 64-bit signed integers.
     I64,
+    /// 32-bit unsigned integers, for the ids of experts.
+    U32,
 }
 
 impl DType {
@@ -36,7 +38,7 @@ impl DType {
         match self {
             Self::F8E4M3 | Self::F8E5M2 | Self::U8 => 1,
             Self::F16 | Self::BF16 | Self::I16 => 2,
-            Self::F32 | Self::I32 => 4,
+            Self::F32 | Self::I32 | Self::U32 => 4,
             Self::I64 => 8,
         }
     }
@@ -59,6 +61,7 @@ impl fmt::Display for DType {
             Self::I16 => "i16",
             Self::I32 => "i32",
             Self::I64 => "i64",
+            Self::U32 => "u32",
         })
     }
 }
@@ -80,7 +83,9 @@ impl WideFloat {
             DType::F32 => Some(Self::F32),
             DType::F16 => Some(Self::F16),
             DType::BF16 => Some(Self::BF16),
-            DType::F8E4M3 | DType::F8E5M2 | DType::U8 | DType::I16 | DType::I32 | DType::I64 => None,
+            DType::F8E4M3 | DType::F8E5M2 | DType::U8 | DType::I16 | DType::I32 | DType::I64 | DType::U32 => {
+                None
+            }
         }
     }
 }
@@ -105,7 +110,7 @@ macro_rules! elements {
         }
 
         impl ElementType {
-            /// Every dtype.
+            /// Every dtype that an op computes with.
             pub const ALL: &[DType] = &[$(DType::$dtype),*];
 
             /// The type that `dtype` names.
@@ -113,6 +118,8 @@ macro_rules! elements {
             pub const fn of(dtype: DType) -> Self {
                 match dtype {
                     $(DType::$dtype => Self::$dtype,)*
+                    // No op computes with these: it moves their bits, or gets them as ids in i32.
+                    DType::U32 => Self::I32,
                 }
             }
         }
@@ -129,3 +136,8 @@ macro_rules! elements {
 elements!(
     f32 => F32, f16 => F16, bf16 => BF16, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2, u8 => U8, i16 => I16, i32 => I32, i64 => I64
 );
+
+impl sealed::Sealed for u32 {}
+impl Element for u32 {
+    const DTYPE: DType = DType::U32;
+}

@@ -20,6 +20,11 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The same elements as i32, if they are u32.
+    pub(crate) fn signed(self) -> Self {
+        if self.dtype == DType::U32 { Self { dtype: DType::I32, ..self } } else { self }
+    }
+
     /// Row-major elements from the start of the memory.
     pub fn contiguous(dtype: DType, shape: &[usize]) -> Result<Self> {
         let mut strides = [0; MAX_RANK];

@@ -109,6 +109,20 @@ impl<B: Device> Tensor<B> {
         self.read()
     }
 
+    /// A copy on `device`, which may be of another back end. It goes through the host, and waits for both devices.
+    pub fn to_device<C: Device>(&self, device: &C) -> Result<Tensor<C>> {
+        // In pieces, so that the host need not hold a whole stack of experts.
+        const PIECE: usize = 16 << 20;
+        let (mut out, bytes) = (Tensor::empty(device, self.dtype(), self.shape())?, self.layout.byte_end());
+        let mut buffer = vec![0; bytes.min(PIECE)];
+        for start in (0..bytes).step_by(PIECE) {
+            let piece = &mut buffer[..PIECE.min(bytes - start)];
+            self.device.read(&self.buffer, start, piece)?;
+            device.write(&mut out.buffer, start, piece)?;
+        }
+        Ok(out)
+    }
+
     fn read<T: Element>(&self) -> Result<Vec<T>> {
         let bytes = self.layout.byte_end();
         let mut values = bytemuck::allocation::try_zeroed_vec(bytes / size_of::<T>()).map_err(|()| {

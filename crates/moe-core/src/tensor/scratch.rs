@@ -35,11 +35,15 @@ impl<B: Backend> Scratch<B> {
 
     /// Buffers that are large enough for each of `uses`, one at a time.
     pub(crate) fn allocate(device: &B, uses: &[Vec<Layout>]) -> Result<Self> {
-        let buffers = (0..uses.iter().map(Vec::len).max().unwrap_or(0)).map(|index| {
-            let bytes = uses.iter().filter_map(|layouts| layouts.get(index)).map(Layout::byte_end).max();
-            Tensor::empty(device, DType::U8, &[bytes.unwrap_or(0)])
-        });
+        let buffers = Self::buffer_sizes(uses).map(|bytes| Tensor::empty(device, DType::U8, &[bytes]));
         Ok(Self { buffers: buffers.collect::<Result<_>>()? })
+    }
+
+    /// The bytes of each buffer of [`allocate`](Self::allocate).
+    pub(crate) fn buffer_sizes(uses: &[Vec<Layout>]) -> impl Iterator<Item = usize> {
+        (0..uses.iter().map(Vec::len).max().unwrap_or(0)).map(|index| {
+            uses.iter().filter_map(|layouts| layouts.get(index)).map(Layout::byte_end).max().unwrap_or(0)
+        })
     }
 }
 

@@ -116,6 +116,11 @@ impl<'a, B: Device> View<'a, B> {
         self.memory
     }
 
+    /// Ids of experts as back ends take them. A u32 that turns negative names no expert either way.
+    pub(crate) fn signed_ids(self) -> Self {
+        Self { layout: self.layout.signed(), ..self }
+    }
+
     /// Repeats axes of extent 1, and adds leading axes, to reach `shape` without a copy.
     pub fn broadcast(self, shape: &[usize]) -> Result<Self> {
         Ok(Self { layout: self.layout.broadcast(shape)?, ..self })

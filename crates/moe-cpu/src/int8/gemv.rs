@@ -220,8 +220,8 @@ unsafe fn multiply_span<D: ByteDot>(
                 let mut total = zero;
                 for first in 0..QUAD / terms {
                     let mut sum = zero;
-                    for quad in first * terms..(first + 1) * terms {
-                        sum = dot.add_products(bits, codes[quad], simd.load(tokens.add(quad * lanes)), sum);
+                    for (quad, &codes) in (first * terms..).zip(&codes[first * terms..][..terms]) {
+                        sum = dot.add_products(bits, codes, simd.load(tokens.add(quad * lanes)), sum);
                     }
                     total = dot.add_partial(bits, sum, total);
                 }

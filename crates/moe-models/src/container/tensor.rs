@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use memmap2::{Mmap, MmapMut};
-use moe_core::internal::{Format, GgufOrder};
+use moe_core::internal::Format;
 use moe_core::{Backend, DType, Error, Result, Tensor, bf16, f16};
 
 use super::file::OpenFile;
@@ -22,7 +22,7 @@ pub(crate) enum Encoding {
     /// Powers of two, by their exponents.
     E8M0,
     /// GGUF's blocks, each with its codes and its scales.
-    GgufBlocks(Format, GgufOrder),
+    GgufBlocks(Format),
     /// A type that we cannot read, by its name.
     Other(String),
 }
@@ -36,7 +36,7 @@ impl Encoding {
             Self::I32 => "i32".into(),
             Self::I64 => "i64".into(),
             Self::E8M0 => "e8m0".into(),
-            Self::GgufBlocks(format, _) => format.name().into(),
+            Self::GgufBlocks(format) => format.name().into(),
             Self::Other(name) => name.clone(),
         }
     }

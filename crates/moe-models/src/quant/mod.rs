@@ -11,7 +11,7 @@ mod integer;
 pub(crate) mod round;
 pub(crate) mod shuffle;
 
-use moe_core::internal::{Format, GgufOrder};
+use moe_core::internal::{Format, gguf_planes};
 use moe_core::{DType, Result, bf16};
 
 use crate::container::{BlockTensors, Encoding, StoredTensor};
@@ -88,7 +88,7 @@ impl Scheme {
 /// How a tensor of codes is stored, with the other tensors that it needs.
 #[derive(Clone)]
 pub(crate) enum Storage {
-    GgufBlocks(Format, GgufOrder),
+    GgufBlocks(Format),
     Fp8(fp8::Scales),
     /// MXFP8, which is dense in memory.
     Decoded(fp8::Scales),
@@ -126,9 +126,9 @@ pub(crate) fn take_weights(
     if found == name && values.is_dense() {
         return expected.check(&values).map(|()| (values, None));
     }
-    if let Encoding::GgufBlocks(format, order) = values.encoding {
+    if let Encoding::GgufBlocks(format) = values.encoding {
         expected.check(&values).and_then(|()| expected.check_blocks(&values, format))?;
-        return Ok((values, Some(Storage::GgufBlocks(format, order))));
+        return Ok((values, Some(Storage::GgufBlocks(format))));
     }
 
     // These two have names of their own, and so need no settings.
@@ -177,7 +177,7 @@ impl Storage {
     /// In memory. None if the weights are dense there.
     pub fn format(&self) -> Option<Format> {
         match self {
-            Self::GgufBlocks(format, _) => Some(*format),
+            Self::GgufBlocks(format) => Some(*format),
             Self::Fp8(_) => Some(Format::Fp8),
             Self::Decoded(_) => None,
             Self::Fp4(scales) => Some(scales.format()),
@@ -221,7 +221,10 @@ impl Storage {
     ) -> Result<Planes> {
         let codes = codes.map(index, matrices)?;
         match self {
-            Self::GgufBlocks(format, order) => Ok(gguf::split_blocks(*format, *order, &codes)),
+            Self::GgufBlocks(format) => {
+                let [codes, scales] = gguf_planes(*format, &codes);
+                Ok(Planes { codes, scales })
+            }
             Self::Fp8(scales) => scales.read(&codes, index, rows_per_scale),
             Self::Decoded(_) => unreachable!("it has no format, and so no planes"),
             Self::Fp4(scales) => scales.read(&codes, index),

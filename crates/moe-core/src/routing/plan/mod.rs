@@ -62,9 +62,9 @@ pub struct RoutingStatistics {
 }
 
 impl<B: Backend> Routing<B> {
-    /// Plans from `ids`, i32 or i64 `[T, K]`. Duplicates are legal.
+    /// Plans from `ids`, i32, u32 or i64 `[T, K]`. Duplicates are legal.
     pub fn new<'a>(device: &B, ids: impl Into<View<'a, B>>, spec: RoutingSpec) -> Result<Self> {
-        let ids = ids.into();
+        let ids = ids.into().signed_ids();
         let mut routing = Self::with_room(device, check_ids(ids)?, spec)?;
         routing.replan(ids)?;
         Ok(routing)
@@ -72,7 +72,7 @@ impl<B: Backend> Routing<B> {
 
     /// Plans new `ids` into this routing's own buffers. They may have fewer pairs than it was made for.
     pub fn replan<'a>(&mut self, ids: impl Into<View<'a, B>>) -> Result<()> {
-        let ids = ids.into();
+        let ids = ids.into().signed_ids();
         self.plan(Choices::Ids(ids), check_ids(ids)?)
     }
 
@@ -130,6 +130,14 @@ impl<B: Backend> Routing<B> {
             groups: Groups::empty(device, spec.0.experts)?,
             scratch: indices(device.plan_scratch_length(pairs, spec.0.experts))?,
         })
+    }
+
+    /// The [`byte_count`](Self::byte_count) of [`with_room`](Self::with_room).
+    pub(crate) fn bytes_for(device: &B, shape: [usize; 2], spec: RoutingSpec) -> Result<usize> {
+        let (pairs, experts) = (count_pairs(shape)?, spec.0.experts);
+        let indices =
+            spec.rows(CHECK, pairs)? + pairs + 3 * experts + device.plan_scratch_length(pairs, experts);
+        Ok(indices * DType::I32.size())
     }
 
     fn plan(&mut self, choices: Choices<'_, B>, pairs: [usize; 2]) -> Result<()> {

@@ -128,8 +128,8 @@ fn read_entries(reader: &mut Reader<'_>) -> Result<(Map<String, Value>, Vec<Entr
 
 fn encoding(number: usize) -> Encoding {
     for &format in Format::ALL {
-        if let Some(block) = format.row().gguf.filter(|block| block.type_id as usize == number) {
-            return Encoding::GgufBlocks(format, block.order);
+        if format.row().gguf.is_some_and(|block| block.type_id as usize == number) {
+            return Encoding::GgufBlocks(format);
         }
     }
     match TYPES.split(',').nth(number).unwrap_or_default() {
@@ -149,7 +149,7 @@ fn byte_count(encoding: &Encoding, shape: &[usize]) -> Option<usize> {
         Encoding::Plain(dtype) => (1, dtype.size()),
         Encoding::F64 | Encoding::I64 => (1, 8),
         Encoding::I32 => (1, 4),
-        Encoding::GgufBlocks(format, _) => (format.block(), format.code_bytes() + format.scale_bytes()),
+        Encoding::GgufBlocks(format) => (format.block(), format.code_bytes() + format.scale_bytes()),
         Encoding::E8M0 | Encoding::I8 => (1, 1),
         Encoding::Other(_) => (1, 0),
     };
