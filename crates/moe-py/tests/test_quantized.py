@@ -107,7 +107,7 @@ def test_refusals():
             x, *routing, weights, weights, activation="relu", activations="fp8"
         ),
         "`weights` was not repacked": lambda: torch.ops.moekit.quantized_matmul(
-            x, codes, None, "q8_0", torch.tensor([5, 0, 0]), None, None, False, False, 128, x.dtype
+            x, codes, None, "q8_0", torch.tensor([5, 0, 0]), None, None, False, None, 128, x.dtype
         ),
     }
     for words, call in refused.items():
