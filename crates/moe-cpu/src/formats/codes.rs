@@ -139,14 +139,23 @@ pub(super) fn split_nibbles<S: Simd>(
 
 /// The signed entries of `table` for the low nibbles of `bytes` and then for the high ones.
 pub(super) struct LookedUp<'a> {
-    pub bytes: &'a [u8; SUB_BLOCK / 2],
-    pub table: &'a [u8; 16],
+    bytes: &'a [u8; SUB_BLOCK / 2],
+    table: &'a [u8; 16],
+    /// Looked up once for all vectors of floats. The compiler drops them where only integers are wanted.
+    entries: [i8; SUB_BLOCK],
+}
+
+impl<'a> LookedUp<'a> {
+    #[inline(always)]
+    pub fn new<S: Simd>(simd: S, bytes: &'a [u8; SUB_BLOCK / 2], table: &'a [u8; 16]) -> Self {
+        Self { bytes, table, entries: simd.look_up_nibbles(bytes, table) }
+    }
 }
 
 impl Codes for LookedUp<'_> {
     #[inline(always)]
     fn to_floats<S: Simd>(&self, simd: S, column: usize) -> S::Vector {
-        simd.look_up_nibbles(self.bytes, self.table).to_floats(simd, column)
+        self.entries.to_floats(simd, column)
     }
 
     #[inline(always)]

@@ -23,7 +23,7 @@ impl Decoder for Iq4Nl {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
-        let codes = LookedUp { bytes: block.codes_at(0), table: &codebook::<Self, 16, 1>()[0] };
+        let codes = LookedUp::new(simd, block.codes_at(0), &codebook::<Self, 16, 1>()[0]);
         SubBlock::scaled(simd, codes, [block.splat_f16(simd, 0); 2])
     }
 

@@ -24,7 +24,7 @@ impl Decoder for Iq4Xs {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
-        let codes = LookedUp { bytes: block.codes_at(16 * index), table: &codebook::<Self, 16, 1>()[0] };
+        let codes = LookedUp::new(simd, block.codes_at(16 * index), &codebook::<Self, 16, 1>()[0]);
         let high = u16::from_le_bytes(block.scales_at(2)) >> (2 * index) & 3;
         let low = u32::from_le_bytes(block.scales_at(4)) >> (4 * index) & 15;
         let factor = splat_i8(simd, (high << 4) as i8 + low as i8 - 32);

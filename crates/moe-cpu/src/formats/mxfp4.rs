@@ -49,7 +49,7 @@ impl Decoder for GgufMxfp4 {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
-        let codes = LookedUp { bytes: block.codes_at(0), table: bytemuck::cast_ref(&DOUBLED_E2M1) };
+        let codes = LookedUp::new(simd, block.codes_at(0), bytemuck::cast_ref(&DOUBLED_E2M1));
         SubBlock::scaled(simd, codes, [simd.splat(0.5 * scale(block.scales[0])); 2])
     }
 
