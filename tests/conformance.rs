@@ -24,6 +24,8 @@ fn cuda() -> Vec<Suite> {
         Suite::new("cuda", Cuda::new(0)),
         // Its other kernels are those of sm_80.
         Suite::new("cuda-sm89", older(89)).only("fp8_mode"),
+        // The same kernels as sm_80, with less shared memory.
+        Suite::new("cuda-sm86", older(86)).only("_groups"),
         Suite::new("cuda-sm80", older(80)),
         Suite::new("cuda-sm75", older(75)),
     ]

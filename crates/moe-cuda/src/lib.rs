@@ -62,7 +62,8 @@ pub struct CudaOptions {
 impl CudaOptions {
     /// Uses only the instructions of this architecture, 80 for sm_80, on a newer card too.
     ///
-    /// That is how one GPU tests and times the kernels of older ones.
+    /// That is how one GPU tests and times the kernels of older ones. With 86 or 89, a block also gets only the 99 KiB of
+    /// shared memory that those cards have.
     #[must_use]
     pub fn max_architecture(self, architecture: u32) -> Self {
         Self { max_architecture: Some(architecture) }

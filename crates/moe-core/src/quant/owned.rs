@@ -125,7 +125,7 @@ impl<B: Device> OwnedWeights<B> {
 impl<B: MatmulOps> OwnedWeights<B> {
     /// The same weights in the layout that their device multiplies fastest. No value changes.
     ///
-    /// Only [`packed`](Self::packed) weights can have another layout, and only CUDA on Hopper has one. All others come
+    /// Only [`packed`](Self::packed) weights can have another layout, and only CUDA from sm_80 on has one. All others come
     /// back as they are. The old memory is freed, but both layouts must fit during the call.
     pub fn repacked(self) -> Result<Self> {
         self.map_storage(Storage::repacked)

@@ -48,6 +48,15 @@ struct Tile {
         input = Problem::RAGGED_INPUTS ? place.start : 0,
         input_end = Problem::RAGGED_INPUTS ? place.start + place.length : problem.inputs;
     }
+
+    // Through shuffles, the compiler knows that a whole warp has the same values. Constants need none.
+    template <class Problem> Tile uniform() const {
+        Tile tile = *this;
+        auto share = [](int& value) { value = __shfl_sync(ALL_LANES, value, 0); };
+        share(tile.group), share(tile.row), share(tile.end), share(tile.column);
+        if (Problem::RAGGED_INPUTS) share(tile.input), share(tile.input_end);
+        return tile;
+    }
 };
 
 // This block's share of the tiles of ROWS x COLUMNS outputs.

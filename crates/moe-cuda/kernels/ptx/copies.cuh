@@ -66,10 +66,3 @@ inline void count_if(bool wanted, uint32* counter, uint32& before) {
         : "r"((int)wanted), "l"(counter)
         : "memory");
 }
-
-// To 16 bytes of shared memory.
-inline void store_chunk(uint32 to, const uint32 (&words)[4]) {
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
-                 "r"(words[3])
-                 : "memory");
-}

@@ -3,7 +3,9 @@
 #include "common/prelude.cuh"
 
 inline uint32 multiply_pairs(uint32 left, uint32 right) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(left) : "r"(right));
+    // Before sm_90 there is only the multiply-add. Adding -0 changes no value.
+    if constexpr (ARCH >= 900) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(left) : "r"(right));
+    else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(left) : "r"(right), "r"(0x80008000));
     return left;
 }
 

@@ -8,6 +8,20 @@ inline uint32 shared_address(const void* pointer) { return (uint32)__cvta_generi
 // This is the layout that TMA and wgmma call the 128-byte swizzle.
 inline uint32 swizzled(int row, int chunk) { return row * 128 + (chunk ^ (row & 7)) * 16; }
 
+inline void store_word(uint32 to, uint32 word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(to), "r"(word) : "memory");
+}
+
+// To 16 bytes of shared memory.
+inline void store_chunk(uint32 to, const uint32 (&words)[4]) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+                 "r"(words[3])
+                 : "memory");
+}
+
+// The same for `word(0)` to `word(3)`.
+template <class Word> void store_words(uint32 to, Word word) { store_chunk(to, {word(0), word(1), word(2), word(3)}); }
+
 // Starts a copy of 16 bytes to shared memory, or if not `copy` clears them.
 inline void copy_or_clear_async(uint32 to, const void* from, bool copy) {
     asm volatile(

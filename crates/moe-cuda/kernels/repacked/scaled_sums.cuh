@@ -8,6 +8,9 @@
 #include "repacked/fragments.cuh"
 #include "repacked/pair_table.cuh"
 
+// With more tokens, scaling the sums costs as much as scaling the weights.
+constexpr int SHORT_TOKENS = 16;
+
 template <class Recipe, DType ELEMENT> constexpr bool CAN_SCALE_SUMS = ELEMENT == BF16 && Recipe::Codes::IS_BF16;
 
 // A warp's right operands for a step of eight tokens: two words for each slice.

@@ -127,14 +127,14 @@ impl ExpertsOps for Cuda {
 
     fn lora_matmul(&self, request: LoraMatmulRequest<'_, Self>) -> Result<()> {
         match Product::adapted(self, &request, None)? {
-            Some(product) => product.launch_on_hopper(self),
+            Some(product) => product.launch(self),
             None => request.in_steps(self),
         }
     }
 
     fn lora_activation(&self, request: LoraActivationRequest<'_, Self>) -> Result<()> {
         match Product::adapted(self, &request.projection, Some((request.out.view(), request.activation)))? {
-            Some(product) => product.launch_on_hopper(self),
+            Some(product) => product.launch(self),
             None => request.in_steps(self),
         }
     }
@@ -162,6 +162,10 @@ impl Cuda {
         let PreActivationGradientRequest {
             out, gradient, runs, down, pre_activation, routed, scratch, ..
         } = request;
+        // The kernel has no registers for both this epilogue and a decoder.
+        if !matches!(down, Weights::Dense(_)) {
+            return Ok(false);
+        }
         let (arguments, routing) = (self.arguments("experts_backward"), routed.routing);
         let product =
             Product::projection(arguments, [scratch.view(), *gradient], *down, None, *runs, 0..runs.count())?;

@@ -18,8 +18,6 @@ use crate::jit::nvrtc::{Nvrtc, Target};
 /// cudarc looks for these too.
 const DRIVER_NAMES: &[&str] = if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 const OLDEST_ARCHITECTURE: u32 = 75;
-/// That architecture's, which also holds for a newer card that is used as one.
-const OLDEST_SHARED_BYTES: usize = 64 << 10;
 const OLDEST_DRIVER: i32 = 12_000;
 /// The pool keeps freed memory for reuse, up to one part in this many of the card's.
 const POOL_SHARE: usize = 8;
@@ -72,8 +70,11 @@ impl Context {
         let nvrtc = Nvrtc::find(Some(driver_version / 1000))?;
         let target = nvrtc.target(card, allowed)?;
         let has_pools = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
+        // A card that is used as an older one gets that one's limit.
         let shared_bytes = match allowed {
-            OLDEST_ARCHITECTURE => OLDEST_SHARED_BYTES,
+            OLDEST_ARCHITECTURE => 64 << 10,
+            86 | 89 => 99 << 10,
+            80 if card == 90 => 163 << 10,
             _ => attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
         };
         let mut context = Self {

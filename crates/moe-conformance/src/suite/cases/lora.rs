@@ -67,6 +67,7 @@ impl Case for Lora {
                 "one_token",
                 Self { plan: Plan::packed(1, 3, 5, Ids::Uniform), ..Self::new(1, [128, 64], bf16) },
             ),
+            ("large_ranks", Self { ranks: [Some(88), Some(64)], ..Self::new(150, [64, 72], bf16) }),
             ("no_tokens", Self::new(0, [8, 8], f32)),
             (
                 "odd_ranks_with_biases",
@@ -82,7 +83,8 @@ impl Case for Lora {
             ("only_each_a", only(0b01_0100)),
             ("only_each_b", only(0b10_1000)),
             ("quantized_few_tokens", quantized(int4, 3)),
-            ("quantized_many_tokens", quantized(int4, 200)),
+            ("quantized_many_tokens", quantized(int4, 100)),
+            ("quantized_long_groups", Self { ranks: [Some(40), Some(72)], ..quantized(int4, 200) }),
             ("gguf_halves", quantized(gguf, 30)),
         ]
     }

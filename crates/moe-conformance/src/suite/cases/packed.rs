@@ -69,6 +69,7 @@ impl Case for PackedMatmul {
                 Self { rows_per_scale: 1, ..Self::new(Packing::Fp8, [400, 12, 320, 192], DType::BF16) },
             ),
             ("panels_in_long_groups", Self::new(Packing::Q4K, [1500, 9, 192, 256], DType::BF16)),
+            ("panels_in_wide_tiles", Self::new(Packing::Q4_0, [300, 104, 192, 192], DType::BF16)),
             ("no_inputs", Self::new(Packing::Q4K, [5, 2, 8, 0], DType::BF16)),
             ("no_outputs", Self::new(Packing::Q8_0, [5, 2, 0, 64], DType::BF16)),
         ]

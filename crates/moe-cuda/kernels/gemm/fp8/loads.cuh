@@ -53,10 +53,11 @@ template <int WEIGHT_SCALES, bool X_BY_TMA> struct Fp8Loads {
     struct Config {
         using Problem = Gemm;
         static constexpr int TILE_ROWS = ROWS, TILE_OUTPUTS = FP8_TILE_OUTPUTS, CLUSTER = ::CLUSTER;
+        static constexpr bool THIN = false;
     };
     using Scales = StageScales<WEIGHT_SCALES>;
     static constexpr int STEP = STAGE_STEPS * FP8_STEP, OWN_SCALES = divide_up(WEIGHT_SCALES, WARPGROUP_THREADS);
-    static constexpr bool COPIES = true;
+    static constexpr bool COPIES = true, DECODES = false;
 
     struct Maps {
         const TensorMap &x, &weights;

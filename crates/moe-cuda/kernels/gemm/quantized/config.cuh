@@ -1,12 +1,8 @@
 // The settings of the Hopper GEMM for quantised weights, and what its warps share. See kernel.cu.
 #pragma once
-#include "gemm/scheduler.cuh"
-#include "gemm/variant.cuh"
+#include "gemm/quantized/low_rank.cuh"
 #include "ptx/copies.cuh"
 #include "ptx/sm90.cuh"
-#include "repacked/layout.cuh"
-
-static_assert(FORM == Form::Plain && TOKENS % GRANULE == 0 && GRANULE % 8 == 0);
 
 constexpr bool REPACKED = WeightFormat::INTERLEAVED_ROWS > 1;
 
@@ -20,10 +16,11 @@ struct Projections {
     // If FUSED, zeros at the launch. The first counts the tiles that blocks have claimed. The one at 1 + a group's
     // first row adds up the tokens that each warp of the first projection has stored.
     uint32* counters;
+    // Used only with LOW_RANK, which is never FUSED.
+    LowRankTerm term;
 };
 
-// Some tokens of one group, by CONSUMERS units of its weights. A unit is the two panels of one warpgroup: with a gate,
-// one of the gate and the matching one of up, or else two adjacent ones.
+// Some tokens of one group, by CONSUMERS units of its weights.
 struct __align__(16) TokenTile {
     // A tile without tokens says that there are no more.
     int row, tokens, unit, group, group_start, projection;
@@ -32,16 +29,6 @@ struct __align__(16) TokenTile {
     bool is_gated() const { return GATED && !is_second(); }
     const Gemm& problem(const Projections& projections) const { return projections.both[is_second()]; }
 };
-
-inline int steps_of(const Gemm& problem) { return (uint32)problem.inputs / PANEL_STEP; }
-inline int panels_of(const Gemm& problem) { return (uint32)problem.outputs / PANEL_ROWS; }
-inline int units_of(const Gemm& problem, bool is_gated) {
-    return is_gated ? panels_of(problem) : (panels_of(problem) + 1) >> 1;
-}
-// A last unit that has only one panel takes that twice.
-inline int panel_of(const Gemm& problem, bool is_gated, int unit, int half) {
-    return is_gated ? unit + half * panels_of(problem) : min(2 * unit + half, panels_of(problem) - 1);
-}
 
 // Through a shuffle, the compiler knows that a whole warp has the same value.
 inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

@@ -14,6 +14,7 @@
 // The host also sets:
 //   ELEMENT, OUT   the dtypes of the tokens and of the results, which is the same or f32
 //   SAVES          whether the pre-activation is stored too
+//   LOW_RANK       whether an adapter's term is added
 //   TOKENS         the most tokens in a tile
 //   GRANULE        the distance between the widths that are compiled
 //   CONSUMERS      consumer warpgroups in a block

@@ -3,9 +3,6 @@
 #include "gemm/quantized/main_loop.cuh"
 #include "repacked/scaled_sums.cuh"
 
-// With more tokens, scaling the sums costs as much as scaling the weights.
-constexpr int SHORT_TOKENS = 16;
-
 template <class Format, bool = REPACKED> constexpr bool HAS_SHORT_LOOP = false;
 template <class Format> constexpr bool HAS_SHORT_LOOP<Format, true> = CAN_SCALE_SUMS<typename Format::Recipe, ELEMENT>;
 

@@ -22,8 +22,9 @@ template <class Config, EpilogueKind KIND> struct StoreEpilogue {
     static constexpr int TILE_OUTPUTS = Config::TILE_OUTPUTS, OPERANDS = Problem::OPERANDS, GATED = Problem::GATED;
     // A part is the outputs that fill one staging tile.
     static constexpr int PARTS = TILE_OUTPUTS / STAGING_COLUMNS;
-    // Beside the next tile's accumulators there are registers for 64 more.
-    static constexpr int DEFERRED_PARTS = IS_DIRECT ? 0 : PARTS * OPERANDS < 2 ? PARTS : 2 / OPERANDS;
+    // Beside the next tile's accumulators there are registers for 64 more, or for 32 if the producer decodes.
+    static constexpr int SPARE_PARTS = (Problem::Format::QUANTIZED ? 1 : 2) / OPERANDS;
+    static constexpr int DEFERRED_PARTS = IS_DIRECT ? 0 : PARTS < SPARE_PARTS ? PARTS : SPARE_PARTS;
     // A part's jobs are to store its result, and before that the halves of any pre-activation.
     static constexpr int PART_JOBS = Problem::Activation::IS_IDENTITY ? 1 : 1 + OPERANDS,
                          JOBS = DEFERRED_PARTS * PART_JOBS;

@@ -38,10 +38,6 @@ template <class Problem, int ROWS = BLOCK_ROWS, uint32 ELEMENT_BYTES = 2> struct
 
     void prepare(const Problem&, const Tile&, int) {}
 
-    void copy(const Problem& problem, const Tile&, uint32 slabs, int input) const {
-        copy(slabs, input, problem.inputs);
-    }
-
     void copy(uint32 slabs, int input, int inputs) const {
         const bool inside = input + threadIdx.x % 8 * (16 / ELEMENT_BYTES) < inputs;
         const uint32 offset = inside ? input * ELEMENT_BYTES : 0;
@@ -81,7 +77,7 @@ template <class Problem> struct GatherInputs {
         }
     }
 
-    void copy(const Problem&, const Tile& tile, uint32 slabs, int input) const {
+    void copy(const Tile& tile, uint32 slabs, int input) const {
 #pragma unroll
         for (int index = 0; index < 8; ++index) {
             const int pass = index / 2, slab = index % 2;

@@ -4,7 +4,7 @@
 // rows. They meet in a pipeline of STAGES stages. In a cluster of two, the blocks take different rows and share the
 // weights, each loading half of them for both.
 //
-// The host sets ELEMENT, TILE_WEIGHTS, CLUSTER, STAGES, LOW_RANK and EPILOGUE, and for the backward epilogue
+// The host sets ELEMENT, TILE_WEIGHTS, CLUSTER, THIN, STAGES, RANK_SLICES and EPILOGUE, and for the backward epilogue
 // BACKWARD_NONLINEARITY and BACKWARD_GATED. The parts get them as template arguments.
 #include "gemm/sm90/backward_epilogue.cuh"
 #include "gemm/sm90/consumer.cuh"
@@ -13,21 +13,22 @@
 
 #include "gemm/variant.cuh"
 
-using Config = TileConfig<Gemm, ELEMENT, TILE_WEIGHTS, CLUSTER>;
+using Config = TileConfig<Gemm, ELEMENT, TILE_WEIGHTS, CLUSTER, THIN>;
 using Epilogue = Conditional<EPILOGUE == EpilogueKind::ActivationBackward, HandoverEpilogue<Config>,
                              StoreEpilogue<Config, EPILOGUE>>;
 constexpr bool HAS_HELPER = Epilogue::HELPER_WARPGROUPS > 0;
 // ptxas refuses a wgmma of the full width in a kernel that starts with 128 registers a thread.
-using MainLoop = MainLoop16<Config, HAS_HELPER && TILE_WEIGHTS == 256 ? 2 : 1, LOW_RANK>;
+using MainLoop = MainLoop16<Config, HAS_HELPER && TILE_WEIGHTS == 256 ? 2 : 1, RANK_SLICES>;
 using Ring = Pipeline<MainLoop::Stage, STAGES, CLUSTER>;
 
 constexpr int THREADS = WARPGROUP_THREADS * (1 + CONSUMERS + Epilogue::HELPER_WARPGROUPS);
 constexpr int SHARED_BYTES = sizeof(Ring::Storage) + SWIZZLE_ALIGNMENT;
 
-// For each thread of a warpgroup. The gather keeps its addresses in registers. A block starts with 4 * 128 or 3 * 168.
-constexpr int PRODUCER_REGISTERS = GATHERED ? 56 : 40, HELPER_REGISTERS = 104;
+// For each thread of a warpgroup. The gather keeps its addresses in registers, and the decoder its next weights. A
+// block starts with 4 * 128 or 3 * 168.
+constexpr int PRODUCER_REGISTERS = MainLoop::DECODES ? 120 : GATHERED ? 56 : 40, HELPER_REGISTERS = 104;
 constexpr int CONSUMER_REGISTERS = ((HAS_HELPER ? 512 - HELPER_REGISTERS : 504) - PRODUCER_REGISTERS) / CONSUMERS;
-static_assert(CONSUMER_REGISTERS % 8 == 0);
+static_assert(CONSUMER_REGISTERS % 8 == 0 && !(HAS_HELPER && MainLoop::DECODES));
 
 template <class Kind> Kind make_epilogue(const Gemm& problem, const EpilogueArguments& arguments, Staging staging) {
     if constexpr (Kind::HELPER_WARPGROUPS > 0) return {{staging}};

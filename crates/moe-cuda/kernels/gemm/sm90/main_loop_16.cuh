@@ -1,8 +1,9 @@
-// The main loop for two dense 16-bit operands, which wgmma reads from shared memory, and the loads that feed it.
+// The main loop for two 16-bit operands, which wgmma reads from shared memory, and the loads that feed it.
 //
 // A main loop decides what a stage holds. The producer, the consumer and the pipeline use only its members Config,
-// STEP, COPIES, Stage, Maps, Loader and `run`. gemm/fp8/loads.cuh gives the same producer another.
+// STEP, COPIES, DECODES, Stage, Maps, Loader and `run`. gemm/fp8/loads.cuh gives the same producer another.
 #pragma once
+#include "gemm/sm90/decoded_weights.cuh"
 #include "gemm/sm90/gather.cuh"
 #include "gemm/sm90/pipeline.cuh"
 #include "gemm/sm90/scheduler.cuh"
@@ -22,14 +23,16 @@ struct LowRankMaps {
     TensorMap reduced, expand;
 };
 
-// Each 16 inputs take PIECES wgmmas, side by side along the weights.
-template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
+// A slice is 16 inputs, and takes PIECES wgmmas, side by side along the weights. RANK_SLICES counts those of an
+// adapter's last step, and is 0 without one.
+template <class TileShape, int PIECES, int RANK_SLICES> struct MainLoop16 {
     using Config = TileShape;
     using Problem = typename Config::Problem;
     static constexpr int STEP = 64, TILE_WEIGHTS = Config::TILE_WEIGHTS, HALF_WEIGHTS = Config::HALF_WEIGHTS;
     // Whether all the producer's threads copy something, besides what TMA loads.
-    static constexpr bool COPIES = Problem::GATHERED;
-    static_assert(!Problem::Format::QUANTIZED && (PIECES == 1 || PIECES == 2));
+    static constexpr bool DECODES = Problem::Format::QUANTIZED, COPIES = Problem::GATHERED || DECODES;
+    static constexpr bool HAS_LOW_RANK = RANK_SLICES > 0;
+    static_assert(PIECES == 1 || PIECES == 2);
 
     // A swizzled line: the step's inputs of one row. In a transposed operand it is one input of 64 rows instead.
     using Line = uint16[STEP];
@@ -40,13 +43,13 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
         Line weights[TILE_WEIGHTS];
     };
 
-    // A gather does not use the map of x.
+    // A gather does not use the map of x, nor do quantised weights use theirs.
     struct Maps {
         const TensorMap &x, &weights;
         const LowRankMaps& low_rank;
 
         void prefetch() const {
-            prefetch_map(weights);
+            if (!DECODES) prefetch_map(weights);
             if (!Problem::GATHERED) prefetch_map(x);
             if (HAS_LOW_RANK) prefetch_map(low_rank.reduced), prefetch_map(low_rank.expand);
         }
@@ -57,21 +60,21 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
     struct Loader {
         const Problem& problem;
         const Tile& tile;
+        DecodedWeights<Config> decoded;
         Gather<Problem> gather;
         // The slabs that have rows. With TMA, rows past the group's end come along, and their results are never stored.
         const int tile_slabs;
-        const bool has_weights;
 
         Loader(const Problem& problem, const Tile& tile)
-            : problem(problem), tile(tile), gather(problem, tile),
-              tile_slabs((slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)),
-              has_weights(tile.row < tile.end) {}
+            : problem(problem), tile(tile), decoded(problem, tile), gather(problem, tile),
+              tile_slabs((slab_row(tile, 0) < tile.end) + (slab_row(tile, 1) < tile.end)) {}
 
         // Before the block's first tile.
         void open(const Maps&) const {}
 
         void prepare(int input) {
             if (Problem::GATHERED) gather.prepare(problem, tile, input);
+            if constexpr (DECODES) decoded.prepare(problem, tile, input);
         }
 
         // By one thread, which arrives at `full`.
@@ -79,6 +82,7 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
             const bool is_low_rank = HAS_LOW_RANK && input >= problem.height;
             if (is_low_rank) input -= divide_up(problem.height, STEP) * STEP;
             const int slabs = Problem::GATHERED && !is_low_rank ? 0 : tile_slabs;
+            const bool has_weights = tile_slabs > 0 && (!DECODES || is_low_rank);
             full.arrive_expecting(has_weights * (int)sizeof(Stage::weights) + slabs * (int)sizeof(Line[SLAB]));
             if (has_weights)
                 load_weights(is_low_rank ? maps.low_rank.expand : maps.weights, stage, full, input, multicasts);
@@ -90,11 +94,17 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
         }
 
         // By every thread of the producer, which arrives at the full barrier.
-        template <class Pipeline> void copy(const Pipeline& pipeline, int input) const {
-            const uint32 slabs = pipeline.stage().field(&Stage::x).address;
-            if constexpr (!HAS_LOW_RANK) gather.copy(problem, tile, slabs, input);
-            else if (input < problem.height) gather.copy(slabs, input, problem.height);
-            pipeline.full().arrive_after_copies();
+        template <class Pipeline> void copy(const Pipeline& pipeline, int input) {
+            const SharedPointer<Stage> stage = pipeline.stage();
+            if (!HAS_LOW_RANK || input < problem.height) {
+                const uint32 slabs = stage.field(&Stage::x).address;
+                if constexpr (Problem::RAGGED_INPUTS) gather.copy(tile, slabs, input);
+                else if constexpr (Problem::GATHERED) gather.copy(slabs, input, problem.height);
+                if constexpr (DECODES)
+                    __syncwarp(), decoded.store(problem, tile, stage.field(&Stage::weights).address, input);
+            }
+            if (DECODES) pipeline.full().arrive_after_copies_and_stores();
+            else pipeline.full().arrive_after_copies();
         }
 
         // With multicast, each block of the cluster loads one half for both.
@@ -124,14 +134,14 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
                     BetweenSteps between_steps) {
         using Piece = float[TILE_WEIGHTS / 2 / PIECES];
         Barrier previous;
-        for (int step = 0; step < steps; ++step, pipeline.advance()) {
+        auto multiply = [&](int step, int slices) {
             pipeline.wait_until_full();
-            // Gathered rows arrive as ordinary writes.
-            if (Problem::GATHERED) fence_async_proxy();
+            // Gathered rows and decoded weights arrive as ordinary writes.
+            if (COPIES) fence_async_proxy();
             const SharedOperand<Problem::X_TRANSPOSED> left{pipeline.stage().field(&Stage::x)[slab].address};
             begin_wgmmas();
 #pragma unroll
-            for (int index = 0; index < STEP / 16 * PIECES; ++index) {
+            for (int index = 0; index < slices * PIECES; ++index) {
                 const SharedOperand<Problem::WEIGHTS_TRANSPOSED> right{
                     pipeline.stage().field(&Stage::weights)[index % PIECES * HALF_WEIGHTS].address};
                 wgmma<Config::ELEMENT>(((Piece*)accumulators)[index % PIECES], left, right, index / PIECES,
@@ -142,8 +152,14 @@ template <class TileShape, int PIECES, bool HAS_LOW_RANK> struct MainLoop16 {
             wait_for_wgmmas<1>();
             if (step > 0) Pipeline::release(previous);
             previous = pipeline.empty();
-            between_steps(step);
+            pipeline.advance();
+        };
+        // An adapter's last step is short, so the step before it counts as the last for `between_steps`.
+        for (int step = 0; step < steps - HAS_LOW_RANK; ++step) {
+            multiply(step, STEP / 16);
+            between_steps(step + HAS_LOW_RANK);
         }
+        if constexpr (HAS_LOW_RANK) multiply(1, RANK_SLICES);
         wait_for_wgmmas<0>();
         pin_registers(accumulators);
         Pipeline::release(previous);

@@ -13,7 +13,9 @@ void produce(const Problem& problem, const typename MainLoop::Maps& maps, Pipeli
     if (!COPIES && warp > 0) return;
 
     bool is_first = true;
-    for_each_block_tile<typename MainLoop::Config>(problem, [&](const Tile& tile, bool multicasts) {
+    for_each_block_tile<typename MainLoop::Config>(problem, [&](const Tile& found, bool multicasts) {
+        // A decoder shuffles, which is slow where the compiler cannot tell that a warp stays together.
+        const Tile tile = MainLoop::DECODES ? found.uniform<Problem>() : found;
         typename MainLoop::Loader loader(problem, tile);
         if (is_first) loader.open(maps), is_first = false;
         for (int steps = steps_of<STEP>(tile), input = tile.input; steps > 0;

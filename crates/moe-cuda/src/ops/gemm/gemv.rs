@@ -3,7 +3,7 @@
 use moe_core::{DType, Result};
 
 use super::formats::has_ragged_rows;
-use super::{Form, Gemm, Product, Variant, tiled};
+use super::{Form, Gemm, Product, TILE, Variant};
 use crate::Cuda;
 use crate::jit::{Kernel, Program, Source, source};
 
@@ -49,9 +49,9 @@ fn tile_rows(on_tensor_cores: bool) -> usize {
 impl Product {
     /// It wins where a large tile would be mostly empty, or where those are too few to fill the card. The Hopper kernel
     /// skips empty rows and loads as fast, so it gives way only in the second case.
-    pub(super) fn suits_gemv(&self, cuda: &Cuda, on_tensor_cores: bool, on_hopper: bool) -> bool {
+    pub(super) fn suits_gemv(&self, cuda: &Cuda, on_tensor_cores: bool, by_tma: bool) -> bool {
         let (problem, multiprocessors) = (self.problem, cuda.context.multiprocessors);
-        let tiles = self.max_tiles(tiled::TILE, self.variant.outputs_of(tiled::TILE));
+        let tiles = self.max_tiles(TILE, self.variant.outputs_of(TILE));
         // Only Hopper's large tiles decode weights quickly. Elsewhere, quantised ones are worth reading more often.
         let passes = match self.variant.format {
             Some(_) if self.suits_quantized_gemm(cuda) => 1,
@@ -60,7 +60,7 @@ impl Product {
         };
         let has_few_rows = problem.groups.rows as usize
             <= passes * tile_rows(on_tensor_cores) * problem.groups.count as usize;
-        let wins = 4 * tiles <= multiprocessors || (has_few_rows && (!on_hopper || tiles <= multiprocessors));
+        let wins = 4 * tiles <= multiprocessors || (has_few_rows && (!by_tma || tiles <= multiprocessors));
         self.is_laid_out_for_gemv() && wins
     }
 

@@ -10,13 +10,15 @@ mod gemv;
 mod gemv_combine;
 mod low_rank;
 mod quantized;
+mod quantized_sm80;
 mod reorder_columns;
 mod repack;
 #[cfg(test)]
 mod samples;
+mod simt;
+mod sm80;
 pub(super) mod sm90;
 pub(crate) mod tensor_map;
-mod tiled;
 mod unpack;
 mod variant;
 
@@ -37,6 +39,7 @@ use crate::ops::fp8::Order;
 use crate::runtime::launch::blocks_for_warps;
 use formats::StoredWeights;
 pub(crate) use fp8::Start;
+use low_rank::LowRankTerm;
 pub(crate) use quantized::ClearCounters;
 #[cfg(test)]
 pub(super) use samples::programs;
@@ -44,6 +47,8 @@ pub(super) use samples::programs;
 pub(crate) use samples::quantized_tiles;
 use variant::{Form, Variant};
 
+/// The rows in a large tile, and its usual number of weight rows.
+const TILE: usize = 128;
 /// No kernel's tile has fewer rows, or fewer outputs.
 const SMALLEST_TILE: [usize; 2] = [8, 16];
 
@@ -85,8 +90,10 @@ pub(crate) struct Product {
     source_rows: usize,
     /// Of an E4M3 input, and of E4M3 results.
     pub orders: [Order; 2],
-    /// The two operands of an adapter's term, which only the Hopper GEMM adds.
-    low_rank: Option<[tensor_map::Tensor; 2]>,
+    /// The two operands of an adapter's term, if the Hopper GEMM adds it.
+    term_operands: Option<[tensor_map::Tensor; 2]>,
+    /// The term, if a GEMM for quantised weights adds it.
+    term: LowRankTerm,
 }
 
 impl Product {
@@ -137,7 +144,8 @@ impl Product {
             dtypes,
             source_rows: x.shape()[0],
             orders: [Order::Plain; 2],
-            low_rank: None,
+            term_operands: None,
+            term: LowRankTerm::default(),
         };
         if product.max_tiles(SMALLEST_TILE[0], SMALLEST_TILE[1]) > MAX_EXTENT {
             return Err(arguments.unsupported("a product of 2^31 tiles"));
@@ -209,6 +217,18 @@ impl Product {
         row_blocks.saturating_mul((outputs as usize).div_ceil(tile_outputs))
     }
 
+    /// Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
+    fn fills_tiles_of(&self, weight_rows: usize, multiprocessors: usize) -> bool {
+        let outputs = self.variant.outputs_of(weight_rows);
+        self.problem.outputs as usize > outputs / 2
+            && 4 * self.max_tiles(TILE, outputs) >= 3 * multiprocessors
+    }
+
+    /// Of a group, rounded up.
+    fn mean_rows(&self) -> usize {
+        (self.problem.groups.rows as usize).div_ceil(self.problem.groups.count.max(1) as usize)
+    }
+
     fn suits_tensor_cores(&self, cuda: &Cuda) -> bool {
         let [_, element, weights] = self.dtypes;
         (self.variant.format.is_some() || element == weights)
@@ -216,29 +236,30 @@ impl Product {
             && cuda.context.target.features >= 80
     }
 
-    pub fn can_run_on_hopper(&self, cuda: &Cuda) -> bool {
-        self.suits_tensor_cores(cuda)
-            && self.variant.format.is_none()
-            && cuda.context.target.has_wgmma()
-            && self.suits_hopper()
-    }
-
     pub fn launch(&self, cuda: &Cuda) -> Result<()> {
         if self.dtypes[1] == DType::F8E4M3 {
             return self.launch_fp8(cuda, Start::InTurn);
         }
         let (on_tensor_cores, on_hopper) = (self.suits_tensor_cores(cuda), self.can_run_on_hopper(cuda));
-        if !self.prefers_quantized_gemm(cuda) && self.suits_gemv(cuda, on_tensor_cores, on_hopper) {
+        let by_tma = on_hopper && self.variant.format.is_none();
+        let has_term = self.term_operands.is_some() || self.term.rank > 0;
+        if !has_term && !self.prefers_quantized_gemm(cuda) && self.suits_gemv(cuda, on_tensor_cores, by_tma) {
             return self.launch_gemv(cuda, on_tensor_cores);
         }
         if self.suits_quantized_gemm(cuda) {
-            // SAFETY: that was just checked.
-            return unsafe { self.launch_quantized(cuda, None) };
+            // SAFETY: that was just checked, and without wgmma it holds only for repacked weights.
+            return unsafe {
+                if cuda.context.target.has_wgmma() {
+                    self.launch_quantized(cuda, None)
+                } else {
+                    self.launch_repacked(cuda)
+                }
+            };
         }
         if on_hopper {
             return self.launch_on_hopper(cuda);
         }
-        self.launch_tiled(cuda, on_tensor_cores)
+        if on_tensor_cores { self.launch_sm80(cuda) } else { self.launch_simt(cuda) }
     }
 }
 

@@ -7,12 +7,19 @@ use moe_core::{DType, Result};
 
 use super::formats::{has_codebook_of_ranks, has_ragged_rows};
 use super::repack::{FRAGMENT_HEADERS, LAYOUT_HEADERS, PANEL, Recipe};
-use super::{Form, Gemm, Product, Variant, tiled};
+use super::{Form, Gemm, LowRankTerm, Product, TILE, Variant};
 use crate::Cuda;
 use crate::jit::{Kernel, Program, Source, cuda_struct, fixed_kernel, source};
 use crate::ops::arguments::Matrix;
 use crate::runtime::launch::blocks_for_threads;
 
+/// With the kernel for cards without wgmma.
+pub(super) const SHARED_HEADERS: &[Source] = &[
+    source!("gemm/quantized/low_rank.cuh"),
+    source!("gemm/quantized/results.cuh"),
+    source!("gemm/quantized/units.cuh"),
+    source!("ptx/copies.cuh"),
+];
 const HEADERS: &[Source] = &[
     source!("gemm/quantized/config.cuh"),
     source!("gemm/quantized/consumer.cuh"),
@@ -20,7 +27,6 @@ const HEADERS: &[Source] = &[
     source!("gemm/quantized/producer.cuh"),
     source!("gemm/quantized/scheduler.cuh"),
     source!("gemm/quantized/short_loop.cuh"),
-    source!("ptx/copies.cuh"),
     source!("ptx/wgmma_registers.cuh"),
 ];
 
@@ -43,6 +49,7 @@ cuda_struct! {
     pub(super) struct Projections {
         both: [Gemm; 2],
         counters: u64,
+        term: LowRankTerm,
     }
 }
 
@@ -136,23 +143,25 @@ pub(super) struct QuantizedGemm {
     pub depth: usize,
     pub saves: bool,
     pub fused: bool,
+    pub has_low_rank: bool,
 }
 
 impl Kernel for QuantizedGemm {
     type Parameters = (Projections,);
 
     fn program(self) -> Program {
-        let Self { variant, dtypes: [out, element], tiling, depth, saves, fused } = self;
+        let Self { variant, dtypes: [out, element], tiling, depth, saves, fused, has_low_rank } = self;
         let Tiling { tokens, granule, consumers, blocks } = tiling;
         let stages = tiling.stages(variant, depth);
         let ring_bytes = stages * tiling.stage_bytes(variant.recipe(), depth);
         variant
             .program(source!("gemm/quantized/kernel.cu"), c"gemm_quantized", None)
-            .headers(&[HEADERS, LAYOUT_HEADERS, FRAGMENT_HEADERS].concat())
+            .headers(&[HEADERS, SHARED_HEADERS, LAYOUT_HEADERS, FRAGMENT_HEADERS].concat())
             .set("ELEMENT", element)
             .set("OUT", out)
             .set("SAVES", saves)
             .set("FUSED", fused)
+            .set("LOW_RANK", has_low_rank)
             .set("TOKENS", tokens)
             .set("GRANULE", granule)
             .set("CONSUMERS", consumers)
@@ -169,17 +178,21 @@ impl Kernel for QuantizedGemm {
 }
 
 impl Product {
-    /// Whether the weights are quantised, and all is in whole panels and aligned.
-    pub(super) fn is_laid_out_in_panels(&self, cuda: &Cuda) -> bool {
-        let (Gemm { x, weights, groups, inputs, outputs, .. }, variant) = (self.problem, self.variant);
-        let is_aligned =
-            |format: Format| x.aligned != 0 && (weights.aligned != 0 || !has_ragged_rows(format));
-        cuda.context.target.has_wgmma()
-            && self.suits_tensor_cores(cuda)
-            && variant.form == Form::Plain
-            && variant.format.is_some_and(is_aligned)
-            && groups.starts != 0
+    /// Whether the weights are quantised, aligned, and in whole panels.
+    pub(super) fn has_whole_panels(&self) -> bool {
+        let Gemm { weights, inputs, outputs, .. } = self.problem;
+        self.variant.format.is_some_and(|format| weights.aligned != 0 || !has_ragged_rows(format))
             && [inputs, outputs].iter().all(|&size| size > 0 && (size as usize).is_multiple_of(PANEL))
+    }
+
+    /// Whether such weights multiply aligned 16-bit rows in ragged groups, and are not transposed.
+    pub(super) fn is_laid_out_in_panels(&self, cuda: &Cuda) -> bool {
+        (cuda.context.target.has_wgmma() || self.variant.is_repacked)
+            && self.suits_tensor_cores(cuda)
+            && self.variant.form == Form::Plain
+            && self.has_whole_panels()
+            && self.problem.x.aligned != 0
+            && self.problem.groups.starts != 0
     }
 
     pub(super) fn suits_quantized_gemm(&self, cuda: &Cuda) -> bool {
@@ -197,7 +210,7 @@ impl Product {
     /// On repacked weights it beats the GEMV, unless a few tiles with long rows would leave most of the card idle. That is
     /// so for a shared expert on a few tokens.
     pub(super) fn prefers_quantized_gemm(&self, cuda: &Cuda) -> bool {
-        let tiles = self.max_tiles(tiled::TILE, self.variant.outputs_of(tiled::TILE));
+        let tiles = self.max_tiles(TILE, self.variant.outputs_of(TILE));
         let is_narrow = self.problem.inputs >= LONG_ROW && 4 * tiles <= cuda.context.multiprocessors;
         self.variant.is_repacked && !is_narrow && self.suits_quantized_gemm(cuda)
     }
@@ -205,7 +218,10 @@ impl Product {
     /// Whether one launch should do this first projection and the `second`.
     pub fn fuses_with(&self, cuda: &Cuda, second: &Self) -> bool {
         let has_one_format = self.variant.format == second.variant.format;
-        has_one_format && self.prefers_quantized_gemm(cuda) && second.prefers_quantized_gemm(cuda)
+        cuda.context.target.has_wgmma()
+            && has_one_format
+            && self.prefers_quantized_gemm(cuda)
+            && second.prefers_quantized_gemm(cuda)
     }
 
     /// Queues this first projection and the `second`.
@@ -226,8 +242,8 @@ impl Product {
     pub(super) unsafe fn launch_quantized(&self, cuda: &Cuda, fused: Option<(&Self, u64)>) -> Result<()> {
         let (Self { problem, variant, dtypes: [out, element, _], .. }, (second, counters)) =
             (*self, fused.unwrap_or((self, 0)));
-        let mean = (problem.groups.rows as usize).div_ceil(problem.groups.count.max(1) as usize);
-        let (_, tiling) = Tiling::all(variant).find(|&(most, _)| mean <= most).expect("the last takes any");
+        let (_, tiling) =
+            Tiling::all(variant).find(|&(most, _)| self.mean_rows() <= most).expect("the last takes any");
         let both = [problem, second.problem];
         let kernel = QuantizedGemm {
             // The kernel looks for a bias at run time.
@@ -237,6 +253,7 @@ impl Product {
             depth: tiling.depth(variant, both.map(|problem| problem.inputs as usize / PANEL)),
             saves: problem.pre_activation.data != 0,
             fused: fused.is_some(),
+            has_low_rank: self.term.rank > 0,
         };
         let tiles = |product: &Self| {
             product.max_tiles(tiling.tokens, product.variant.outputs_of(2 * PANEL * tiling.consumers))
@@ -244,6 +261,6 @@ impl Product {
         let tiles = tiles(self) + fused.map_or(0, |_| tiles(second));
         let blocks = tiles.min(tiling.blocks * cuda.context.multiprocessors);
         // SAFETY: the core checked the shapes, groups lie within their rows, and the caller checked the rest.
-        unsafe { cuda.launch(kernel, blocks, (Projections { both, counters },)) }
+        unsafe { cuda.launch(kernel, blocks, (Projections { both, counters, term: self.term },)) }
     }
 }

@@ -6,6 +6,7 @@ use moe_core::{Packed, Result};
 
 use super::formats::{DECODER_HEADER, planes, with_format};
 use crate::Cuda;
+use crate::jit::nvrtc::Target;
 use crate::jit::{Kernel, Program, Source, cuda_struct, source};
 use crate::ops::arguments::Matrix;
 
@@ -79,6 +80,11 @@ pub(super) fn with_repacked_format(program: Program, name: &str, format: Format)
         .expect(&format!("{name}::Layout::HEADER_STEPS"), recipe.header_steps)
 }
 
+/// Lets `program` decode weights of any format into shared memory.
+pub(super) fn with_weight_box(program: Program) -> Program {
+    program.headers(&[&[source!("gemm/weight_box.cuh")], LAYOUT_HEADERS, FRAGMENT_HEADERS].concat())
+}
+
 cuda_struct! {
     pub(super) struct Repacking {
         out: u64,
@@ -105,14 +111,20 @@ impl Kernel for Repack {
     }
 }
 
+/// The layout needs arithmetic on pairs of bf16, and FP8 its conversion instruction.
+pub(super) fn can_decode(target: Target, format: Format) -> bool {
+    target.features >= if format == Format::Fp8 { 89 } else { 80 }
+}
+
 /// Of one matrix. Weights are repacked only if the kernels that are made for the layout can run on them.
 pub(super) fn byte_count(cuda: &Cuda, weights: Packed<'_, Cuda>) -> Option<usize> {
     let [matrices, rows, inputs] = weights.stored_shape();
     let has_whole_panels = matrices > 0 && [rows, inputs].iter().all(|&size| size > 0 && size % PANEL == 0);
-    let row_bytes = Recipe::of(Format::of(weights.packing()))?.bytes_of(inputs / PANEL);
+    let format = Format::of(weights.packing());
+    let row_bytes = Recipe::of(format)?.bytes_of(inputs / PANEL);
     // The kernels count the bytes of a panel in 32 bits.
     let fits = u32::try_from(PANEL * row_bytes).is_ok();
-    (cuda.context.target.has_wgmma() && has_whole_panels && fits).then(|| rows * row_bytes)
+    (can_decode(cuda.context.target, format) && has_whole_panels && fits).then(|| rows * row_bytes)
 }
 
 pub(super) fn launch(cuda: &Cuda, request: RepackRequest<'_, Cuda>) -> Result<()> {

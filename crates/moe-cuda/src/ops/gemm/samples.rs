@@ -12,10 +12,12 @@ use super::fp8::{Fp8Variant, ManyTokens, SWAPPED_ROWS, ScalesBy, Sm89, Swapped};
 use super::gemv::Gemv;
 use super::gemv_combine::GemvCombine;
 use super::quantized::{self, ClearCounters, QuantizedGemm};
+use super::quantized_sm80::{RepackedGemm, TILINGS};
 use super::reorder_columns::ReorderColumns;
-use super::repack::{Recipe, Repack};
+use super::repack::{Recipe, Repack, can_decode};
+use super::simt::SimtGemm;
+use super::sm80::Sm80Gemm;
 use super::sm90::{Epilogue, EpilogueKind, Sm90Gemm, Tiling};
-use super::tiled::TiledGemm;
 use super::unpack::{self, Unpack};
 use super::{Form, Variant, ZeroGaps};
 use crate::jit::nvrtc::Target;
@@ -40,6 +42,7 @@ pub(in crate::ops) fn programs(target: Target) -> Vec<Program> {
         dense(target),
         formats(target),
         hopper_formats(target),
+        repacked_without_wgmma(target),
         fp8(target),
     ]
     .concat()
@@ -69,6 +72,13 @@ impl Kernel for Decoders {
     }
 }
 
+/// The GEMM on `mma.sync`, whose loads and tiles take turns.
+fn sm80(variant: Variant, element: DType, turn: usize) -> Sm80Gemm {
+    let (tile_weights, stages, has_whole_chunks) =
+        [(256, 2, true), (128, 3, false), (128, 4, true)][turn % 3];
+    Sm80Gemm { variant, element, tile_weights, stages, has_whole_chunks, stores_sectors: turn % 4 < 3 }
+}
+
 /// Each form with and without the gather, and each activation.
 fn dense(target: Target) -> Vec<Program> {
     let (forms, identity) =
@@ -81,8 +91,8 @@ fn dense(target: Target) -> Vec<Program> {
         let variant =
             Variant { form, gathered, extras: turn % 3 == 1, format: None, is_repacked: false, activation };
         let element = [DType::BF16, DType::F16][turn / 2 % 2];
-        programs.push(Program::of(TiledGemm::Simt(variant)));
-        programs.extend((target.features >= 80).then(|| Program::of(TiledGemm::Sm80(variant, element))));
+        programs.push(Program::of(SimtGemm(variant)));
+        programs.extend((target.features >= 80).then(|| Program::of(sm80(variant, element, turn))));
         if !target.has_wgmma() {
             continue;
         }
@@ -94,7 +104,7 @@ fn dense(target: Target) -> Vec<Program> {
                 element,
                 tiling,
                 epilogue: Epilogue::storing(kind),
-                has_low_rank: form != Form::WeightGradient && turn % 3 == 0,
+                rank_slices: if form != Form::WeightGradient && turn % 3 == 0 { 1 + turn % 4 } else { 0 },
             }));
         }
         if activation != identity {
@@ -106,7 +116,7 @@ fn dense(target: Target) -> Vec<Program> {
                 element,
                 tiling,
                 epilogue,
-                has_low_rank: turn % 4 == 0,
+                rank_slices: usize::from(turn % 4 == 0),
             }));
         }
     }
@@ -150,8 +160,8 @@ fn formats(target: Target) -> Vec<Program> {
         let tiled = Variant { form: [Form::TransposedWeights, Form::Plain][turn / 8 % 2], ..variant };
         programs.push(match turn % 4 {
             0 | 1 => gemv(has_tensor_cores && turn % 4 == 0),
-            2 if has_tensor_cores => Program::of(TiledGemm::Sm80(tiled, element)),
-            _ => Program::of(TiledGemm::Simt(tiled)),
+            2 if has_tensor_cores => Program::of(sm80(tiled, element, turn / 4)),
+            _ => Program::of(SimtGemm(tiled)),
         });
     }
     programs
@@ -187,7 +197,9 @@ fn hopper_formats(target: Target) -> Vec<Program> {
             depth,
             saves: turn % 7 == 3,
             fused,
+            has_low_rank: !fused && turn % 4 == 0,
         }));
+        programs.extend((turn % 6 == 1).then(|| Program::of(decoding(variant, element, turn / 6))));
         if !is_repacked {
             programs.push(Program::of(Expand { variant, element }));
             continue;
@@ -195,7 +207,7 @@ fn hopper_formats(target: Target) -> Vec<Program> {
         let plain = Variant { activation: ActivationKind::default(), ..variant };
         programs.push(Program::of(Repack(format)));
         programs.push(match turn % 9 {
-            0 => Program::of(TiledGemm::Sm80(Variant { form: Form::TransposedWeights, ..plain }, element)),
+            0 => Program::of(sm80(Variant { form: Form::TransposedWeights, ..plain }, element, turn / 9)),
             1 => Program::of(Gemv { variant: plain, dtypes: [element; 2], on_tensor_cores: true, warps: 2 }),
             2 => Program::of(FewTokens { variant, element, combines: false, warps: 8 }),
             3 => Program::of(FewTokens { variant: plain, element, combines: true, warps: 24 }),
@@ -203,6 +215,49 @@ fn hopper_formats(target: Target) -> Vec<Program> {
         });
     }
     programs
+}
+
+/// Each format that the card repacks. The formats take turns at the tiles, and at the other kernels that read them.
+fn repacked_without_wgmma(target: Target) -> Vec<Program> {
+    let is_repacked = |&format: &Format| Recipe::of(format).is_some() && can_decode(target, format);
+    let formats = Format::ALL.iter().copied().filter(is_repacked).filter(|_| !target.has_wgmma());
+    let swiglu = ActivationKind::split(moe_core::Activation::SwiGlu).0;
+    let mut programs = Vec::new();
+    for (turn, format) in formats.enumerate() {
+        let (element, gathered) = (if turn % 5 == 4 { DType::F16 } else { DType::BF16 }, turn % 3 > 0);
+        let plain = Variant {
+            form: Form::Plain,
+            gathered,
+            extras: false,
+            format: Some(format),
+            is_repacked: true,
+            activation: <_>::default(),
+        };
+        let variant = if gathered { Variant { activation: swiglu, ..plain } } else { plain };
+        let (tiling, saves) = (TILINGS[turn % TILINGS.len()].1, turn % 6 == 1);
+        programs.push(Program::of(RepackedGemm {
+            variant,
+            dtypes: [element; 2],
+            saves,
+            has_low_rank: turn % 3 == 1,
+            tiling,
+            shared_bytes: 99 << 10,
+        }));
+        programs.extend(match turn % 6 {
+            1 => Some(Program::of(FewTokens { variant, element, combines: false, warps: 8 })),
+            4 => Some(Program::of(sm80(Variant { form: Form::TransposedWeights, ..plain }, element, 0))),
+            _ => None,
+        });
+    }
+    programs
+}
+
+/// The widest tile of the Hopper GEMM whose producer decodes: transposed on even turns, and then mostly with an adapter.
+fn decoding(variant: Variant, element: DType, turn: usize) -> Sm90Gemm {
+    let transposed = Variant { form: Form::TransposedWeights, activation: <_>::default(), ..variant };
+    let variant = if turn.is_multiple_of(2) { transposed } else { variant };
+    let (tiling, epilogue) = (Tiling::all(variant).last().unwrap(), Epilogue::storing(EpilogueKind::Staged));
+    Sm90Gemm { variant, element, tiling, epilogue, rank_slices: (turn + 1) % 2 * (turn % 3) }
 }
 
 /// Each kernel for FP8 activations, as a first projection and as a plain product.
@@ -248,7 +303,7 @@ fn fp8(target: Target) -> Vec<Program> {
 
 /// The Hopper GEMM at every format, tile and depth, since ptxas may run out of registers in any one of them.
 pub(crate) fn quantized_tiles() -> Vec<Program> {
-    let mut kernels = Vec::new();
+    let (mut kernels, mut decoders) = (Vec::new(), Vec::new());
     for &format in Format::ALL {
         let (recipe, activation) =
             (Recipe::of(format), ActivationKind::split(moe_core::Activation::SwiGlu).0);
@@ -261,15 +316,34 @@ pub(crate) fn quantized_tiles() -> Vec<Program> {
             is_repacked,
             activation,
         };
+        decoders.push(Program::of(decoding(variant, DType::BF16, 2)));
+        let (_, tiling) = quantized::Tiling::all(variant).last().unwrap();
+        let (dtypes, depth) = ([DType::BF16; 2], tiling.depth(variant, [4; 2]));
+        kernels.push(QuantizedGemm {
+            variant,
+            dtypes,
+            tiling,
+            depth,
+            saves: true,
+            fused: false,
+            has_low_rank: true,
+        });
         for (_, tiling) in quantized::Tiling::all(variant) {
             // Rows of whole blocks of 256 never have an odd number of steps.
             for steps in [1, 2, 3].map(|blocks| blocks * format.block().div_ceil(64)) {
                 let (dtypes, depth) = ([DType::BF16; 2], tiling.depth(variant, [steps; 2]));
-                let kernel =
-                    QuantizedGemm { variant, dtypes, tiling, depth, saves: false, fused: is_repacked };
+                let kernel = QuantizedGemm {
+                    variant,
+                    dtypes,
+                    tiling,
+                    depth,
+                    saves: false,
+                    fused: is_repacked,
+                    has_low_rank: false,
+                };
                 kernels.extend((!kernels.contains(&kernel)).then_some(kernel));
             }
         }
     }
-    kernels.into_iter().map(Program::of).collect()
+    kernels.into_iter().map(Program::of).chain(decoders).collect()
 }

@@ -3,6 +3,7 @@
 use cudarc::driver::sys;
 use moe_core::{DType, Result};
 
+use super::repack::with_weight_box;
 use super::tensor_map::{BOX_COLUMNS, RAGGED_ROWS, Tensor, UNUSED_MAP};
 use super::{Form, Gemm, Product, Variant};
 use crate::Cuda;
@@ -14,6 +15,8 @@ use crate::runtime::context::Current;
 const SLAB_ROWS: u32 = 64;
 pub(super) const STAGING_ROWS: u32 = 16;
 const BLOCK_ROWS: usize = 128;
+/// The inputs of one wgmma.
+const SLICE: u32 = 16;
 pub(super) const CLUSTERED_ROWS: usize = BLOCK_ROWS * 3 / 4;
 pub(super) const SHARED_LIMIT: usize = 227 << 10;
 /// The staging tiles, the barriers, and room to align.
@@ -23,6 +26,7 @@ pub(super) const HEADERS: &[Source] = &[
     source!("gemm/sm90/backward_epilogue.cuh"),
     source!("gemm/sm90/config.cuh"),
     source!("gemm/sm90/consumer.cuh"),
+    source!("gemm/sm90/decoded_weights.cuh"),
     source!("gemm/sm90/epilogue.cuh"),
     source!("gemm/sm90/gather.cuh"),
     source!("gemm/sm90/main_loop_16.cuh"),
@@ -101,7 +105,8 @@ pub(super) struct Sm90Gemm {
     pub element: DType,
     pub tiling: Tiling,
     pub epilogue: Epilogue,
-    pub has_low_rank: bool,
+    /// The slices in the last step of an adapter's term, or 0 without one.
+    pub rank_slices: usize,
 }
 
 impl Kernel for Sm90Gemm {
@@ -109,15 +114,15 @@ impl Kernel for Sm90Gemm {
     type Parameters = (Gemm, EpilogueArguments, sys::CUtensorMap, sys::CUtensorMap, LowRankMaps);
 
     fn program(self) -> Program {
-        let Self { variant, element, tiling, epilogue, has_low_rank } = self;
+        let Self { variant, element, tiling, epilogue, rank_slices } = self;
         let warpgroups = if epilogue.kind == EpilogueKind::ActivationBackward { 4 } else { 3 };
-        variant
-            .program(source!("gemm/sm90/kernel.cu"), c"gemm_sm90", Some(element))
+        with_weight_box(variant.program(source!("gemm/sm90/kernel.cu"), c"gemm_sm90", Some(element)))
             .headers(HEADERS)
             .set("ELEMENT", element)
             .set("TILE_WEIGHTS", tiling.weights)
             .set("STAGES", tiling.stages())
-            .set("LOW_RANK", has_low_rank)
+            .set("THIN", tiling.is_thin)
+            .set("RANK_SLICES", rank_slices)
             .set("EPILOGUE", epilogue.kind)
             .set("BACKWARD_NONLINEARITY", epilogue.backward.nonlinearity)
             .set("BACKWARD_GATED", epilogue.backward.gated)
@@ -139,6 +144,8 @@ pub(crate) struct Tiling {
     pub weights: usize,
     /// Blocks that share them.
     pub cluster: usize,
+    /// Whether the product gathers tokens for very few outputs, which gemm/sm90/scheduler.cuh orders for L2.
+    pub is_thin: bool,
 }
 
 impl Tiling {
@@ -149,12 +156,11 @@ impl Tiling {
 
     pub fn choose(product: &Product, multiprocessors: usize) -> Self {
         let Product { problem, variant, .. } = *product;
+        if problem.outputs as u32 <= BOX_COLUMNS && !variant.activation.gated {
+            return Self::narrowest(variant);
+        }
         let widths = Self::widths(variant);
-        // Wide tiles load the least for their work, but not if half of one is empty or they leave the card idle.
-        let pays = |&weights: &usize| {
-            problem.outputs as usize > variant.outputs_of(weights) / 2
-                && 4 * product.max_tiles(BLOCK_ROWS, variant.outputs_of(weights)) >= 3 * multiprocessors
-        };
+        let pays = |&weights: &usize| product.fills_tiles_of(weights, multiprocessors);
         let weights = widths.iter().copied().rfind(pays).unwrap_or(widths[0]);
         // Sharing weights helps once some groups have rows for both blocks. Apart, a full block and a nearly empty one
         // drift, and each reads the weights from memory.
@@ -163,7 +169,13 @@ impl Tiling {
         } else {
             problem.groups.rows / problem.groups.count
         };
-        Self { weights, cluster: if mean_rows as usize >= CLUSTERED_ROWS { 2 } else { 1 } }
+        let shares = mean_rows as usize >= CLUSTERED_ROWS && variant.format.is_none();
+        Self { weights, cluster: 1 + usize::from(shares), is_thin: false }
+    }
+
+    /// For outputs that fit in one box, as an adapter's do. Such a product only streams its rows.
+    fn narrowest(variant: Variant) -> Self {
+        Self { weights: BOX_COLUMNS as usize, cluster: 1, is_thin: variant.gathered }
     }
 
     fn stage_bytes(&self) -> usize {
@@ -180,7 +192,11 @@ impl Tiling {
 
     #[cfg(test)]
     pub(super) fn all(variant: Variant) -> impl Iterator<Item = Self> + Clone {
-        Self::widths(variant).iter().flat_map(|&weights| [1, 2].map(|cluster| Self { weights, cluster }))
+        let clusters = 1..=1 + usize::from(variant.format.is_none());
+        let others = Self::widths(variant).iter().flat_map(move |&weights| {
+            clusters.clone().map(move |cluster| Self { weights, cluster, is_thin: false })
+        });
+        (!variant.activation.gated).then(|| Self::narrowest(variant)).into_iter().chain(others)
     }
 }
 
@@ -205,12 +221,17 @@ impl Product {
         ]
     }
 
-    pub fn suits_hopper(&self) -> bool {
+    pub fn can_run_on_hopper(&self, cuda: &Cuda) -> bool {
         let ([x, weights], Variant { form, gathered, activation, .. }) = (self.operands(), self.variant);
         // The gather needs no map, but copies whole 16-byte chunks; and a box must start on one.
         let suits_gather = x.matrix.aligned != 0 && x.columns > 0 && x.columns % 8 == 0;
         let suits_gate = !activation.gated || form == Form::Plain || self.problem.outputs % 8 == 0;
-        weights.suits_tma() && suits_gate && if gathered { suits_gather } else { x.suits_tma() }
+        let suits_weights = self.variant.format.map_or(weights.suits_tma(), |_| self.has_whole_panels());
+        cuda.context.target.has_wgmma()
+            && self.suits_tensor_cores(cuda)
+            && suits_weights
+            && suits_gate
+            && if gathered { suits_gather } else { x.suits_tma() }
     }
 
     /// How results leave, and the maps of the output and of the pre-activation.
@@ -269,16 +290,20 @@ impl Product {
         let x_map =
             if variant.gathered { UNUSED_MAP } else { x.tensor_map(current, [BOX_COLUMNS, SLAB_ROWS])? };
         let box_rows = if variant.form == Form::Plain { tiling.weights as u32 / 2 } else { SLAB_ROWS };
-        let weights_map = weights.tensor_map(current, [BOX_COLUMNS, box_rows])?;
-        let mut low_rank = LowRankMaps { reduced: UNUSED_MAP, expand: UNUSED_MAP };
-        if let Some([reduced, expand]) = self.low_rank {
+        let weights_map = match variant.format {
+            Some(_) => UNUSED_MAP,
+            None => weights.tensor_map(current, [BOX_COLUMNS, box_rows])?,
+        };
+        let (mut low_rank, mut rank_slices) = (LowRankMaps { reduced: UNUSED_MAP, expand: UNUSED_MAP }, 0);
+        if let Some([reduced, expand]) = self.term_operands {
             low_rank.reduced = reduced.tensor_map(current, [BOX_COLUMNS, SLAB_ROWS])?;
             low_rank.expand = expand.tensor_map(current, [BOX_COLUMNS, box_rows])?;
             problem.inputs = (problem.inputs as u32).next_multiple_of(BOX_COLUMNS) as i32 + reduced.columns;
+            rank_slices = ((reduced.columns as u32 - 1) % BOX_COLUMNS / SLICE + 1) as usize;
         }
         let tiles = self.max_tiles(BLOCK_ROWS * tiling.cluster, variant.outputs_of(tiling.weights));
         let blocks = tiles.min(multiprocessors / tiling.cluster) * tiling.cluster;
-        let kernel = Sm90Gemm { variant, element, tiling, epilogue, has_low_rank: self.low_rank.is_some() };
+        let kernel = Sm90Gemm { variant, element, tiling, epilogue, rank_slices };
         // SAFETY: each map that this variant uses is built. TMA clips to the maps; the kernel clips its other accesses
         // to the groups, which lie within the rows.
         unsafe { cuda.launch(kernel, blocks, (problem, arguments, x_map, weights_map, low_rank)) }

@@ -90,6 +90,7 @@ impl Case for Repacked {
             ("ungated_medium_groups", case(Q4_0, ungated([140, 2, 6]))),
             ("every_width", case(Int4, experts([1100, 2, 24], Skewed, [128, 128]))),
             ("many_experts", case(Mxfp4, experts([300, 4, 600], Uniform, [64, 64]))),
+            ("wide_tiles_of_many_groups", case(Int4G32, experts([400, 2, 120], Uniform, [320, 192]))),
             ("many_experts_one_token", case(Mxfp4, experts([1, 16, 600], Uniform, [64, 64]))),
             ("long_reductions", case(Int4, experts([12, 2, 2], Uniform, [1152, 640]))),
             ("long_reductions_one_token", case(Q8_0, experts([1, 2, 2], InTurn, [3392, 64]))),
