@@ -18,7 +18,8 @@ FAMILIES = {
     "spmm": "SpMM",
     "sddmm": "SDDMM",
     "softmax": "sparse softmax",
-    "unfused-attention": "unfused attention",
+    "attention": "attention",
+    "attention-train": "attention, training",
 }
 TICKS = (0.25, 0.5, 1, 2, 4, 8, 16)
 WIDTH, LEFT, RIGHT, TOP, LINE = 720, 150, 650, 58, 20
@@ -28,15 +29,15 @@ SpeedUps = dict[str, dict[str, list[float]]]
 
 
 def read(page: str) -> SpeedUps:
-    """Takes every table with a column "Speed-up" that stands directly under a device's heading."""
+    """Takes every table with a column "Speed-up" that stands under a device's heading."""
     found: SpeedUps = {}
     device, column = "", None
     for line in page.splitlines():
         cells = [cell.strip() for cell in line.strip("|").split("|")]
         if not line.startswith("|"):
             column = None
-            if line.startswith("#"):
-                device = line[3:] if line.startswith("## ") else ""
+            if line.startswith("## "):
+                device = line[3:]
         elif "Speed-up" in cells and device:
             column = cells.index("Speed-up")
         elif column is not None and cells[column] and (family := FAMILIES.get(cells[0].split("/")[0])):

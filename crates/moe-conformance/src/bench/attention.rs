@@ -69,6 +69,7 @@ impl Layout {
             false => (attention.scratch(queries, keys, values)?, None),
         };
         let log_sum_exp = Tensor::empty(device, DType::F32, &shape[..3])?;
+        let kept_bytes = Some(4 * shape[..3].iter().product::<usize>() + scratch.byte_count());
         let mut work = Work { attention, inputs, out: empty()?, log_sum_exp, backward, scratch };
         work.run()?;
         work.verify(causal)?;
@@ -77,7 +78,8 @@ impl Layout {
         let [products, tensors] = if trains { [7, 12] } else { [2, 4] };
         let scores = batch * heads / pattern.shape()[0] * pattern.entries() * pattern.format().block().pow(2);
         let bytes = tensors * shape.iter().product::<usize>() * dtype.size() + 4 * pattern.entries();
-        Ok(Prepared::new(move || work.run(), (2 * products * scores * WIDTH) as f64, bytes as f64))
+        let flops = (2 * products * scores * WIDTH) as f64;
+        Ok(Prepared { kept_bytes, ..Prepared::new(move || work.run(), flops, bytes as f64) })
     }
 }
 

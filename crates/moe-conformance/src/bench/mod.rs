@@ -39,7 +39,8 @@ pub struct Prepared {
     fp8_flops: f64,
     /// The bytes that one run must read and write.
     pub bytes: f64,
-    /// In training, the bytes that the forward pass keeps for the backward one.
+    /// In training, the bytes that the forward pass keeps for the backward one. For attention, the log-sum-exp and the
+    /// scratch, which is all its memory beyond the operands.
     pub kept_bytes: Option<usize>,
     /// For each layer that runs in turn, the experts that its tokens choose: `[T, K]`, best first.
     pub expert_ids: Vec<Vec<i32>>,

@@ -307,6 +307,7 @@ pub fn workloads() -> Vec<Workload> {
         ("block-64", Layout::Tenth(64), Suits::Both),
         ("block-128", Layout::Tenth(128), Suits::Both),
         ("window-16384", Layout::Window(16384), Suits::Gpu),
+        ("window-163840", Layout::Window(163_840), Suits::Neither),
         ("random-65536", Layout::Random(65536), Suits::Gpu),
     ] {
         for (op, trains) in [("attention", false), ("attention-train", true)] {
