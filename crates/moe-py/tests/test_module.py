@@ -58,8 +58,11 @@ def test_losses_of_no_tokens_and_of_extreme_logits(score):
     assert module(torch.randn(5, 16), return_routing=True)[1].balance_loss.item() == pytest.approx(4)
 
 
-def test_the_selection_bias_stays_in_float32_and_balances_the_load():
-    module, x = moekit.MoE(16, 8, 4, 1, score="sigmoid", selection_bias=True), torch.randn(200, 16) + 1
+def test_the_selection_bias_stays_in_float32_and_balances_the_load(device):
+    # Each device draws other numbers, and only some start out this uneven.
+    with torch.device("cpu"):
+        module, x = moekit.MoE(16, 8, 4, 1, score="sigmoid", selection_bias=True), torch.randn(200, 16) + 1
+    module, x = module.to(device), x.to(device)
     module.selection_bias += 1.0001
     module, x = module.bfloat16(), x.bfloat16()
     assert torch.equal(module.selection_bias, torch.full((4,), 1.0001)) and module.router.dtype == torch.bfloat16
