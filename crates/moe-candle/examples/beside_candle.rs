@@ -118,21 +118,29 @@ fn main() -> Result<()> {
             (ours, [gate_up, down].map(Stack::Quantized))
         };
         let router = router.to_dtype(DType::F32)?;
-        let theirs: Box<dyn Module> = if device.is_cuda() {
-            Box::new(InMoeKernels { router, stacks: same_stacks })
-        } else {
-            let matrix = |stack: &Tensor, expert| QMatMul::from_qtensor(quantized(&stack.get(expert)?)?);
-            let experts =
-                (0..EXPERTS).map(|expert| Ok([matrix(&stacks[0], expert)?, matrix(&stacks[1], expert)?]));
-            Box::new(OneByOne { router, experts: experts.collect::<Result<_>>()? })
+        let one_by_one = |matrix: &dyn Fn(QTensor) -> Result<QMatMul>| -> Result<OneByOne> {
+            let of = |stack: &Tensor, expert| matrix(quantized(&stack.get(expert)?)?);
+            let experts = (0..EXPERTS).map(|expert| Ok([of(&stacks[0], expert)?, of(&stacks[1], expert)?]));
+            Ok(OneByOne { router: router.clone(), experts: experts.collect::<Result<_>>()? })
         };
-        let x = random(&[16, HIDDEN], 1.0)?;
-        let (y, expected) =
-            (ours.forward(&x)?.to_dtype(DType::F32)?, theirs.forward(&x)?.to_dtype(DType::F32)?);
-        let error =
-            ((y - &expected)?.sqr()?.sum_all()? / expected.sqr()?.sum_all()?)?.sqrt()?.to_scalar::<f32>()?;
+        let theirs: Box<dyn Module> = if device.is_cuda() {
+            Box::new(InMoeKernels { router: router.clone(), stacks: same_stacks })
+        } else {
+            Box::new(one_by_one(&QMatMul::from_qtensor)?)
+        };
+        let (x, in_f32) =
+            (random(&[16, HIDDEN], 1.0)?, |weights: QTensor| weights.dequantize(device).map(QMatMul::Tensor));
+        let expected = one_by_one(&in_f32)?.forward(&x.to_dtype(DType::F32)?)?;
+        let error = |block: &dyn Module| {
+            let difference = (block.forward(&x)?.to_dtype(DType::F32)? - &expected)?;
+            (difference.sqr()?.sum_all()? / expected.sqr()?.sum_all()?)?.sqrt()?.to_scalar::<f32>()
+        };
+        let (our_error, their_error) = (error(&ours)?, error(theirs.as_ref())?);
+        eprintln!(
+            "{name}, error against the same weights in f32: candle {their_error:.1e}, moekit {our_error:.1e}"
+        );
         let is_exact = kind == GgmlDType::F32 && dtype == DType::F32;
-        assert!(error < if is_exact { 1e-4 } else { 0.04 }, "the blocks differ by {error}");
+        assert!(our_error < if is_exact { 1e-4 } else { 0.04 });
         for tokens in [1, 16, 512] {
             let time = |block: &dyn Module| microseconds(block, tokens, dtype, device);
             println!("| {name} | {tokens} | {:.0} | {:.0} |", time(theirs.as_ref())?, time(&ours)?);
