@@ -27,6 +27,8 @@ pub(crate) struct Context {
     pub codebooks: Option<wgpu::TextureView>,
     /// When the last timing ended.
     pub last_timed: Mutex<Option<Instant>>,
+    /// What a timing clears to empty the caches. It is kept, because the GPU would idle while it is allocated again.
+    pub flush_buffer: Mutex<Option<wgpu::Buffer>>,
 }
 
 /// Cooperative matrices of f16 with f32 accumulators.
@@ -62,6 +64,7 @@ impl Context {
             placeholders: [placeholder(), placeholder()],
             codebooks: codebooks::upload(device, queue),
             last_timed: Mutex::default(),
+            flush_buffer: Mutex::default(),
         })
     }
 

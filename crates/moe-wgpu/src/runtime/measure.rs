@@ -19,6 +19,8 @@ const TIMESTAMP_BYTES: usize = 16;
 /// A driver slows its clocks after an idle spell this long, and then needs this much work to speed them up.
 const IDLE: Duration = Duration::from_millis(100);
 const WARM_UP: Duration = Duration::from_millis(300);
+/// It also slows them during a series of short timings, unless each comes after this much work.
+const KEEP_WARM: Duration = Duration::from_millis(4);
 /// In each round, the multiply-adds on a quad that a thread does, or those on matrices that a subgroup does.
 const PEAK_STEPS: usize = 64;
 const PEAK_CHAINS: usize = 8;
@@ -51,12 +53,19 @@ impl Wgpu {
     fn warm_up_and_flush(&self) -> Result<()> {
         let (start, sink) = (Instant::now(), Tensor::zeros(self, DType::I32, &[2])?);
         let was_idle = lock(&self.context.last_timed).is_none_or(|last| start - last > IDLE);
-        while was_idle && start.elapsed() < WARM_UP {
+        while start.elapsed() < if was_idle { WARM_UP } else { KEEP_WARM } {
             self.multiply(None, &sink, [8192, 100])?;
             self.synchronize()?;
         }
-        let flush = self.allocate(FLUSH_BYTES.min(self.context.limits.max_buffer_size as usize))?;
-        self.command(|encoder| encoder.clear_buffer(&flush.buffer, 0, None))
+        let mut kept = lock(&self.context.flush_buffer);
+        let flush = match &*kept {
+            Some(flush) => flush,
+            None => {
+                let bytes = FLUSH_BYTES.min(self.context.limits.max_buffer_size as usize);
+                kept.insert(self.allocate(bytes)?.buffer.clone())
+            }
+        };
+        self.command(|encoder| encoder.clear_buffer(flush, 0, None))
     }
 
     /// Submits commands other than dispatches.
