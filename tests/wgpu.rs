@@ -4,8 +4,8 @@ use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F16, F32, I32, U8};
 use moekit::contract::{Device, Measure};
 use moekit::{
-    Activation, ErrorKind, Gate, Groups, Layout, Packed, Packing, Routing, RoutingSpec, Tensor, View, Wgpu,
-    convert, convert_into, f16,
+    Activation, ErrorKind, F8E4M3, Gate, Groups, Layout, MatmulOptions, Packed, Packing, Routing,
+    RoutingSpec, Tensor, View, Wgpu, bf16, convert, convert_into, f16,
 };
 use wgpu::{BufferUsages, Limits};
 
@@ -155,6 +155,75 @@ fn codes_may_have_any_stride_along_an_axis_of_one_element() {
     let y =
         moekit::grouped_matmul(&device, &x, weights, &Groups::from_sizes(&device, &[1], 1).unwrap()).unwrap();
     assert_eq!(y.to_vec::<f32>().unwrap(), [248.0]);
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn bf16_tokens_and_quantized_weights_may_lie_far_outside_the_range_of_f16() {
+    const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    let (device, [rows, lines, inputs]) = (Wgpu::new().unwrap(), [9, 2184, 160]);
+    // With fewer lines the GEMV would run. The first 64 are usual ones, so that a tile may misfit by its rows alone. Every
+    // sum is exact in f32.
+    let line_power = |line: usize| if line < 64 { -6 } else { [-60, -20, -16, 0, 1, 9, 50][line % 7] };
+    let scale_power = |line: usize, block: usize| line_power(line) - (line + block) as i32 % 3;
+    let code = |line: usize, input: usize| (line + input / 2) % 8;
+    let codes = Vec::from_iter((0..lines * inputs / 2).map(|at| 0x11 * code(at / 80, at % 80 * 2) as u8));
+    let scales = Vec::from_iter((0..lines * inputs / 32).map(|at| (127 + scale_power(at / 5, at % 5)) as u8));
+    let codes = Tensor::from_slice(&device, &codes, &[1, lines, inputs / 2]).unwrap();
+    let scales = Tensor::from_slice(&device, &scales, &[1, lines, inputs / 32]).unwrap();
+    let weights = Packed::new(Packing::Mxfp4, &codes, &scales).unwrap();
+    let groups = Groups::from_sizes(&device, &[rows], rows).unwrap();
+
+    for row_powers in [[0; 9], [-50, -30, -12, -11, 0, 9, 10, 16, 60]] {
+        let token = |row: usize, input: usize| ((row + 3 * input) % 7) as f32 * 2f32.powi(row_powers[row]);
+        let x = Vec::from_iter((0..rows * inputs).map(|at| bf16::from_f32(token(at / inputs, at % inputs))));
+        let x = Tensor::from_slice(&device, &x, &[rows, inputs]).unwrap();
+        let mut y = Tensor::zeros(&device, F32, &[rows, lines]).unwrap();
+        moekit::grouped_matmul_into(&device, &mut y, &x, weights, &groups, MatmulOptions::new()).unwrap();
+        for (at, found) in y.to_vec::<f32>().unwrap().into_iter().enumerate() {
+            let (row, line) = (at / lines, at % lines);
+            let weight = |input| E2M1[code(line, input)] * 2f32.powi(scale_power(line, input / 32));
+            let expected: f32 = (0..inputs).map(|input| token(row, input) * weight(input)).sum();
+            assert_eq!(found, expected, "row {row} of {row_powers:?}, line {line}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn quantized_weights_may_end_within_a_step_of_the_gemm() {
+    let (device, [rows, lines, inputs]) = (Wgpu::new().unwrap(), [70, 2180, 48]);
+    let (token, weight) = (|at: usize| (at % 5) as f32, |at: usize| (at % 13) as f32 - 6.0);
+    let x = Vec::from_iter((0..rows * inputs).map(|at| f16::from_f32(token(at))));
+    let x = Tensor::from_slice(&device, &x, &[rows, inputs]).unwrap();
+    let codes = Vec::from_iter((0..lines * inputs).map(|at| F8E4M3::from_f32(weight(at))));
+    let codes = Tensor::from_slice(&device, &codes, &[1, lines, inputs]).unwrap();
+    let scales = Tensor::from_slice(&device, &vec![1f32 / 64.0; lines], &[1, lines, 1]).unwrap();
+    let weights = Packed::new(Packing::Fp8, &codes, &scales).unwrap();
+    let groups = Groups::from_sizes(&device, &[rows], rows).unwrap();
+    let y = moekit::grouped_matmul(&device, &x, weights, &groups).unwrap();
+    for (at, found) in y.to_vec::<f16>().unwrap().into_iter().enumerate() {
+        let product = |input| token(at / lines * inputs + input) * weight(at % lines * inputs + input);
+        assert_eq!(found.to_f32(), (0..inputs).map(product).sum::<f32>() / 64.0, "at {at}");
+    }
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn one_token_takes_separate_kernels_where_the_fused_ones_lack_bindings() {
+    let output = |limits| {
+        let device = application(limits).0;
+        let layer = LayerShape::new([1, 64, 64, 12, 3]).random_layer(&device, F32, 0).unwrap();
+        let layer = layer.with_selection_bias(random_tensor(&device, F32, &[12], 0.1, 2).unwrap()).unwrap();
+        let y = layer.forward(&random_tensor(&device, F32, &[1, 64], 1.0, 1).unwrap()).unwrap();
+        (y.to_vec::<f32>().unwrap(), device.kernel_count())
+    };
+    let (fused, fewer) = output(Limits { max_storage_buffers_per_shader_stage: 16, ..Limits::default() });
+    // A selection bias is the router's ninth operand, and the second projection takes three bindings.
+    let (separate, more) = output(Limits { max_storage_buffer_binding_size: 72 << 10, ..Limits::default() });
+    assert_eq!(more, fewer + 2);
+    let largest = fused.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert!(fused.iter().zip(separate).all(|(fused, separate)| (fused - separate).abs() < 1e-5 * largest));
 }
 
 #[test]

@@ -49,6 +49,12 @@ fn encode_elements(values: vec4<f32>, dtype: u32) -> vec4<u32> {
     return select(((bits >> vec4(31u)) << vec4(sign)) | rounded, vec4((1u << sign) - 1), are_nan(values));
 }
 
+// Four f16, side by side.
+fn pack_f16(values: vec4<f32>) -> vec2<u32> {
+    if HAS_EXACT_F16 { return vec2(pack2x16float(values.xy), pack2x16float(values.zw)); }
+    return join_elements(encode_elements(values, DType_F16), 1).xy;
+}
+
 // From elements side by side to one in each word, and back.
 fn split_elements(packet: Packet, size_log2: u32) -> vec4<u32> {
     if size_log2 == 2 { return packet; }

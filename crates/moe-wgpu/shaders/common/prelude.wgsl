@@ -25,6 +25,9 @@ const QUAD = vec4(0u, 1u, 2u, 3u);
 // This thread's index in its workgroup.
 var<private> thread: u32;
 
+// Stands for an argument that is compiled in. As a constant, it could be an error even in a branch that is never taken.
+fn known(value: u32) -> u32 { return value; }
+
 fn divide_up(value: u32, divisor: u32) -> u32 { return (value + divisor - 1) / divisor; }
 
 // The start of the quad at `column`, or of the last one. Loads use it, so that none waits behind a branch.

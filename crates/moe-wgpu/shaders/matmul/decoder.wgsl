@@ -52,15 +52,22 @@ fn scale_address(row: u32, column: u32, byte: u32) -> u32 {
     return scale_row_address(row) + SCALE_HEADER_BYTES + column / BLOCK * SCALE_BYTES + byte;
 }
 
+// The word that holds the byte at `address`. With SCALES_IN_QUADS a unit of `scales` is four words, and otherwise one.
+fn scale_word_at(address: u32) -> u32 {
+    if SCALES_IN_QUADS { return word_of(vec4<u32>(scales_fetch(address / 16)), address / 4 % 4); }
+    return vec4<u32>(scales_fetch(address / 4)).x;
+}
+
 // For a format whose SCALE_BYTES is a multiple of 4, as `byte` must be.
-fn load_scale_word(row: u32, column: u32, byte: u32) -> u32 { return scales_fetch(scale_address(row, column, 0) / 4 + byte / 4); }
+fn load_scale_word(row: u32, column: u32, byte: u32) -> u32 { return scale_word_at(scale_address(row, column, byte)); }
 
 fn load_scale_quad(row: u32, column: u32) -> vec4<u32> {
+    if SCALES_IN_QUADS { return vec4<u32>(scales_fetch(scale_address(row, column, 0) / 16)); }
     return vec4(load_scale_word(row, column, 0), load_scale_word(row, column, 4), load_scale_word(row, column, 8), load_scale_word(row, column, 12));
 }
 
 // The word that a row of scales starts with, for a format that has SCALE_HEADER_BYTES.
-fn load_scale_header(row: u32) -> u32 { return scales_fetch(scale_row_address(row) / 4); }
+fn load_scale_header(row: u32) -> u32 { return scale_word_at(scale_row_address(row)); }
 
 // ---- Fields, which are less than a word.
 
@@ -78,7 +85,7 @@ fn load_code_field(row: u32, column: u32, byte: u32, bit: u32) -> Field {
 
 fn load_scale_field(row: u32, column: u32, byte: u32) -> Field {
     let address = scale_address(row, column, byte);
-    return Field(scales_fetch(address / 4), address % 4 * 8);
+    return Field(scale_word_at(address), address % 4 * 8);
 }
 
 fn field_bits(field: Field, count: u32) -> u32 { return (field.word >> field.shift) & ((1u << count) - 1); }

@@ -28,26 +28,40 @@ struct Tile {
 
 // The number of a group's first block of rows. It leaves room for the blocks of all earlier groups, without a prefix
 // sum.
-fn first_block(own: u32) -> u32 { return group_start(own) / TILE_ROWS + own; }
+fn first_block(own: u32) -> u32 { return group_start(own) / TILE_ROWS + select(own, 0u, TILE_ROWS == 1); }
+
+fn block_of(item: u32) -> u32 { return item / (BAND * arguments.across) * BAND + item % BAND; }
+fn column_of(item: u32) -> u32 { return item / BAND % arguments.across * select(TILE, HALF, GATED); }
+
+// The first and the end of at most `count` groups, among which is the last that starts at or before `block`.
+fn groups_around(block: u32, count: u32) -> vec2<u32> {
+    var low = 0u;
+    var high = arguments.groups;
+    while low + count < high {
+        let middle = (low + high) / 2;
+        if first_block(middle) <= block { low = middle; } else { high = middle; }
+    }
+    return vec2(low, high);
+}
+
+// The tile of `item`, which is idle unless it is one of this group's.
+fn tile_in(own: u32, item: u32) -> Tile {
+    let start = group_start(own);
+    let length = group_length(own);
+    let skipped = (block_of(item) - first_block(own)) * TILE_ROWS;
+    if block_of(item) < first_block(own) || skipped >= length { return Tile(); }
+    return Tile(start, arguments.inputs, start + skipped, min(length - skipped, TILE_ROWS), column_of(item));
+}
 
 fn find_tile(item: u32) -> Tile {
-    let block = item / (BAND * arguments.across) * BAND + item % BAND;
-    let column = item / BAND % arguments.across * select(TILE, HALF, GATED);
     if WEIGHT_GRADIENT {
-        group = block / divide_up(arguments.height, TILE);
-        let row = block % divide_up(arguments.height, TILE) * TILE;
+        group = block_of(item) / divide_up(arguments.height, TILE);
+        let row = block_of(item) % divide_up(arguments.height, TILE) * TILE;
         if group >= arguments.groups { return Tile(); }
-        return Tile(group_start(group), group_length(group), row, min(arguments.height - row, TILE), column);
+        return Tile(group_start(group), group_length(group), row, min(arguments.height - row, TILE), column_of(item));
     }
-    group = 0;
-    var high = arguments.groups;
-    while group + 1 < high {
-        let middle = (group + high) / 2;
-        if first_block(middle) <= block { group = middle; } else { high = middle; }
-    }
-    let skipped = (block - first_block(group)) * TILE_ROWS;
-    if block < first_block(group) || skipped >= group_length(group) { return Tile(); }
-    return Tile(group_start(group), arguments.inputs, group_start(group) + skipped, min(group_length(group) - skipped, TILE_ROWS), column);
+    group = groups_around(block_of(item), 1).x;
+    return tile_in(group, item);
 }
 
 fn output_of(tile: Tile, line: u32) -> u32 { return tile.column + select(line, line % HALF, GATED); }

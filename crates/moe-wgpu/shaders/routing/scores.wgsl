@@ -1,7 +1,5 @@
 // From a token's logits to its scores, by a whole workgroup. The kernel defines `chosen_logit(place)`.
 
-const THREADS = 32u;
-
 var<private> token: u32;
 
 fn logit(expert: u32) -> f32 { return logits_float(logits_at(token, expert)); }

@@ -28,14 +28,24 @@ pub(crate) struct Launch<'a> {
     numbers: Vec<u32>,
     /// The name of a number that is too large for a shader.
     overflow: Option<&'static str>,
+    /// See [`Launch::specialized`].
+    specialized: Option<&'static [&'static str]>,
 }
 
 impl Wgpu {
     /// The first of `sources` names the kernel.
     pub(crate) fn launch(&self, op: &'static str, sources: &[Source]) -> Launch<'_> {
         let shader = Shader { sources: sources.into(), ..Shader::default() };
-        Launch { wgpu: self, op, shader, operands: Vec::new(), numbers: Vec::new(), overflow: None }
-            .constant("HAS_EXACT_F16", self.has_exact_f16)
+        Launch {
+            wgpu: self,
+            op,
+            shader,
+            operands: Vec::new(),
+            numbers: Vec::new(),
+            overflow: None,
+            specialized: None,
+        }
+        .constant("HAS_EXACT_F16", self.has_exact_f16)
     }
 }
 
@@ -143,6 +153,12 @@ impl<'a> Launch<'a> {
         self
     }
 
+    /// Compiles in these numbers, and the dtype or the absence of every operand. That makes more shaders but shorter
+    /// ones, for a kernel that is over so soon that fetching its instructions takes much of its time.
+    pub fn specialized(self, numbers: &'static [&'static str]) -> Self {
+        Self { specialized: Some(numbers), ..self }
+    }
+
     pub fn number(mut self, name: &'static str, value: usize) -> Self {
         self.overflow = self.overflow.or((value > MAX_COUNT).then_some(name));
         self.bits(name, value as u32)
@@ -181,8 +197,7 @@ impl<'a> Launch<'a> {
         let width = items.div_ceil(height.max(1));
         let mut launch = self.number("items", items).number("grid_width", width);
         let (wgpu, op) = (launch.wgpu, launch.op);
-        let pages =
-            launch.operands.iter().map(|operand| operand.pages(wgpu, op)).collect::<Result<Vec<_>>>()?;
+        let pages = launch.pages()?;
         if items == 0 {
             return Ok(());
         }
@@ -197,6 +212,32 @@ impl<'a> Launch<'a> {
         let grid = [width as u32, height as u32];
         let dispatches = passes.iter().filter_map(|pages| launch.dispatch(pages, grid).transpose());
         wgpu.context.enqueue(op, dispatches.collect::<Result<_>>()?)
+    }
+
+    /// [`run`](Self::run) for a fused kernel, whose work separate ones can do with fewer bindings each. Returns false,
+    /// having done nothing, unless each operand takes one binding and the device has that many.
+    pub fn run_if_it_fits(self, items: usize) -> Result<bool> {
+        let pages = self.pages()?;
+        if pages.iter().any(|own| own.bound.len() > 1) || !self.fits(&pages) {
+            return Ok(false);
+        }
+        self.run(items).map(|()| true)
+    }
+
+    fn pages(&self) -> Result<Vec<Pages>> {
+        self.operands.iter().map(|operand| operand.pages(self.wgpu, self.op)).collect()
+    }
+
+    fn max_bindings(&self) -> u32 {
+        let limits = &self.wgpu.context.limits;
+        let others = 1 + u32::from(self.shader.uses_codebooks);
+        limits
+            .max_storage_buffers_per_shader_stage
+            .min(limits.max_bindings_per_bind_group.saturating_sub(others))
+    }
+
+    fn fits(&self, pages: &[Pages]) -> bool {
+        pages.iter().map(|own| own.bound.len()).sum::<usize>() <= self.max_bindings() as usize
     }
 
     /// Borrows rule this out, except for an application's buffer that is shared twice.
@@ -220,12 +261,8 @@ impl<'a> Launch<'a> {
     /// The pages that each dispatch binds. There is one dispatch unless they outnumber the device's bindings. Then the
     /// whole kernel runs for each page of each output, and its other stores are dropped.
     fn passes(&self, pages: Vec<Pages>) -> Result<Vec<Vec<Pages>>> {
-        let limits = &self.wgpu.context.limits;
-        let limit = limits.max_storage_buffers_per_shader_stage.min(
-            limits.max_bindings_per_bind_group.saturating_sub(1 + u32::from(self.shader.uses_codebooks)),
-        );
-        let fits =
-            |pages: &Vec<Pages>| pages.iter().map(|own| own.bound.len()).sum::<usize>() <= limit as usize;
+        let (limits, limit) = (&self.wgpu.context.limits, self.max_bindings());
+        let fits = |pages: &Vec<Pages>| self.fits(pages);
         // With placeholders, the shader is the same whichever optional operands are there.
         let mut padded = pages.clone();
         padded.iter_mut().for_each(|own| own.bound.end = own.bound.end.max(1));
@@ -268,6 +305,15 @@ impl<'a> Launch<'a> {
             page_bytes: pages.page_bytes,
         };
         self.shader.operands = operands().map(declare).collect();
+        if let Some(names) = self.specialized {
+            let dtypes = operands().flat_map(|(operand, pages)| {
+                let view = operand.uniform(pages);
+                [(operand.name, ".dtype", view.dtype), (operand.name, ".size_log2", view.size_log2)]
+            });
+            let numbers =
+                self.shader.numbers.iter().zip(&self.numbers).map(|(&(name, _), &value)| (name, "", value));
+            self.shader.known = dtypes.chain(numbers.filter(|(name, ..)| names.contains(name))).collect();
+        }
         let codebooks = context.codebooks.as_ref().filter(|_| self.shader.uses_codebooks);
         if self.shader.uses_codebooks && codebooks.is_none() {
             return Err(unsupported(

@@ -1,4 +1,5 @@
-//! The expert MLP in three dispatches: gather + matmul + activation, matmul, combine.
+//! The expert MLP in three dispatches: gather + matmul + activation, matmul, combine. For few tokens the last two are
+//! one.
 //!
 //! With FP8 activations, a dispatch before each matmul rounds its rows. It leaves them as f32 with their scales applied:
 //! a gathered matmul with a bias has no binding to spare for scales under WebGPU's default limits.
@@ -68,8 +69,11 @@ impl Wgpu {
                 .activated(experts.activation(), request.pre_activation.as_ref().map(ViewMut::view))
                 .run(self)?;
             let (rows, groups) = (input_of(1, activated)?, Runs::Groups(routing.groups()));
-            Problem::projection(OP, [results, rows], experts.down(), experts.down_bias(), groups)?
-                .run(self)?;
+            let down = Problem::projection(OP, [results, rows], experts.down(), experts.down_bias(), groups)?;
+            if down.run_combined(self, (request.out.view(), request.add), routing, weights)? {
+                return Ok(());
+            }
+            down.run(self)?;
             let (out, weights, routing) = (request.out.view(), Some(weights), Some(routing));
             Move { op: OP, out, out_scales: None, x: results.into(), weights, routing }
                 .combine(self, request.add)

@@ -4,6 +4,7 @@ use moe_core::contract::{Device, LossOps, LossesBackwardRequest, LossesRequest, 
 use moe_core::{DType, Layout, Result};
 
 use crate::launch::Launch;
+use crate::ops::routing::SCORE_THREADS;
 use crate::shader::{Source, sources};
 use crate::{Wgpu, unsupported};
 
@@ -20,7 +21,10 @@ impl Wgpu {
         tokens: &ScoredTokens<'a, Self>,
     ) -> Result<Launch<'a>> {
         let launch = self.launch(op, sources).with(sources!["losses/probabilities"]);
-        Ok(launch.with_scores(op, tokens.logits, tokens.score)?.input("mask", tokens.mask))
+        Ok(launch
+            .threads(SCORE_THREADS)
+            .with_scores(op, tokens.logits, tokens.score)?
+            .input("mask", tokens.mask))
     }
 }
 

@@ -1,19 +1,27 @@
 //! The router and the planner.
 
 use moe_core::contract::{
-    Bounds, Choices, Device, GateRule, GroupsRequest, PlanRequest, RoutingOps, Score, SequencesRequest,
-    TopKBackwardRequest, TopKRequest, WeighChoicesRequest,
+    Bounds, Choices, Device, GateRule, GroupsRequest, PlanOutputs, PlanRequest, PlanRule, RoutingOps, Score,
+    SequencesRequest, TopKBackwardRequest, TopKRequest, WeighChoicesRequest,
 };
 use moe_core::{GroupScore, Result, RoutingSpec, View};
 
 use crate::launch::{Launch, THREADS};
 use crate::ops::counting_sort::{CountingSort, histograms_length};
-use crate::shader::{ShaderEnum, sources};
+use crate::shader::{ShaderEnum, Source, sources};
 use crate::{Wgpu, unsupported};
 
 /// Whether a routing's scratch starts with the lists of permute/pairs.wgsl. Skipping a few dropped pairs costs less.
 pub(crate) fn has_lists(top_k: usize) -> bool {
     top_k > 16
+}
+
+/// The threads that share a token's scores, unless a kernel has a reason for more.
+pub(crate) const SCORE_THREADS: usize = 32;
+
+/// Whether each expert's rows follow the last one's, and no pair is dropped.
+fn is_compact(rule: PlanRule) -> bool {
+    RoutingSpec::from(rule) == RoutingSpec::new(rule.experts)
 }
 
 impl<'a> Launch<'a> {
@@ -29,18 +37,29 @@ impl<'a> Launch<'a> {
     fn with_gate_rule(self, rule: GateRule) -> Self {
         self.number("top_k", rule.top_k).flag("renormalize", rule.renormalize).float("scale", rule.scale)
     }
+
+    fn with_plan(self, out: &'a PlanOutputs<'_, Wgpu>) -> Self {
+        self.output("row_of_pair", out.row_of_pair.view())
+            .output("pair_of_row", out.pair_of_row.view())
+            .output("starts", out.starts.view())
+            .output("lengths", out.lengths.view())
+            .output("counts", out.counts.view())
+    }
 }
 
-impl RoutingOps for Wgpu {
-    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
+impl Wgpu {
+    /// A launch of a kernel that is built on choice.wgsl.
+    fn choose<'a>(&'a self, kernel: &[Source], request: &'a TopKRequest<'_, Self>) -> Result<Launch<'a>> {
         const OP: &str = "top_k";
-        let TopKRequest { experts, weights, logits, bias, rule, .. } = &request;
+        let TopKRequest { experts, weights, logits, bias, rule, .. } = request;
         let best_two = match rule.groups.map(|groups| groups.score) {
             None | Some(GroupScore::Best) => false,
             Some(GroupScore::BestTwo) => true,
             _ => return Err(unsupported(OP, "this group score")),
         };
-        self.launch(OP, sources!["routing/top_k"])
+        Ok(self
+            .launch(OP, kernel)
+            .with(sources!["routing/choice"])
             .with_scores(OP, *logits, rule.score)?
             .with_gate_rule(*rule)
             .input("bias", *bias)
@@ -50,13 +69,36 @@ impl RoutingOps for Wgpu {
             .constant("GROUPED", rule.groups.is_some())
             .number("group_size", logits.shape()[1] / rule.groups.map_or(1, |groups| groups.count))
             .number("kept_groups", rule.groups.map_or(0, |groups| groups.keep))
-            .flag("best_two", best_two)
-            .run(logits.shape()[0])
+            .flag("best_two", best_two))
+    }
+}
+
+impl RoutingOps for Wgpu {
+    fn top_k(&self, request: TopKRequest<'_, Self>) -> Result<()> {
+        self.choose(sources!["routing/top_k"], &request)?
+            .threads(SCORE_THREADS)
+            .run(request.logits.shape()[0])
+    }
+
+    fn route(&self, top_k: TopKRequest<'_, Self>, out: PlanOutputs<'_, Self>, rule: PlanRule) -> Result<()> {
+        let is_one_kernel = top_k.logits.shape()[0] == 1
+            && rule.experts <= THREADS
+            && is_compact(rule)
+            && !has_lists(top_k.rule.top_k);
+        if is_one_kernel {
+            let launch = self.choose(sources!["routing/one_token"], &top_k)?.with_plan(&out);
+            let launch = launch.specialized(&["score", "renormalize", "ranks_by_logit"]);
+            if launch.threads(rule.experts.next_power_of_two().max(SCORE_THREADS)).run_if_it_fits(1)? {
+                return Ok(());
+            }
+        }
+        top_k.then_plan(self, out, rule)
     }
 
     fn top_k_backward(&self, request: TopKBackwardRequest<'_, Self>) -> Result<()> {
         const OP: &str = "top_k_backward";
         self.launch(OP, sources!["routing/top_k_backward"])
+            .threads(SCORE_THREADS)
             .with_scores(OP, request.logits, request.rule.score)?
             .with_gate_rule(request.rule)
             .input("experts", request.experts)
@@ -69,6 +111,7 @@ impl RoutingOps for Wgpu {
     fn weigh_choices(&self, request: WeighChoicesRequest<'_, Self>) -> Result<()> {
         const OP: &str = "weigh_choices";
         self.launch(OP, sources!["routing/weigh_choices"])
+            .threads(SCORE_THREADS)
             .with_scores(OP, request.logits, request.rule.score)?
             .with_gate_rule(request.rule)
             .input("ids", request.ids)
@@ -93,17 +136,16 @@ impl RoutingOps for Wgpu {
         let (row_of_pair, pair_of_row) = (request.out.row_of_pair.view(), request.out.pair_of_row.view());
         let (pairs, top_k, rule, scratch) =
             (row_of_pair.shape()[0], request.top_k, request.rule, request.out.scratch.view());
-        let is_compact = RoutingSpec::from(rule) == RoutingSpec::new(rule.experts);
-        if matches!(request.choices, Choices::Ids(_)) && is_compact && pairs <= THREADS && !has_lists(top_k) {
+        if matches!(request.choices, Choices::Ids(_))
+            && is_compact(rule)
+            && pairs <= THREADS
+            && !has_lists(top_k)
+        {
             return self
                 .launch(OP, sources!["routing/few_pairs"])
                 .threads(THREADS)
                 .input("ids", choices)
-                .output("row_of_pair", row_of_pair)
-                .output("pair_of_row", pair_of_row)
-                .output("starts", request.out.starts.view())
-                .output("lengths", request.out.lengths.view())
-                .output("counts", request.out.counts.view())
+                .with_plan(&request.out)
                 .number("pairs", pairs)
                 .number("top_k", top_k)
                 .number("experts", rule.experts)

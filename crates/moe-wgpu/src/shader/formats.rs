@@ -75,6 +75,11 @@ impl Decoder {
         self.format.code_bytes().is_multiple_of(16) && !self.has_large_codebook()
     }
 
+    /// Whether the scales of a block are one quad of words.
+    pub fn loads_scale_quads(self) -> bool {
+        self.format.scale_bytes() == 16 && self.format.scale_header_bytes() == 0
+    }
+
     pub fn sources(self) -> Vec<Source> {
         let mut all = vec![self.file];
         all.extend(sources!["matmul/decoder", "matmul/weights_quantized"]);
@@ -95,15 +100,17 @@ impl Decoder {
         self.file.text.contains("\nfn gemv_dot(")
     }
 
-    pub fn constants(self, codes_in_quads: bool) -> Vec<(&'static str, Constant)> {
+    /// A plane that is bound in quads is one of words.
+    pub fn constants(self, [codes_in_quads, scales_in_quads]: [bool; 2]) -> Vec<(&'static str, Constant)> {
         let (format, number) = (self.format, |value: usize| Constant::Number(value as u32));
         let mut all = vec![
             ("BLOCK", number(format.block())),
             ("CODE_BYTES", number(format.code_bytes())),
             ("SCALE_BYTES", number(format.scale_bytes())),
             ("SCALE_HEADER_BYTES", number(format.scale_header_bytes())),
-            ("SCALE_ELEMENT_BYTES", number(format.row().scales.0.size())),
+            ("SCALE_ELEMENT_BYTES", number(if scales_in_quads { 4 } else { format.row().scales.0.size() })),
             ("CODES_IN_QUADS", codes_in_quads.into()),
+            ("SCALES_IN_QUADS", scales_in_quads.into()),
         ];
         if let Some(row) = codebooks::first_row(format) {
             all.extend([("CODEBOOK_ROW", number(row)), ("CODEBOOK_WIDTH", number(codebooks::WIDTH))]);

@@ -90,6 +90,8 @@ pub(crate) struct Shader {
     pub operands: Vec<Declaration>,
     /// The name and the type of each number in `arguments`.
     pub numbers: Vec<(&'static str, &'static str)>,
+    /// The values of `arguments` that are compiled in: a name, a member of its view or nothing, and the value.
+    pub known: Vec<(&'static str, &'static str, u32)>,
 }
 
 impl Source {
@@ -104,6 +106,17 @@ fn unroll(text: &str, word: &str, count: usize) -> String {
         false => line.to_owned(),
     };
     text.split_inclusive('\n').map(copies).collect()
+}
+
+/// Replaces each use of `arguments.{path}` with `value`.
+fn compile_in(text: &str, path: &str, value: u32) -> String {
+    let (used, known) = (format!("arguments.{path}"), format!("known({value}u)"));
+    let mut pieces = text.split(&used);
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |text, piece| {
+        let is_longer_name = piece.starts_with(|next: char| next.is_alphanumeric() || next == '_');
+        text + if is_longer_name { &used } else { &known } + piece
+    })
 }
 
 impl Shader {
@@ -132,7 +145,9 @@ impl Shader {
         if self.uses_codebooks {
             let _ = writeln!(text, "@group(0) @binding({binding}) var codebooks: texture_2d<u32>;");
         }
-        text
+        self.known
+            .iter()
+            .fold(text, |text, &(name, member, value)| compile_in(&text, &[name, member].concat(), value))
     }
 }
 

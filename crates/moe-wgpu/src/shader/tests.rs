@@ -58,7 +58,19 @@ fn each_argument_is_written_where_the_shader_reads_it() {
     assert_eq!(found, [("x", 1), ("y", 2), ("count", 3), ("factor", 4), ("items", 5), ("grid_width", 6)]);
 }
 
-/// Compiles what GEMM and GEMV call of a decoder, with the codes bound in each way that they can be.
+#[test]
+fn only_the_known_arguments_are_compiled_in() {
+    const KERNEL: &str =
+        "fn run(item: u32) { let all = vec3(arguments.row, arguments.rows, arguments.x.dtype); }\n";
+    let shader = Shader {
+        sources: vec![Source { name: "kernel", text: KERNEL }],
+        known: vec![("row", "", 7), ("x", ".dtype", 2)],
+        ..Shader::default()
+    };
+    assert!(shader.text().contains("vec3(known(7u), arguments.rows, known(2u))"));
+}
+
+/// Compiles what GEMM and GEMV call of a decoder, with its planes bound in each way that they can be.
 fn compile_decoder(decoder: Decoder) {
     const KERNEL: &str = "
         var<private> group: u32;
@@ -67,13 +79,14 @@ fn compile_decoder(decoder: Decoder) {
             let product = gemv_dot(gemv_prepare(load_sixteen(item, QUAD_SPACING * QUAD)), mat4x4<f32>());
         }
     ";
-    for in_quads in [false, decoder.loads_quads()] {
+    for in_quads in [[false; 2], [decoder.loads_quads(), decoder.loads_scale_quads()]] {
+        let [codes, scales] = in_quads.map(|in_quads| in_quads.then_some(DType::I32));
         let step = if decoder.has_own_gemv() { &[][..] } else { sources!["matmul/gemv_step"] };
         let shader = Shader {
             sources: [&decoder.sources(), step].concat(),
             constants: decoder.constants(in_quads),
             uses_codebooks: decoder.has_large_codebook(),
-            operands: vec![input("right", in_quads.then_some(DType::I32)), input("scales", None)],
+            operands: vec![input("right", codes), input("scales", scales)],
             numbers: vec![("rows_per_scale_log2", "u32")],
             ..Shader::default()
         };

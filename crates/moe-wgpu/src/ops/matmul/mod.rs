@@ -1,8 +1,11 @@
 //! Grouped matmul and its gradients.
 
 mod dequantize;
+mod gemm;
+mod gemv;
 mod kernel;
 mod problem;
+mod quantized_gemm;
 mod weights;
 
 use std::ops::Range;
