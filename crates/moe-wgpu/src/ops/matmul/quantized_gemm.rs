@@ -12,11 +12,9 @@ use crate::shader::{DECODED_WEIGHTS, sources};
 const THREADS: usize = 128;
 const LINES: usize = 64;
 const MAX_ROWS: usize = 64;
-const STEP: usize = 32;
-/// The weights that a thread decodes in each step.
-const SPAN: usize = STEP * LINES / THREADS;
+const STEP: usize = THREADS / LINES * DECODED_WEIGHTS;
 /// The rows of tokens that the threads stage at a time, a quad each.
-const TURN_ROWS: usize = 16;
+const TURN_ROWS: usize = THREADS * 4 / STEP;
 
 impl<'a> Problem<'a> {
     /// None if the device has no cooperative matrices, or the kernel cannot take these operands.
@@ -36,18 +34,14 @@ impl<'a> Problem<'a> {
         let launch = matrices
             .launch(wgpu, self.op)
             .with(sources!["matmul/gemm_quantized", "matmul/f16_range", "matmul/tile_search"])
-            .unrolled("$sixteen", SPAN / DECODED_WEIGHTS)
             .unrolled("$word", 4)
-            .unrolled("$quad", 1)
             .unrolled("$turn", rows / TURN_ROWS)
             .unrolled("$column", LINES / parts / size)
             .unrolled("$down", rows / size)
             .threads(THREADS)
             .size("STEP", STEP)
             .size("PARTS", parts)
-            .size("ROW_THREADS", THREADS / TURN_ROWS)
             .constant("LEFT_IS_F16", dtype == DType::F16)
-            .constant("HAS_WHOLE_SPANS", inputs.is_multiple_of(SPAN))
             .constant("HAS_WHOLE_STEPS", inputs.is_multiple_of(STEP));
         Some(Kernel { launch, tile: [rows, LINES], band: 1 })
     }
