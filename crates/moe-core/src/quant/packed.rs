@@ -9,7 +9,8 @@ const CHECK: Check = Check("packed");
 
 /// Borrowed, quantised matrices. They have no gradient, but gradients pass through them.
 ///
-/// A kernel decodes each weight to f32, and may then round it to the dtype of the rows that it multiplies.
+/// A kernel decodes each weight to f32, and may then round it to the dtype of the rows that it multiplies. On
+/// wgpu's cooperative matrices both go through f16, so values far below the largest of their row lose a little more.
 ///
 /// ```
 /// # use moe_cpu as moekit;
