@@ -45,14 +45,14 @@ unsafe fn spin_amx() -> usize {
     let factors = [FACTOR; SIDE * SIDE];
     // SAFETY: the caller proves that AMX is there, and `factors` fills a register.
     unsafe {
-        let amx = Amx::configure();
+        let amx = Amx::configure(SIDE);
         amx.load::<4>(factors.as_ptr(), SIDE);
-        amx.load::<5>(factors.as_ptr(), SIDE);
+        amx.load::<6>(factors.as_ptr(), SIDE);
         for _ in 0..ROUNDS / 4 {
-            amx.multiply::<0, 4, 5>();
-            amx.multiply::<1, 4, 5>();
-            amx.multiply::<2, 4, 5>();
-            amx.multiply::<3, 4, 5>();
+            amx.multiply::<0, 4, 6>();
+            amx.multiply::<1, 4, 6>();
+            amx.multiply::<2, 4, 6>();
+            amx.multiply::<3, 4, 6>();
         }
     }
     4 * ROUNDS * SIDE.pow(3)

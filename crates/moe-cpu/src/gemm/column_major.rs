@@ -2,7 +2,7 @@
 //!
 //! Outputs are packed along the lanes, and tokens are broadcast. Nothing is then transposed, in or out.
 
-use super::micro_kernel::{Operands, Prefetcher, multiply};
+use super::micro_kernel::{Operands, Prefetcher, hold_amx, lines_per_call, multiply};
 use super::operand::Source;
 use super::pack::{Lines, STAGING, lines_of, pack};
 use super::tile::{MAX_ROWS, MAX_WEIGHT_ROWS, PANELS, Tile};
@@ -36,6 +36,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
     let (panels, all_accumulators) = buffer.split_at_mut(PANELS);
     let (panel, tokens) = panels.split_at_mut(MAX_WEIGHT_ROWS * PANEL_WORDS);
     let packs_tokens = x.source(BF16_DOT) == Source::Columns;
+    let (_amx, height) = (hold_amx(simd, BF16_DOT), lines_per_call::<S, BF16_DOT>(simd));
 
     for block in 0..blocks {
         let (span, is_last) =
@@ -56,13 +57,13 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
             Prefetcher::new(&weights.matrix.transposed(), inputs, columns)
         };
 
-        for first in rows.clone().step_by(S::LANES) {
-            let (own, offset) = (first..rows.end.min(first + S::LANES), first - rows.start);
+        for first in rows.clone().step_by(height) {
+            let (own, offset) = (first..rows.end.min(first + height), first - rows.start);
             // With one block, accumulators need not outlive their rows, and stay in a nearer cache.
             let accumulators =
-                &mut all_accumulators[if blocks > 1 { offset * pitch } else { 0 }..][..S::LANES * pitch];
+                &mut all_accumulators[if blocks > 1 { offset * pitch } else { 0 }..][..height * pitch];
             let lines = match packs_tokens {
-                true => Lines::in_panel::<S>(&tokens[offset * PANEL_WORDS..][..panel_stride]),
+                true => Lines::in_panel::<S>(&tokens[offset * PANEL_WORDS..], panel_stride),
                 false => lines_of::<S, BF16_DOT>(simd, x, own.clone(), span.clone(), staging),
             };
             if is_last {
@@ -78,7 +79,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                     accumulator_strides: [pitch, S::LANES],
                     accumulate: block > 0,
                 };
-                // SAFETY: the lines and the panel have the span's words, and `accumulators` has a row for each lane.
+                // SAFETY: the lines and the panel have the span's words, and `accumulators` has a row for each line.
                 unsafe { multiply::<S, BF16_DOT>(simd, (&lines, own.len()), operands, &mut prefetcher) };
             }
             for (row, accumulators) in own.zip(accumulators.chunks_exact_mut(pitch)).filter(|_| is_last) {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Product;
+use super::micro_kernel::Prefetcher;
 use crate::activation::{ActivationKernel, LINE, Line};
 use crate::int8;
 use crate::matrix::MatrixMut;
@@ -50,14 +51,31 @@ pub(crate) unsafe fn epilogue<S: Simd>(
             }
         }
         let Some(fusion) = &product.fusion else { return };
-        for (index, column) in outputs.clone().step_by(CHUNK).enumerate() {
-            let operands = [&lines[index], &lines[(product.halves() - 1) * count + index]];
-            let (mut results, length) =
-                (fusion.activation.forward(simd, operands), CHUNK.min(outputs.end - column));
-            if product.is_int8 {
-                int8::round_blocks(simd.base(), &mut results, length);
-            }
-            product.out.write(simd, row, column, &results[..length]);
+        let (results, ups) = lines[..product.halves() * count].split_at_mut(count);
+        activate(simd.base(), &fusion.activation, results, ups, (&mut { Prefetcher::NONE }, 0));
+        let results = results.as_flattened_mut();
+        if product.is_int8 {
+            int8::round_blocks(simd.base(), results, outputs.len());
         }
+        product.out.write(simd, row, outputs.start, &results[..outputs.len()]);
     });
+}
+
+/// Replaces each line of `gates` by its activation. Without a gate, there are no `ups`. It prefetches `pace` cache
+/// lines with each.
+#[inline(never)]
+pub(super) fn activate<S: Simd>(
+    simd: S,
+    activation: &ActivationKernel,
+    gates: &mut [Line],
+    ups: &[Line],
+    (upcoming, pace): (&mut Prefetcher, usize),
+) {
+    outlined!(
+        simd,
+        for (index, gates) in gates.iter_mut().enumerate() {
+            upcoming.advance(pace);
+            *gates = activation.forward(simd, [gates, ups.get(index).unwrap_or(gates)]);
+        }
+    );
 }

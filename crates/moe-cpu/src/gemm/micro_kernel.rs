@@ -5,9 +5,11 @@
 //!
 //! Both operands consist of 32-bit *words*: one f32, or with `BF16_DOT` two adjacent bf16.
 
-use super::pack::Lines;
+use super::pack::{Lines, MAX_LINES};
 use crate::matrix::Matrix;
 use crate::memory::CACHE_LINE;
+#[cfg(target_arch = "x86_64")]
+use crate::simd::amx;
 use crate::simd::{Simd, outlined, prefetch};
 
 pub(crate) const MAX_MR: usize = 8;
@@ -22,7 +24,7 @@ pub(crate) struct Operands {
     pub panel: *const f32,
     pub panel_stride: usize,
     pub vectors: usize,
-    /// A vector for each of `LANES` lines and each vector of the panel, and the distances to the next of those.
+    /// A vector for each line, up to a multiple of `LANES`, and each vector of the panel; and the distances to the next of those.
     pub accumulators: *mut f32,
     pub accumulator_strides: [usize; 2],
     /// Whether to add to `accumulators` rather than replace them.
@@ -37,10 +39,12 @@ pub(crate) struct Prefetcher {
     rows: usize,
     bytes: usize,
     offset: usize,
+    /// How many times the caller goes over its lines while this is fetched. It slows the pace on AMX.
+    pub passes: usize,
 }
 
 impl Prefetcher {
-    pub const NONE: Self = Self { row: std::ptr::null(), pitch: 0, rows: 0, bytes: 0, offset: 0 };
+    pub const NONE: Self = Self { row: std::ptr::null(), pitch: 0, rows: 0, bytes: 0, offset: 0, passes: 1 };
 
     /// As many of `rows` rows from `row` on as `matrix` has, and `columns` columns from `column` on.
     #[inline(always)]
@@ -49,9 +53,22 @@ impl Prefetcher {
             return Self::NONE;
         }
         let (start, rows) = (matrix.address(row, column, columns), rows.min(matrix.rows() - row));
+        Self::of_rows(start, matrix.pitch(), rows, columns * matrix.dtype().size())
+    }
+
+    /// Rows of this many `bytes` that lie `pitch` bytes apart. They need not be valid.
+    #[inline(always)]
+    pub fn of_rows(start: *const u8, pitch: usize, rows: usize, bytes: usize) -> Self {
+        // Rows without gaps are taken as one.
+        let (rows, bytes) = if pitch == bytes { (rows.min(1), rows * bytes) } else { (rows, bytes) };
         let offset = start.addr() % CACHE_LINE;
-        let bytes = offset + columns * matrix.dtype().size();
-        Self { row: start.wrapping_sub(offset), pitch: matrix.pitch(), rows, bytes, offset: 0 }
+        Self { row: start.wrapping_sub(offset), pitch, rows, bytes: offset + bytes, offset: 0, passes: 1 }
+    }
+
+    /// The cache lines that it has in all.
+    #[inline(always)]
+    pub fn lines(&self) -> usize {
+        self.rows * self.bytes.div_ceil(CACHE_LINE)
     }
 
     /// Prefetches the next `lines` cache lines.
@@ -61,14 +78,32 @@ impl Prefetcher {
             prefetch(self.row.wrapping_add(self.offset));
             self.offset += CACHE_LINE;
             if self.offset >= self.bytes {
-                (self.row, self.offset) = (self.row.wrapping_add(self.pitch), 0);
-                self.rows = self.rows.saturating_sub(1);
+                (self.row, self.offset, self.rows) = (self.row.wrapping_add(self.pitch), 0, self.rows - 1);
+                if self.rows == 0 {
+                    return;
+                }
             }
         }
     }
 }
 
-/// Multiplies the first `count` of `lines`, and perhaps more of them, by the panel.
+/// The most lines that [`multiply`] takes at a time.
+#[inline(always)]
+pub(crate) fn lines_per_call<S: Simd, const BF16_DOT: bool>(simd: S) -> usize {
+    if BF16_DOT && simd.has_amx() { MAX_LINES } else { S::LANES }
+}
+
+/// Keeps AMX configured while the result lives, if [`multiply`] uses it. Otherwise each call would configure it again.
+#[inline(always)]
+pub(crate) fn hold_amx<S: Simd>(simd: S, bf16_dot: bool) -> impl Sized {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: `simd` proves AMX. Callers keep the result in a variable, so it outlives those of their kernels.
+    return (bf16_dot && simd.has_amx()).then(|| unsafe { amx::Amx::configure(amx::SIDE) });
+    #[cfg(not(target_arch = "x86_64"))]
+    (simd, bf16_dot)
+}
+
+/// Multiplies the first `count` of `lines`, and perhaps more of them, by the panel. See [`lines_per_call`].
 ///
 /// # Safety
 /// The operands must be valid as their fields describe, and `BF16_DOT` needs `S::HAS_BF16_DOT`.
@@ -82,7 +117,7 @@ pub(crate) unsafe fn multiply<S: Simd, const BF16_DOT: bool>(
     #[cfg(target_arch = "x86_64")]
     if BF16_DOT && simd.has_amx() {
         // SAFETY: the caller's promise.
-        return unsafe { super::amx::multiply(simd, lines, &operands, prefetcher) };
+        return unsafe { super::amx::multiply(simd, (lines, count), &operands, prefetcher) };
     }
     for line in (0..count).step_by(S::MR) {
         let micro_panel = (std::array::from_fn(|offset| lines.starts[line + offset]), lines.step);

@@ -26,9 +26,10 @@
 //! FP8 tokens are scaled as they are packed in f32. For the BF16 dot product, see [`scaled`].
 
 #[cfg(target_arch = "x86_64")]
-mod amx;
+pub(crate) mod amx;
 mod column_major;
 mod epilogue;
+mod lanes;
 pub(crate) mod micro_kernel;
 pub(crate) mod operand;
 pub(crate) mod pack;
@@ -45,8 +46,8 @@ use moe_core::{Result, View, Weights};
 use crate::Cpu;
 use crate::matrix::{Matrix, MatrixMut};
 pub(crate) use epilogue::{CHUNK, Fusion, epilogue};
+pub(crate) use lanes::{destinations, store_lanes};
 use operand::Operand;
-pub(crate) use row_major::store_lanes;
 pub(crate) use rows::{Rows, Tokens};
 pub(crate) use schedule::compute;
 pub(crate) use tile::{BUFFER_FLOATS, MAX_ROWS, MAX_WEIGHT_ROWS, Tile};
@@ -62,7 +63,7 @@ pub(crate) struct Product<'a> {
     pub rows: Range<usize>,
     /// One row, added to each result.
     pub bias: Option<Matrix<'a>>,
-    /// Whether results are added to the output.
+    /// Whether results are added to the output. Never with a `fusion`.
     pub add: bool,
     pub fusion: Option<Fusion<'a>>,
     /// Whether `x` holds rows in [int8](crate::int8). A fused activation then leaves its results in that form too.

@@ -76,6 +76,11 @@ impl<'a> Operand<'a> {
         self.input_tokens.map_or(self.matrix.columns(), |tokens| tokens.pair_of_row.len())
     }
 
+    /// Whether its lines are gathered.
+    pub fn has_scattered_lines(&self) -> bool {
+        self.line_tokens.is_some()
+    }
+
     /// Whether its inputs are gathered.
     pub fn has_scattered_inputs(&self) -> bool {
         self.input_tokens.is_some()

@@ -12,29 +12,46 @@ use crate::simd::{MAX_LANES, Simd, outlined, prefetch};
 
 /// The longest block of the reduction, in words: BLIS's KC.
 pub(crate) const BLOCK_WORDS: usize = 512;
+/// The most lines that a micro-kernel takes at a time.
+pub(crate) const MAX_LINES: usize = 2 * MAX_LANES;
+/// From one staged line to the next. The extra cache line keeps them out of each other's cache sets.
+const STAGING_PITCH: usize = BLOCK_WORDS + 16;
 /// The floats that [`lines_of`] and [`pack`] may use.
-pub(crate) const STAGING: usize = MAX_LANES * BLOCK_WORDS;
+pub(crate) const STAGING: usize = MAX_LINES * STAGING_PITCH;
 /// How many rows ahead a column-major operand is prefetched. The hardware cannot follow such short pieces of rows.
 pub(crate) const ROWS_AHEAD: usize = 8;
 
-/// `LANES` lines for the micro-kernel to broadcast.
+/// Lines for the micro-kernel to broadcast: `LANES` of them, or twice as many.
 pub(crate) struct Lines {
     /// At any alignment.
-    pub starts: [*const f32; MAX_LANES],
+    pub starts: [*const f32; MAX_LINES],
     /// From one word to the next: 1, or else the lines lie along the lanes of a panel.
     pub step: usize,
+    /// The words from one line to the next, if they are contiguous and evenly spaced.
+    pub pitch: Option<usize>,
 }
 
 impl Lines {
-    /// Those of the first vector of `panel`.
+    /// Those of the first two vectors of `panel`, which lie `stride` apart.
     #[inline(always)]
-    pub fn in_panel<S: Simd>(panel: &[f32]) -> Self {
-        Self { starts: std::array::from_fn(|lane| panel.as_ptr().wrapping_add(lane)), step: S::LANES }
+    pub fn in_panel<S: Simd>(panel: &[f32], stride: usize) -> Self {
+        let start = |line| panel.as_ptr().wrapping_add(line / S::LANES * stride + line % S::LANES);
+        Self { starts: std::array::from_fn(start), step: S::LANES, pitch: None }
+    }
+
+    /// Contiguous lines that lie `pitch` words apart.
+    #[inline(always)]
+    pub fn evenly_spaced(first: *const f32, pitch: usize) -> Self {
+        Self {
+            starts: std::array::from_fn(|line| first.wrapping_add(line * pitch)),
+            step: 1,
+            pitch: Some(pitch),
+        }
     }
 }
 
-/// The words `span` of up to `LANES` `lines`. Spare ones hold some numbers. Unless they are in place, they are in
-/// `staging`.
+/// The words `span` of up to twice `LANES` `lines`. Spare ones, up to a multiple of `LANES`, hold some numbers. Unless
+/// they are in place, they are in `staging`.
 #[inline(never)]
 pub(crate) fn lines_of<S: Simd, const BF16_DOT: bool>(
     simd: S,
@@ -45,12 +62,22 @@ pub(crate) fn lines_of<S: Simd, const BF16_DOT: bool>(
 ) -> Lines {
     let (matrix, source) = (&operand.matrix, operand.source(BF16_DOT));
     if source == Source::Columns {
-        pack_columns::<S, BF16_DOT>(simd, operand, lines, span, staging, STAGING);
-        return Lines::in_panel::<S>(staging);
+        pack_columns::<S, BF16_DOT>(simd, operand, lines, span, staging, STAGING / 2);
+        return Lines::in_panel::<S>(staging, STAGING / 2);
     }
     let inputs = span.start << u8::from(BF16_DOT)..span.end << u8::from(BF16_DOT);
-    let mut starts = [std::ptr::null(); MAX_LANES];
-    for (lane, staging) in staging[..STAGING].chunks_exact_mut(BLOCK_WORDS).take(S::LANES).enumerate() {
+    let (mut starts, count) = ([std::ptr::null(); MAX_LINES], lines.len().next_multiple_of(S::LANES));
+    let is_whole = lines.len() == count;
+    if source == Source::InPlace
+        && is_whole
+        && !operand.has_scattered_lines()
+        && matrix.pitch().is_multiple_of(size_of::<f32>())
+    {
+        let [first, _] =
+            [lines.start, lines.end - 1].map(|line| matrix.address(line, inputs.start, inputs.len()));
+        return Lines::evenly_spaced(first.cast(), matrix.pitch() / size_of::<f32>());
+    }
+    for (lane, staging) in staging[..STAGING].chunks_exact_mut(STAGING_PITCH).take(count).enumerate() {
         starts[lane] = if lane >= lines.len() {
             starts[lane - 1]
         } else if source == Source::InPlace {
@@ -68,7 +95,7 @@ pub(crate) fn lines_of<S: Simd, const BF16_DOT: bool>(
             staging.as_ptr()
         };
     }
-    Lines { starts, step: 1 }
+    Lines { starts, step: 1, pitch: (source != Source::InPlace && is_whole).then_some(STAGING_PITCH) }
 }
 
 /// `panel[vector * stride + word * LANES + lane]` gets that word of `span` of that line of `lines`. Spare lanes hold
@@ -103,6 +130,45 @@ pub(crate) fn pack<S: Simd, const BF16_DOT: bool>(
             }
             for (index, slot) in packed.iter_mut().enumerate().skip(whole * S::LANES * S::LANES) {
                 *slot = starts[index % S::LANES].add(index / S::LANES).read_unaligned();
+            }
+        });
+    }
+}
+
+/// `lines[line * pitch + word]` gets that word of `span` of each line of a column-major operand in bf16. It may also
+/// write the lines and the words up to a multiple of `LANES`.
+#[inline(never)]
+pub(crate) fn transpose_columns<S: Simd>(
+    simd: S,
+    operand: &Operand<'_>,
+    span: Range<usize>,
+    (lines, pitch): (&mut [f32], usize),
+    staging: &mut [f32],
+) {
+    let (count, size) = (operand.matrix.rows(), S::LANES * S::LANES);
+    assert!(count.div_ceil(S::LANES) * size <= staging.len());
+    for first in span.clone().step_by(S::LANES) {
+        pack_columns::<S, true>(
+            simd,
+            operand,
+            0..count,
+            first..span.end.min(first + S::LANES),
+            staging,
+            size,
+        );
+        // SAFETY: each load and store is of a slice that was cut to a vector.
+        outlined!(simd, unsafe {
+            for (packed, line) in staging.chunks_exact(size).zip((0..count).step_by(S::LANES)) {
+                let mut square = [simd.splat(0.0); MAX_LANES];
+                for (vector, from) in square.iter_mut().zip(packed.chunks_exact(S::LANES)) {
+                    *vector = simd.load(from.as_ptr());
+                }
+                simd.transpose(&mut square);
+                let to = lines[line * pitch + first - span.start..][..(S::LANES - 1) * pitch + S::LANES]
+                    .as_mut_ptr();
+                for (offset, &vector) in square[..S::LANES].iter().enumerate() {
+                    simd.store(to.add(offset * pitch), vector);
+                }
             }
         });
     }

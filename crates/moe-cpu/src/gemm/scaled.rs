@@ -10,9 +10,9 @@ use moe_core::contract::SCALE_BLOCK;
 
 use super::micro_kernel::{Operands, Prefetcher, multiply};
 use super::operand::Operand;
-use super::pack::{BLOCK_WORDS, Lines};
+use super::pack::{BLOCK_WORDS, Lines, MAX_LINES};
 use super::tile::MAX_ROWS;
-use crate::simd::{MAX_LANES, Simd, outlined};
+use crate::simd::{Simd, outlined};
 
 /// The words that share a scale.
 const SCALE_WORDS: usize = SCALE_BLOCK / 2;
@@ -51,9 +51,9 @@ impl RowScales {
         operands: Operands,
         prefetcher: &mut Prefetcher,
     ) {
-        assert!(operands.vectors * S::LANES <= MAX_ROWS && rows.len() <= S::LANES);
+        assert!(operands.vectors * S::LANES <= MAX_ROWS && rows.len() <= MAX_LINES);
         #[repr(align(64))]
-        struct Partial([f32; MAX_ROWS * MAX_LANES]);
+        struct Partial([f32; MAX_ROWS * MAX_LINES]);
         let mut partial = MaybeUninit::<Partial>::uninit();
         // SAFETY: this only takes an address.
         let partial = unsafe { &raw mut (*partial.as_mut_ptr()).0 }.cast::<f32>();
@@ -66,12 +66,12 @@ impl RowScales {
                 words: SCALE_WORDS.min(operands.words - word),
                 panel: operands.panel.wrapping_add(word * S::LANES),
                 accumulators: partial,
-                accumulator_strides: [S::LANES, S::LANES * S::LANES],
+                accumulator_strides: [S::LANES, MAX_LINES * S::LANES],
                 accumulate: false,
                 ..operands
             };
             let keeps_old = operands.accumulate || step > 0;
-            // SAFETY: these words lie within the caller's. `partial` has a square for each vector, as was asserted,
+            // SAFETY: these words lie within the caller's. `partial` has all lines of each vector, as was asserted,
             // and the micro-kernel fills the lines that are read from it.
             outlined!(simd, unsafe {
                 multiply::<S, BF16_DOT>(simd, (&own, rows.len()), sums, prefetcher);
@@ -79,7 +79,7 @@ impl RowScales {
                     let weight_scale = simd.splat(weights.fp8_scale(row, self.first + step));
                     for vector in 0..operands.vectors {
                         let to = operands.accumulators.add(line * line_stride + vector * vector_stride);
-                        let sum = simd.load(partial.add((vector * S::LANES + line) * S::LANES));
+                        let sum = simd.load(partial.add((vector * MAX_LINES + line) * S::LANES));
                         let row_scales = simd.load(self.scales[step].as_ptr().add(vector * S::LANES));
                         let old = if keeps_old { simd.load(to) } else { simd.splat(0.0) };
                         simd.store(to, simd.multiply_add(simd.multiply(sum, weight_scale), row_scales, old));

@@ -23,13 +23,15 @@ struct Tiles {
 }
 
 impl Tiles {
-    fn new(products: &[Product<'_>]) -> Self {
+    fn new(cpu: &Cpu, products: &[Product<'_>]) -> Self {
         let (outputs, halves) =
             products.first().map_or((0, 1), |first| (first.out.columns(), first.halves()));
         let wanted = TILES_PER_THREAD * rayon::current_num_threads();
 
         // Large tiles pack and load the least. They narrow, and then shorten, only to feed every thread.
-        let (mut height, mut width) = (MAX_ROWS, MAX_WEIGHT_ROWS / halves);
+        let is_wide = 2 * products.iter().filter(|product| tile::takes_any_width(cpu, product)).count()
+            > products.len();
+        let (mut height, mut width) = (MAX_ROWS, (MAX_WEIGHT_ROWS << u8::from(is_wide)) / halves);
         // A tile that was narrower than a transposed block would decode all of it, and use a part.
         let is_transposed = products.first().is_some_and(|first| first.weights.transposed_blocks().is_some());
         let least_width = if is_transposed { MAX_BLOCK } else { CHUNK };
@@ -66,7 +68,7 @@ impl Tiles {
 /// # Safety
 /// No two products may write the same element, and none may read what is written by one that it does not wait for.
 pub(crate) unsafe fn compute<const STAGES: usize>(cpu: &Cpu, stages: [&[Product<'_>]; STAGES]) {
-    let all = stages.map(Tiles::new);
+    let all = stages.map(|products| Tiles::new(cpu, products));
     for_each_task(all.iter().map(Tiles::count).sum(), |mut index| {
         let mut stage = 0;
         while index >= all[stage].count() {

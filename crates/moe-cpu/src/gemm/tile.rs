@@ -8,7 +8,7 @@ use super::pack::{BLOCK_WORDS, STAGING};
 use super::{Product, column_major, row_major};
 use crate::memory::CacheLine;
 use crate::simd::{Simd, with_simd};
-use crate::{Cpu, gemv, int8};
+use crate::{Cpu, InstructionSet, gemv, int8};
 
 /// With `BLOCK_WORDS`, this keeps the packed tokens within half of a 1 MiB L2.
 pub(crate) const MAX_ROWS: usize = 192;
@@ -31,11 +31,39 @@ thread_local! {
         RefCell::new(CacheLine::zeros(BUFFER_FLOATS));
 }
 
-/// Computes `tile` of `product`.
+/// Whether its kernel takes tiles of more than [`MAX_WEIGHT_ROWS`]. Those that pack whole tokens do, since they keep
+/// no accumulators from one chunk to the next.
+pub(super) fn takes_any_width(cpu: &Cpu, product: &Product<'_>) -> bool {
+    if product.is_int8 {
+        return int8::packs_whole_tokens(product);
+    }
+    let is_row_major = !gemv::suits(product) && product.weights.source(false) != Source::Columns;
+    cpu.instructions == InstructionSet::Amx
+        && is_row_major
+        && suits_bf16_dot(product)
+        && product.x.inputs() <= 2 * BLOCK_WORDS
+}
+
+fn suits_bf16_dot(product: &Product<'_>) -> bool {
+    product.x.suits_bf16_dot() && product.all_weights(Operand::suits_bf16_dot)
+}
+
+/// Computes `tile` of `product`, in pieces if it is too wide for its kernel.
 ///
 /// # Safety
 /// No other thread may use the tile's part of the output.
 pub(super) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile) {
+    let (Tile { rows, outputs }, usual) = (tile, MAX_WEIGHT_ROWS / product.halves());
+    let width = if outputs.len() > usual && takes_any_width(cpu, product) { outputs.len() } else { usual };
+    for first in outputs.clone().step_by(width) {
+        let piece = Tile { rows: rows.clone(), outputs: first..outputs.end.min(first + width) };
+        // SAFETY: the caller's promise.
+        unsafe { compute_piece(cpu, product, &piece) };
+    }
+}
+
+/// [`compute`] for a tile that its kernel takes. Safety as there.
+unsafe fn compute_piece(cpu: &Cpu, product: &Product<'_>, tile: &Tile) {
     BUFFER.with_borrow_mut(|lines| {
         let buffer = bytemuck::cast_slice_mut(lines);
         if product.is_int8 {
@@ -56,7 +84,7 @@ unsafe fn compute_gemm<S: Simd>(simd: S, product: &Product<'_>, tile: &Tile, buf
     let is_column_major = product.weights.source(false) == Source::Columns;
     // SAFETY: the caller's promise.
     unsafe {
-        if S::HAS_BF16_DOT && product.x.suits_bf16_dot() && product.all_weights(Operand::suits_bf16_dot) {
+        if S::HAS_BF16_DOT && suits_bf16_dot(product) {
             match is_column_major {
                 true => column_major::compute::<S, true>(simd, product, tile, buffer),
                 false => row_major::compute::<S, true>(simd, product, tile, buffer),

@@ -8,13 +8,17 @@ use super::tokens::{HALF_SUMS, SCALE, SUM, WORDS, rounded_row};
 use super::weights::{COLUMNS, ROWS, Row, split_rows};
 use super::{QUAD, add_group, weights_of};
 use crate::formats::SCALE_GROUP;
-use crate::gemm::{BUFFER_FLOATS, CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Product, Tile, store_lanes};
+use crate::gemm::micro_kernel::Prefetcher;
+use crate::gemm::{
+    BUFFER_FLOATS, CHUNK, MAX_ROWS, MAX_WEIGHT_ROWS, Product, Tile, destinations, store_lanes,
+};
+use crate::memory::CACHE_LINE;
 use crate::simd::byte_dot::{ByteDot, terms};
 use crate::simd::{MAX_LANES, Simd, outlined};
 
 /// A panel holds `LANES` tokens, with a vector for each word of each block. The last keeps panels out of each other's
 /// cache sets.
-const PANEL_VECTORS: usize = COLUMNS / INT8_BLOCK * WORDS + 1;
+pub(super) const PANEL_VECTORS: usize = COLUMNS / INT8_BLOCK * WORDS + 1;
 /// The rows of weights that the micro-kernel broadcasts.
 const MR: usize = 4;
 const _: () =
@@ -28,6 +32,14 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
     let (pieces, stride) = (inputs.div_ceil(COLUMNS).max(1), halves * CHUNK * lanes);
     let (unpacked, buffer) = split_rows(buffer);
     let (panels, all_accumulators) = buffer.split_at_mut(vectors * PANEL_VECTORS * lanes);
+    let lines_per_row = (tile.rows.len() * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
+    let is_on_amx =
+        dot.has_amx() && (0..halves).any(|half| weights_of(product, half).0.integers().group == INT8_BLOCK);
+    // The rows that are unpacked together, and that a kernel takes. The vector kernels leave more of L1 to the panels.
+    let (height, multiple) = if is_on_amx { (ROWS, ROWS) } else { (ROWS / 2, MR) };
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: `dot` proves AMX, and the kernels end before this function does.
+    let _amx = is_on_amx.then(|| unsafe { crate::simd::amx::Amx::configure(super::amx::DEPTH) });
 
     for piece in 0..pieces {
         let columns = piece * COLUMNS..inputs.min((piece + 1) * COLUMNS);
@@ -40,17 +52,23 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
             if piece == 0 {
                 accumulators.fill(0.0);
             }
+            let mut stores = if piece + 1 == pieces {
+                destinations(product, &tile.rows, &outputs)
+            } else {
+                [Prefetcher::NONE; 3]
+            };
             for (half, start) in
-                (0..halves).flat_map(|half| outputs.clone().step_by(ROWS).map(move |start| (half, start)))
+                (0..halves).flat_map(|half| outputs.clone().step_by(height).map(move |start| (half, start)))
             {
-                let ((weights, top), count) = (weights_of(product, half), ROWS.min(outputs.end - start));
+                let ((weights, top), count) = (weights_of(product, half), height.min(outputs.end - start));
                 let integers = weights.integers();
                 for (row, to) in (top + start..).zip(&mut unpacked[..count]) {
-                    weights.prefetch(row + ROWS, &columns);
+                    weights.prefetch(row + height, &columns);
+                    stores.iter_mut().for_each(|stores| stores.advance(lines_per_row));
                     to.fill(dot, weights, row, columns.clone(), INT8_BLOCK);
                 }
                 let operands = Operands {
-                    rows: &unpacked[..count.next_multiple_of(MR)],
+                    rows: &unpacked[..count.next_multiple_of(multiple)],
                     blocks: columns.len().div_ceil(INT8_BLOCK),
                     panels,
                     accumulators: &mut accumulators[(half * CHUNK + start - first) * lanes..],
@@ -58,6 +76,9 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
                 };
                 // Other pairs of bits and groups take the next wider kernel.
                 match (integers.bits(), integers.group) {
+                    #[cfg(target_arch = "x86_64")]
+                    // SAFETY: just checked.
+                    (_, INT8_BLOCK) if is_on_amx => unsafe { super::amx::multiply(dot, operands) },
                     (..=4, INT8_BLOCK) if D::HAS_SHORT_SUMS => multiply::<D, 4, INT8_BLOCK>(dot, operands),
                     (..=5, INT8_BLOCK) if D::HAS_SHORT_SUMS => multiply::<D, 5, INT8_BLOCK>(dot, operands),
                     (..=5, _) if D::HAS_SHORT_SUMS => multiply::<D, 5, SCALE_GROUP>(dot, operands),
@@ -68,11 +89,20 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
             }
             if piece + 1 == pieces {
                 for (accumulators, row) in
-                    accumulators.chunks_exact(stride).zip(tile.rows.clone().step_by(lanes))
+                    accumulators.chunks_exact_mut(stride).zip(tile.rows.clone().step_by(lanes))
                 {
                     let rows = row..tile.rows.end.min(row + lanes);
                     // SAFETY: the caller's promise.
-                    unsafe { store_lanes(simd, product, accumulators, rows, outputs.clone()) };
+                    unsafe {
+                        store_lanes(
+                            simd,
+                            product,
+                            accumulators,
+                            rows,
+                            outputs.clone(),
+                            (&mut { Prefetcher::NONE }, 0),
+                        )
+                    };
                 }
             }
         }
@@ -118,15 +148,15 @@ fn pack<S: Simd>(
     );
 }
 
-struct Operands<'a> {
-    /// A multiple of [`MR`]. Those past the weights' last hold anything, and so will their accumulators.
-    rows: &'a [Row],
-    blocks: usize,
-    panels: &'a [f32],
+pub(super) struct Operands<'a> {
+    /// A multiple of the kernel's rows. Those past the weights' last hold anything, and so will their accumulators.
+    pub rows: &'a [Row],
+    pub blocks: usize,
+    pub panels: &'a [f32],
     /// For each panel, a vector for each row.
-    accumulators: &'a mut [f32],
+    pub accumulators: &'a mut [f32],
     /// From one panel's accumulators to the next's.
-    stride: usize,
+    pub stride: usize,
 }
 
 /// Adds the product of each row with each panel to their accumulators. `GROUP` weights share a scale.
@@ -193,7 +223,7 @@ unsafe fn micro_kernel<D: ByteDot, const BITS: u32, const GROUP: usize, const VE
                             for (row, sums) in rows.iter().zip(&mut sums) {
                                 let weights = simd.splat(*row.codes.get_unchecked(group * quads + quad));
                                 for (sum, tokens) in sums.iter_mut().zip(tokens) {
-                                    *sum = dot.add_products_in_order(BITS, weights, tokens, *sum);
+                                    *sum = dot.in_order(dot.add_products(BITS, weights, tokens, *sum));
                                 }
                             }
                         }

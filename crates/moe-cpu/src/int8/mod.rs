@@ -9,6 +9,8 @@
 //! In the [`gemv`] the lanes are the groups of one row, which is unpacked in registers. In the [`gemm`] they are
 //! tokens, and a few rows of [`weights`] at a time are unpacked into L1.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod gemm;
 mod gemv;
 mod tokens;
@@ -20,7 +22,7 @@ use crate::gemm::{Product, Tile};
 use crate::simd::Simd;
 use crate::simd::byte_dot::{ByteDot, Vector, with_byte_dot};
 pub(crate) use gemv::{SpansKernel, multiply_spans};
-pub(crate) use tokens::{round_blocks, round_rows};
+pub(crate) use tokens::{round_blocks, round_lanes, round_rows};
 
 /// The bytes in a lane.
 const QUAD: usize = 4;
@@ -37,6 +39,11 @@ pub(crate) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buff
             false => gemm::compute(dot, product, tile, buffer),
         }
     });
+}
+
+/// Whether `product` goes to the GEMM, and that takes all its inputs at once.
+pub(crate) fn packs_whole_tokens(product: &Product<'_>) -> bool {
+    !gemv::suits(product) && product.x.inputs() <= weights::COLUMNS
 }
 
 /// The weights of one half of `product`, and the row at which that half starts.

@@ -7,7 +7,7 @@ use crate::simd::MAX_LANES;
 use crate::simd::byte_dot::ByteDot;
 
 /// The most rows at a time.
-pub(super) const ROWS: usize = 8;
+pub(super) const ROWS: usize = 16;
 /// The most columns at a time. They are whole blocks of any format.
 pub(super) const COLUMNS: usize = 4 * MAX_BLOCK;
 const GROUPS: usize = COLUMNS / SCALE_GROUP;

@@ -117,7 +117,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const HAS_BF16_DOT: bool = false;
 
     /// Whether AMX may be used. It is known only at run time, so that other kernels are not compiled again for it.
-    #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn has_amx(self) -> bool {
         false

@@ -29,6 +29,12 @@ pub(crate) trait ByteDot: Copy {
 
     fn unpacking(self) -> Self::Unpacking;
 
+    /// Whether AMX may be used, which takes unsigned codes. See [`Simd::has_amx`].
+    #[inline(always)]
+    fn has_amx(self) -> bool {
+        false
+    }
+
     /// Adds the products to a `partial` sum, which starts from zero and has room for [`terms`] of these calls.
     fn add_products(
         self,
@@ -38,16 +44,11 @@ pub(crate) trait ByteDot: Copy {
         partial: Vector<Self>,
     ) -> Vector<Self>;
 
-    /// [`add_products`](Self::add_products) for a loop that needs every register, where the compiler must keep the order.
+    /// `vector`, which the compiler must compute here. In a loop that needs every register, it would otherwise reorder
+    /// the work, and spill.
     #[inline(always)]
-    fn add_products_in_order(
-        self,
-        bits: u32,
-        weights: Vector<Self>,
-        tokens: Vector<Self>,
-        partial: Vector<Self>,
-    ) -> Vector<Self> {
-        self.add_products(bits, weights, tokens, partial)
+    fn in_order(self, vector: Vector<Self>) -> Vector<Self> {
+        vector
     }
 
     /// Adds a `partial` sum to a `total` in i32.
@@ -55,6 +56,30 @@ pub(crate) trait ByteDot: Copy {
 
     /// Converts from i32.
     fn to_floats(self, integers: Vector<Self>) -> Vector<Self>;
+
+    /// Loads each 16 bytes of a vector `pitch` bytes after the last.
+    ///
+    /// # Safety
+    /// All of those must be readable.
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, pitch: usize) -> Vector<Self> {
+        let mut pieces = [[0u32; 4]; MAX_LANES / 4];
+        // SAFETY: the caller's promise, and `pieces` holds a vector.
+        unsafe {
+            for (index, piece) in pieces[..Self::Simd::LANES / 4].iter_mut().enumerate() {
+                *piece = from.add(index * pitch).cast::<[u32; 4]>().read_unaligned();
+            }
+            self.simd().load(pieces.as_ptr().cast())
+        }
+    }
+
+    /// Each lane moved `right` places, and then masked.
+    #[inline(always)]
+    fn field(self, words: Vector<Self>, right: u32, mask: u32) -> Vector<Self> {
+        let fields = self.simd().lanes(words).map(|word| word.to_bits() >> right & mask);
+        // SAFETY: `fields` holds a vector.
+        unsafe { self.simd().load(fields.as_ptr().cast()) }
+    }
 
     /// Transposes the square of four lanes by four vectors, in each 16 bytes.
     fn transpose_fours(self, vectors: [Vector<Self>; 4]) -> [Vector<Self>; 4];
@@ -79,6 +104,8 @@ macro_rules! with_byte_dot {
         'chosen: {
             #[cfg(target_arch = "x86_64")]
             if let Some($dot) = $crate::simd::byte_dot::x86::Vnni::of($cpu.instructions) {
+                break 'chosen $body;
+            } else if let Some($dot) = $crate::simd::byte_dot::x86::AvxVnni::of($cpu.instructions) {
                 break 'chosen $body;
             } else if let Some($dot) = $crate::simd::byte_dot::x86::avx2_of($cpu.instructions) {
                 break 'chosen $body;

@@ -1,4 +1,4 @@
-//! Dot products of bytes with AVX2, and with AVX-512 VNNI.
+//! Dot products of bytes with AVX2, and with VNNI on 256 or 512 bits.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
@@ -46,9 +46,8 @@ impl ByteDot for Avx2 {
         })
     }
 
-    /// Left alone, the compiler finishes one sum after another, and spills their operands.
     #[inline(always)]
-    fn add_products_in_order(self, bits: u32, weights: __m256, tokens: __m256, partial: __m256) -> __m256 {
+    fn in_order(self, vector: __m256) -> __m256 {
         #[inline]
         #[target_feature(enable = "avx2")]
         fn in_order(mut sum: __m256) -> __m256 {
@@ -57,7 +56,7 @@ impl ByteDot for Avx2 {
             sum
         }
         // SAFETY: `self` proves the features.
-        unsafe { in_order(self.add_products(bits, weights, tokens, partial)) }
+        unsafe { in_order(vector) }
     }
 
     #[inline(always)]
@@ -74,6 +73,23 @@ impl ByteDot for Avx2 {
     fn to_floats(self, integers: __m256) -> __m256 {
         // SAFETY: `self` proves the features.
         unsafe { _mm256_cvtepi32_ps(_mm256_castps_si256(integers)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, pitch: usize) -> __m256 {
+        // SAFETY: `self` proves the features, and the caller the memory.
+        unsafe { _mm256_loadu2_m128(from.add(pitch).cast(), from.cast()) }
+    }
+
+    #[inline(always)]
+    fn field(self, words: __m256, right: u32, mask: u32) -> __m256 {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe {
+            _mm256_and_si256(
+                _mm256_srlv_epi32(bytemuck::cast(words), _mm256_set1_epi32(right as i32)),
+                _mm256_set1_epi32(mask as i32),
+            )
+        })
     }
 
     #[inline(always)]
@@ -105,9 +121,93 @@ impl ByteDot for Avx2 {
     }
 }
 
+/// AVX2 with the dot product of bytes, as processors without AVX-512 have it.
+#[derive(Clone, Copy)]
+pub struct AvxVnni(Avx2);
+
+impl AvxVnni {
+    pub fn of(set: InstructionSet) -> Option<Self> {
+        avx2_of(set).filter(|_| is_x86_feature_detected!("avxvnni")).map(Self)
+    }
+}
+
+impl ByteDot for AvxVnni {
+    type Simd = Avx2;
+    type Unpacking = Avx2;
+
+    const TAKES_UNSIGNED: bool = true;
+
+    #[inline(always)]
+    fn simd(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn unpacking(self) -> Avx2 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn add_products(self, _: u32, weights: __m256, tokens: __m256, partial: __m256) -> __m256 {
+        /// The intrinsic could not be inlined into a kernel that has only the features of AVX2 itself.
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        unsafe fn dot(weights: __m256, tokens: __m256, mut sum: __m256) -> __m256 {
+            // SAFETY: the caller's processor has the instruction, which touches only these registers.
+            unsafe {
+                asm!(
+                    "{{vex}} vpdpbusd {sum}, {weights}, {tokens}",
+                    sum = inout(ymm_reg) sum, weights = in(ymm_reg) weights, tokens = in(ymm_reg) tokens,
+                    options(nostack, preserves_flags),
+                );
+            }
+            sum
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { dot(weights, tokens, partial) }
+    }
+
+    #[inline(always)]
+    fn add_partial(self, _: u32, partial: __m256, total: __m256) -> __m256 {
+        // For codes of 8 bits, AVX2's partial sums are i32 too.
+        self.0.add_partial(8, partial, total)
+    }
+
+    #[inline(always)]
+    fn to_floats(self, integers: __m256) -> __m256 {
+        ByteDot::to_floats(self.0, integers)
+    }
+
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, pitch: usize) -> __m256 {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.load_pieces(from, pitch) }
+    }
+
+    #[inline(always)]
+    fn field(self, words: __m256, right: u32, mask: u32) -> __m256 {
+        ByteDot::field(self.0, words, right, mask)
+    }
+
+    #[inline(always)]
+    fn transpose_fours(self, vectors: [__m256; 4]) -> [__m256; 4] {
+        self.0.transpose_fours(vectors)
+    }
+
+    #[inline(always)]
+    unsafe fn load_transposed(self, from: *const f32, in_pairs: bool) -> __m256 {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.load_transposed(from, in_pairs) }
+    }
+}
+
 /// AVX-512 with its dot product of bytes.
 #[derive(Clone, Copy)]
-pub struct Vnni(Avx512<false>, Avx2);
+pub struct Vnni {
+    wide: Avx512<false>,
+    narrow: Avx2,
+    has_amx: bool,
+}
 
 impl Vnni {
     pub fn of(set: InstructionSet) -> Option<Self> {
@@ -115,7 +215,13 @@ impl Vnni {
             matches!(set, InstructionSet::Avx512 | InstructionSet::Avx512Bf16 | InstructionSet::Amx);
         (is_wide && crate::simd::avx512::is_available() && is_x86_feature_detected!("avx512vnni"))
             // SAFETY: the features were checked, and AVX-512's include those of AVX2.
-            .then(|| unsafe { Self(Avx512::assume(InstructionSet::Avx512), Avx2::assume()) })
+            .then(|| unsafe {
+                Self {
+                    wide: Avx512::assume(InstructionSet::Avx512),
+                    narrow: Avx2::assume(),
+                    has_amx: set == InstructionSet::Amx,
+                }
+            })
     }
 }
 
@@ -127,12 +233,17 @@ impl ByteDot for Vnni {
 
     #[inline(always)]
     fn simd(self) -> Avx512<false> {
-        self.0
+        self.wide
     }
 
     #[inline(always)]
     fn unpacking(self) -> Avx2 {
-        self.1
+        self.narrow
+    }
+
+    #[inline(always)]
+    fn has_amx(self) -> bool {
+        self.has_amx
     }
 
     #[inline(always)]
@@ -156,6 +267,19 @@ impl ByteDot for Vnni {
     }
 
     #[inline(always)]
+    fn in_order(self, vector: __m512) -> __m512 {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn in_order(mut sum: __m512) -> __m512 {
+            // SAFETY: it does nothing.
+            unsafe { asm!("/* {} */", inout(zmm_reg) sum, options(nostack, preserves_flags)) };
+            sum
+        }
+        // SAFETY: `self` proves the features.
+        unsafe { in_order(vector) }
+    }
+
+    #[inline(always)]
     fn add_partial(self, _: u32, partial: __m512, total: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe {
@@ -167,6 +291,27 @@ impl ByteDot for Vnni {
     fn to_floats(self, integers: __m512) -> __m512 {
         // SAFETY: `self` proves the features.
         unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(integers)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, pitch: usize) -> __m512 {
+        // SAFETY: `self` proves the features, and the caller the memory.
+        unsafe {
+            let (low, high) =
+                (self.narrow.load_pieces(from, pitch), self.narrow.load_pieces(from.add(2 * pitch), pitch));
+            _mm512_insertf32x8::<1>(_mm512_castps256_ps512(low), high)
+        }
+    }
+
+    #[inline(always)]
+    fn field(self, words: __m512, right: u32, mask: u32) -> __m512 {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe {
+            _mm512_and_si512(
+                _mm512_srlv_epi32(bytemuck::cast(words), _mm512_set1_epi32(right as i32)),
+                _mm512_set1_epi32(mask as i32),
+            )
+        })
     }
 
     #[inline(always)]

@@ -72,22 +72,43 @@ impl<S: Simd> Line<'_, '_, S> {
                 Some(Step { sides, columns, is_diagonal: is_diagonal(columns[0]), upcoming })
             });
             for step in steps {
-                match problem.pass {
-                    Pass::Forward(_) => self.forward(step),
-                    _ => self.backward(step, problem.statistics(self.own, source)),
-                }
+                self.take(step, problem.statistics(self.own, source));
             }
         }
     }
 
-    fn forward(&mut self, step: Step<'_>) {
-        self.tile.prefetch(step.sides[VALUE_SIDE], step.columns[0] as usize);
+    /// Takes a step for each slice of the own rows.
+    fn take(&mut self, step: Step<'_>, statistics: &[Statistics]) {
+        let (problem, mut is_safe) = (self.problem, [false; 2]);
+        for side in [KEY_SIDE, VALUE_SIDE] {
+            match (step.upcoming, &problem.results[side]) {
+                (Some(column), _) => self.tile.prefetch(side, step.sides[side], column as usize),
+                (None, Some(results)) => {
+                    self.tile.prefetch(side, *results.nth(self.own).as_matrix(), self.row)
+                }
+                (None, None) => {}
+            }
+            is_safe[side] = problem.results[side].is_some() && self.is_safe(side, step);
+            if is_safe[side] {
+                self.tile.stream(side, step.sides[side], step.columns);
+            }
+        }
+        for slice in self.tile.slices() {
+            self.tile.slice = slice;
+            match problem.pass {
+                Pass::Forward(_) => self.forward(step, is_safe[VALUE_SIDE]),
+                _ => self.backward(step, is_safe, statistics),
+            }
+        }
+        self.tile.is_zero = [false; 2];
+    }
+
+    fn forward(&mut self, step: Step<'_>, is_safe: bool) {
         self.tile.dot([KEY_SIDE, VALUE_SIDE], step.sides[KEY_SIDE], step.columns);
         if step.is_diagonal {
             self.hide(VALUE_SIDE, f32::NEG_INFINITY);
         }
-        let (rows, is_safe) = (step.columns.len() * self.problem.lines.block, self.is_safe(VALUE_SIDE, step));
-        self.online_softmax(rows, is_safe && self.tile.bf16_dot);
+        self.online_softmax(step.columns.len() * self.problem.lines.block, is_safe && self.tile.bf16_dot);
         self.accumulate(VALUE_SIDE, step, is_safe);
     }
 
@@ -98,7 +119,9 @@ impl<S: Simd> Line<'_, '_, S> {
         // SAFETY: each load and store is of a chunk that is one vector long, or of one of the `rows` of `scores`,
         // which are even.
         outlined!(simd, unsafe {
-            let states = self.largest.chunks_exact_mut(S::LANES).zip(self.totals.chunks_exact_mut(S::LANES));
+            let [largest, totals] =
+                [&mut self.largest, &mut self.totals].map(|all| &mut all[self.tile.slice.clone()]);
+            let states = largest.chunks_exact_mut(S::LANES).zip(totals.chunks_exact_mut(S::LANES));
             let states = states.zip(corrections.chunks_exact_mut(S::LANES));
             for ([_, scores], ((largest, total), correction)) in self.tile.weights(rows).zip(states) {
                 let old = simd.load(largest.as_ptr());
@@ -142,8 +165,7 @@ impl<S: Simd> Line<'_, '_, S> {
         });
     }
 
-    fn backward(&mut self, step: Step<'_>, statistics: &[Statistics]) {
-        self.tile.prefetch(step.sides[VALUE_SIDE], step.columns[0] as usize);
+    fn backward(&mut self, step: Step<'_>, is_safe: [bool; 2], statistics: &[Statistics]) {
         for side in [KEY_SIDE, VALUE_SIDE] {
             self.tile.dot([side; 2], step.sides[side], step.columns);
         }
@@ -153,11 +175,10 @@ impl<S: Simd> Line<'_, '_, S> {
                 if step.is_diagonal {
                     self.hide(side, 0.0);
                 }
-                let is_safe = self.is_safe(side, step);
-                if S::HAS_BF16_DOT && self.tile.bf16_dot && is_safe {
+                if S::HAS_BF16_DOT && self.tile.bf16_dot && is_safe[side] {
                     self.tile.pair_weights(side, step.columns.len() * self.problem.lines.block);
                 }
-                self.accumulate(side, step, is_safe);
+                self.accumulate(side, step, is_safe[side]);
             }
         }
     }
@@ -174,8 +195,10 @@ impl<S: Simd> Line<'_, '_, S> {
             .for_each(|(query, &[offset, mean])| (offsets[query], means[query]) = (offset, mean));
         // SAFETY: each load and store is of a slice that is one vector long.
         outlined!(simd, unsafe {
-            for (vector, [first, second]) in self.tile.weights(columns.len() * block).enumerate() {
-                let lanes = vector * S::LANES..(vector + 1) * S::LANES;
+            for (own, [first, second]) in
+                self.tile.slice.clone().step_by(S::LANES).zip(self.tile.weights(columns.len() * block))
+            {
+                let lanes = own..own + S::LANES;
                 let of_lanes = [simd.load(offsets[lanes.clone()].as_ptr()), simd.load(means[lanes].as_ptr())];
                 let rows = first.chunks_exact_mut(S::LANES).zip(second.chunks_exact_mut(S::LANES));
                 for ((first, second), (&offset, &mean)) in rows.zip(offsets.iter().zip(&means)) {
@@ -201,10 +224,12 @@ impl<S: Simd> Line<'_, '_, S> {
     fn hide(&mut self, side: usize, value: f32) {
         let is_hidden = self.causal_rule();
         outlined!(self.tile.simd, {
-            for (vector, both) in self.tile.weights(self.problem.lines.block).enumerate() {
+            for (own, both) in
+                self.tile.slice.clone().step_by(S::LANES).zip(self.tile.weights(self.problem.lines.block))
+            {
                 for (row, weights) in both[side].chunks_exact_mut(S::LANES).enumerate() {
                     for (lane, weight) in weights.iter_mut().enumerate() {
-                        *weight = if is_hidden([vector * S::LANES + lane, row]) { value } else { *weight };
+                        *weight = if is_hidden([own + lane, row]) { value } else { *weight };
                     }
                 }
             }
@@ -221,12 +246,7 @@ impl<S: Simd> Line<'_, '_, S> {
         if !is_safe {
             return self.tile.accumulate_visible(side, matrix, self.row, is_hidden);
         }
-        match (step.upcoming, &self.problem.results[side]) {
-            (Some(column), _) => self.tile.prefetch(step.sides[KEY_SIDE], column as usize),
-            (None, Some(results)) => self.tile.prefetch(*results.nth(self.own).as_matrix(), self.row),
-            (None, None) => {}
-        }
-        self.tile.accumulate(side, matrix, step.columns);
+        self.tile.accumulate(side, step.columns.len() * self.problem.lines.block, matrix.columns());
     }
 
     /// # Safety

@@ -2,14 +2,17 @@
 //!
 //! Own rows lie along the lanes of every buffer. So a softmax needs no sum across lanes, streamed rows are broadcast
 //! from where they lie, and their scores come out as the panel of the next product.
+//!
+//! AMX would wait for scores that do not fit L1. There a step is taken for one *slice* of the own rows after another.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use moe_sparse::contract::MAX_ATTENTION_WIDTH;
 
-use crate::gemm::micro_kernel::{Operands, Prefetcher, multiply};
+use crate::gemm::micro_kernel::{Operands, Prefetcher, hold_amx, lines_per_call, multiply};
 use crate::gemm::operand::Operand;
-use crate::gemm::pack::{Lines, STAGING, lines_of, pack};
+use crate::gemm::pack::{Lines, STAGING, lines_of, pack, transpose_columns};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::memory::CacheLine;
 use crate::simd::{MAX_LANES, Simd, outlined};
@@ -20,13 +23,18 @@ pub(super) const TILE: usize = 128;
 /// keeps them out of each other's cache sets.
 const WIDE: usize = MAX_ATTENTION_WIDTH + 1;
 const TALL: usize = TILE + 1;
-const LENGTHS: [usize; 8] = [
+/// From one of AMX's lines to the next: a step in pairs, and a cache line that keeps them out of each other's sets.
+const LINE_PITCH: usize = TILE / 2 + 16;
+/// The own rows of a slice on AMX.
+const SLICE: usize = 2 * MAX_LANES;
+const LENGTHS: [usize; 9] = [
     TILE * WIDE,
     TILE * WIDE,
     TILE * TALL,
     TILE * TALL,
     TILE * WIDE,
     TILE * WIDE,
+    MAX_ATTENTION_WIDTH * TALL,
     MAX_ATTENTION_WIDTH * TALL,
     STAGING,
 ];
@@ -39,6 +47,8 @@ pub(super) struct Tile<'a, S> {
     pub simd: S,
     pub bf16_dot: bool,
     block: usize,
+    /// The own rows that the products are for. The weights are theirs alone.
+    pub slice: Range<usize>,
     /// Of each side, `[vector][WIDE][LANES]`: the own rows' words.
     own: [&'a mut [f32]; 2],
     /// Of each side, `[vector][TALL][LANES]`: dot products with the streamed rows, and then those rows' weights.
@@ -47,10 +57,12 @@ pub(super) struct Tile<'a, S> {
     accumulators: [&'a mut [f32]; 2],
     /// Whether each side's accumulators stand for zeros, whatever they hold.
     pub is_zero: [bool; 2],
-    /// A step's streamed rows, as a panel with their columns along the lanes.
-    streamed: &'a mut [f32],
+    /// Of each side, a step's streamed rows as a panel with their columns along the lanes. For AMX, each column is a
+    /// line instead.
+    streamed: [&'a mut [f32]; 2],
     staging: &'a mut [f32],
-    prefetcher: Prefetcher,
+    /// Of each side, what the products that read its streamed rows fetch as they go.
+    prefetchers: [Prefetcher; 2],
 }
 
 /// Calls the method for words of one f32, or of two bf16.
@@ -71,44 +83,59 @@ fn words<const BF16_DOT: bool>(elements: usize) -> usize {
 impl<S: Simd> Tile<'_, S> {
     pub fn with(simd: S, bf16_dot: bool, block: usize, body: impl FnOnce(&mut Tile<'_, S>)) {
         assert!(block <= TILE && block.is_multiple_of(S::LANES));
+        let _amx = hold_amx(simd, bf16_dot);
         BUFFER.with_borrow_mut(|lines| {
             let mut rest = bytemuck::cast_slice_mut::<_, f32>(lines);
-            let [a, b, c, d, e, f, streamed, staging] =
+            let [a, b, c, d, e, f, g, h, staging] =
                 LENGTHS.map(|length| rest.split_off_mut(..length).expect("the buffer has all the lengths"));
-            let (own, weights, accumulators, prefetcher) = ([a, b], [c, d], [e, f], Prefetcher::NONE);
+            let (own, weights, accumulators, streamed) = ([a, b], [c, d], [e, f], [g, h]);
             body(&mut Tile {
                 simd,
                 bf16_dot,
                 block,
+                slice: 0..block,
                 own,
                 weights,
                 accumulators,
                 is_zero: [true; 2],
                 streamed,
                 staging,
-                prefetcher,
+                prefetchers: [Prefetcher::NONE; 2],
             });
         });
     }
 
-    /// For each vector of own rows, both sides' weights of the first `rows` streamed rows.
+    fn is_on_amx(&self) -> bool {
+        self.bf16_dot && self.simd.has_amx()
+    }
+
+    /// The values that `slice` takes in each step.
+    pub fn slices(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<S> {
+        let height = if self.is_on_amx() { SLICE.min(self.block) } else { self.block };
+        (0..self.block).step_by(height).map(move |first| first..first + height)
+    }
+
+    /// For each vector of the slice, both sides' weights of the first `rows` streamed rows.
     #[inline(always)]
     pub fn weights(&mut self, rows: usize) -> impl Iterator<Item = [&mut [f32]; 2]> {
         let [first, second] = self.weights.each_mut().map(|all| all.chunks_exact_mut(TALL * S::LANES));
         let cut = move |(first, second)| [first, second].map(|own: &mut [f32]| &mut own[..rows * S::LANES]);
-        first.zip(second).take(self.block / S::LANES).map(cut)
+        first.zip(second).take(self.slice.len() / S::LANES).map(cut)
     }
 
-    /// For each vector of own rows, a side's first `width` accumulators.
+    /// For each vector of the slice, a side's first `width` accumulators.
     #[inline(always)]
     pub fn accumulators(&mut self, side: usize, width: usize) -> impl Iterator<Item = &mut [f32]> {
-        let all = self.accumulators[side].chunks_exact_mut(WIDE * S::LANES);
-        all.take(self.block / S::LANES).map(move |own| &mut own[..width * S::LANES])
+        let all = self.accumulators[side][self.slice.start * WIDE..self.slice.end * WIDE]
+            .chunks_exact_mut(WIDE * S::LANES);
+        all.map(move |own| &mut own[..width * S::LANES])
     }
 
-    /// Has the next product fetch this block of `matrix` as it goes.
-    pub fn prefetch(&mut self, matrix: Matrix<'_>, block: usize) {
-        self.prefetcher = Prefetcher::new(&matrix, [block * self.block, self.block], [0, matrix.columns()]);
+    /// Has a side's next products fetch this block of `matrix` as they go.
+    pub fn prefetch(&mut self, side: usize, matrix: Matrix<'_>, block: usize) {
+        self.prefetchers[side] =
+            Prefetcher::new(&matrix, [block * self.block, self.block], [0, matrix.columns()]);
+        self.prefetchers[side].passes = self.slices().len();
     }
 
     /// Takes this `row` of blocks of `matrix` as a side's own rows.
@@ -131,52 +158,81 @@ impl<S: Simd> Tile<'_, S> {
         let (simd, block, words) = (self.simd, self.block, words::<BF16_DOT>(matrix.columns()));
         assert!(words < WIDE && step.len() * block <= TILE);
         let operand = Operand::rows(matrix, None);
-        for first in (0..step.len() * block).step_by(S::LANES) {
+        let height = lines_per_call::<S, BF16_DOT>(simd).min(block);
+        for first in (0..step.len() * block).step_by(height) {
             let row = step[first / block] as usize * block + first % block;
-            let lines = lines_of::<S, BF16_DOT>(simd, &operand, row..row + S::LANES, 0..words, self.staging);
+            let lines = lines_of::<S, BF16_DOT>(simd, &operand, row..row + height, 0..words, self.staging);
             let operands = Operands {
                 words,
-                panel: self.own[from].as_ptr(),
+                panel: self.own[from][self.slice.start * WIDE..].as_ptr(),
                 panel_stride: WIDE * S::LANES,
-                vectors: block / S::LANES,
+                vectors: self.slice.len() / S::LANES,
                 accumulators: self.weights[to][first * S::LANES..].as_mut_ptr(),
                 accumulator_strides: [S::LANES, TALL * S::LANES],
                 accumulate: false,
             };
             // SAFETY: both buffers have the vectors of any block, and the words and rows were asserted to fit them.
-            unsafe { multiply::<S, BF16_DOT>(simd, (&lines, S::LANES), operands, &mut self.prefetcher) };
+            unsafe { multiply::<S, BF16_DOT>(simd, (&lines, height), operands, &mut self.prefetchers[from]) };
         }
     }
 
-    /// Adds the step's rows, times a side's weights, to its accumulators. With `bf16_dot` they must be in pairs.
-    pub fn accumulate(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
-        by_word!(self.accumulate_words(side, matrix, step));
+    /// Packs the step's rows of `matrix` as a side's streamed ones.
+    pub fn stream(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
+        by_word!(self.stream_words(side, matrix, step));
     }
 
-    fn accumulate_words<const BF16_DOT: bool>(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
+    fn stream_words<const BF16_DOT: bool>(&mut self, side: usize, matrix: Matrix<'_>, step: &[i32]) {
         let (simd, width, words) = (self.simd, matrix.columns(), words::<BF16_DOT>(self.block));
         assert!(width < WIDE && step.len() * self.block <= TILE);
-        let accumulate = !std::mem::take(&mut self.is_zero[side]);
-        let operand = Operand::columns(matrix, None);
+        let (operand, is_on_amx) = (Operand::columns(matrix, None), BF16_DOT && self.is_on_amx());
         for (index, &column) in step.iter().enumerate() {
-            let span = column as usize * words..(column as usize + 1) * words;
-            let panel = (&mut self.streamed[index * words * S::LANES..], TALL * S::LANES);
-            pack::<S, BF16_DOT>(simd, &operand, 0..width, span, panel, self.staging);
+            let (span, streamed) =
+                (column as usize * words..(column as usize + 1) * words, &mut *self.streamed[side]);
+            if is_on_amx {
+                transpose_columns(
+                    simd,
+                    &operand,
+                    span,
+                    (&mut streamed[index * words..], LINE_PITCH),
+                    self.staging,
+                );
+            } else {
+                let panel = (&mut streamed[index * words * S::LANES..], TALL * S::LANES);
+                pack::<S, BF16_DOT>(simd, &operand, 0..width, span, panel, self.staging);
+            }
         }
-        for first in (0..width).step_by(S::LANES) {
-            let lines = (&Lines::in_panel::<S>(&self.streamed[first * TALL..]), S::LANES.min(width - first));
+    }
+
+    /// Adds a side's streamed `rows` of this `width`, times its weights, to its accumulators. With `bf16_dot` the
+    /// weights must be in pairs.
+    pub fn accumulate(&mut self, side: usize, rows: usize, width: usize) {
+        by_word!(self.accumulate_words(side, rows, width));
+    }
+
+    fn accumulate_words<const BF16_DOT: bool>(&mut self, side: usize, rows: usize, width: usize) {
+        assert!(width < WIDE && rows <= TILE);
+        let (simd, words, height) =
+            (self.simd, words::<BF16_DOT>(rows), lines_per_call::<S, BF16_DOT>(self.simd));
+        for first in (0..width).step_by(height) {
+            let streamed = &*self.streamed[side];
+            let lines = match self.is_on_amx() {
+                true => Lines::evenly_spaced(streamed[first * LINE_PITCH..].as_ptr(), LINE_PITCH),
+                false => Lines::in_panel::<S>(&streamed[first * TALL..], TALL * S::LANES),
+            };
             let operands = Operands {
-                words: step.len() * words,
+                words,
                 panel: self.weights[side].as_ptr(),
                 panel_stride: TALL * S::LANES,
-                vectors: self.block / S::LANES,
-                accumulators: self.accumulators[side][first * S::LANES..].as_mut_ptr(),
+                vectors: self.slice.len() / S::LANES,
+                accumulators: self.accumulators[side][self.slice.start * WIDE + first * S::LANES..]
+                    .as_mut_ptr(),
                 accumulator_strides: [S::LANES, WIDE * S::LANES],
-                accumulate,
+                accumulate: !self.is_zero[side],
             };
+            let lines = (&lines, height.min(width - first));
             // SAFETY: the buffers have the vectors of any block. The rows and the width were asserted to fit them,
-            // and the lanes divide the largest width.
-            unsafe { multiply::<S, BF16_DOT>(simd, lines, operands, &mut self.prefetcher) };
+            // and the height divides the largest width.
+            unsafe { multiply::<S, BF16_DOT>(simd, lines, operands, &mut self.prefetchers[side]) };
         }
     }
 
@@ -198,9 +254,9 @@ impl<S: Simd> Tile<'_, S> {
         });
     }
 
-    /// Makes a side's accumulators hold what they stand for.
+    /// Makes a side's accumulators of the slice hold what they stand for.
     fn write_zeros(&mut self, side: usize, width: usize) {
-        if std::mem::take(&mut self.is_zero[side]) {
+        if self.is_zero[side] {
             self.accumulators(side, width).for_each(|sums| sums.fill(0.0));
         }
     }
@@ -231,9 +287,10 @@ impl<S: Simd> Tile<'_, S> {
         for row in 0..self.block {
             let values = &mut self.staging[..matrix.columns()];
             matrix.read(self.simd, block * self.block + row, 0, values);
-            for own in (0..self.block).filter(|&own| !is_hidden([own, row])) {
+            for own in self.slice.clone().filter(|&own| !is_hidden([own, row])) {
                 let (vector, lane) = (own / S::LANES, own % S::LANES);
-                let weight = self.weights[side][(vector * TALL + row) * S::LANES + lane];
+                let weight =
+                    self.weights[side][(vector * TALL + row) * S::LANES + lane - self.slice.start * TALL];
                 let sums = self.accumulators[side][vector * WIDE * S::LANES + lane..].iter_mut();
                 sums.step_by(S::LANES).zip(&*values).for_each(|(sum, value)| *sum += weight * value);
             }
@@ -246,6 +303,7 @@ impl<S: Simd> Tile<'_, S> {
     /// No other thread may use those rows of `out`.
     pub unsafe fn store(&mut self, side: usize, factors: &[f32; TILE], out: MatrixMut<'_>, row: usize) {
         let (simd, width) = (self.simd, out.columns());
+        self.slice = 0..self.block;
         self.write_zeros(side, width);
         let all = self.accumulators[side].chunks_exact(WIDE * S::LANES).zip(factors.chunks_exact(S::LANES));
         let rows = &mut self.staging[..S::LANES * MAX_ATTENTION_WIDTH];
