@@ -14,6 +14,7 @@ mod strip;
 use moe_core::internal::{Format, GgufBlock, GgufOrder, for_each_format};
 
 use crate::gemv::Task;
+use crate::int8::across_rows::AcrossRowsKernel;
 use crate::int8::{SpansKernel, multiply_spans};
 use crate::simd::byte_dot::ByteDot;
 use crate::simd::{Simd, outlined};
@@ -67,6 +68,11 @@ pub(crate) trait Decoder: Copy {
     /// A hand-tuned GEMV, and a transposed one, for the instruction sets with eight lanes.
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const AVX2_NEON_GEMV: Option<TunedGemv> = None;
+
+    /// A hand-tuned GEMV for int8 activations.
+    fn tuned_int8_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        None
+    }
 
     /// The codes, scales and offsets of the weights of `block` from `index * SUB_BLOCK` on.
     ///
@@ -124,6 +130,13 @@ macro_rules! decoders {
             match weights.format() {
                 Format::Mxfp4 if weights.splits_nibbles() => multiply_spans::<B, mxfp4::GgufMxfp4>,
                 $(Format::$variant => multiply_spans::<B, $name::$variant>,)*
+            }
+        }
+
+        /// See [`Decoder::tuned_int8_gemv`].
+        pub(crate) fn tuned_int8_gemv<B: ByteDot>(weights: &QuantizedMatrix<'_>) -> Option<AcrossRowsKernel<B>> {
+            match weights.format() {
+                $(Format::$variant => <$name::$variant as Decoder>::tuned_int8_gemv(),)*
             }
         }
 

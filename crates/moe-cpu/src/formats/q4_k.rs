@@ -11,7 +11,11 @@ use moe_core::internal::Format;
 use super::codes::{Codes, MaskedBytes, splat_i8};
 use super::integers::times_bytes;
 use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
+use crate::int8::across_rows::{
+    AcrossRows, AcrossRowsKernel, SubBlocks, load_words, multiply_across_rows, widen_halves,
+};
 use crate::simd::Simd;
+use crate::simd::byte_dot::ByteDot;
 
 #[derive(Clone, Copy)]
 pub(super) struct Q4K;
@@ -25,6 +29,11 @@ impl Decoder for Q4K {
     const AVX512_BF16_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx512_bf16::try_compute::<Self>);
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const AVX2_NEON_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx2_neon::try_compute::<Self>);
+
+    fn tuned_int8_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        // It is tuned for the vectors of x86.
+        (cfg!(target_arch = "x86_64") && B::Simd::LANES > 4).then_some(multiply_across_rows::<B, Self>)
+    }
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -42,6 +51,49 @@ impl Decoder for Q4K {
     unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
         // SAFETY: the caller's promise.
         factors_with_minimums(simd, unsafe { blocks.first::<Self>() }, group, 1.0)
+    }
+}
+
+impl AcrossRows for Q4K {
+    #[inline(always)]
+    unsafe fn for_each_sub_block<D: ByteDot>(
+        dot: D,
+        blocks: Blocks,
+        pitches: [usize; 2],
+        mut visit: impl FnMut(SubBlocks<D>),
+    ) {
+        const NIBBLES: u32 = 0x0f0f_0f0f;
+        // SAFETY: the caller's promise.
+        let (simd, [units, factors, minimums, nibbles]) =
+            (dot.simd(), unsafe { load_words(dot, blocks.scales, pitches[1]) });
+        let [unit, offset_unit] = widen_halves(simd, units);
+        let offset_unit = simd.multiply(offset_unit, simd.splat(-1.0));
+        // As in `factors_and_minimums`. The two parts of a field share no bit, so adding joins them.
+        let mut fields = [[factors, minimums]; 2];
+        for (kind, word) in [factors, minimums].into_iter().enumerate() {
+            let (low, high) = (dot.field(nibbles, 4 * kind as u32, NIBBLES), dot.field(word, 2, 0x3030_3030));
+            fields[1][kind] = dot.add_partial(8, low, high);
+        }
+        for couple in 0..4 {
+            let from = blocks.codes.wrapping_add(couple * SUB_BLOCK);
+            // SAFETY: the caller's promise.
+            let words =
+                unsafe { [load_words(dot, from, pitches[0]), load_words(dot, from.add(16), pitches[0])] };
+            let [factors, minimums] = fields[couple / 2];
+            // Written out, so that the shifts of the codes are constants.
+            macro_rules! nibbles {
+                ($($nibble:literal)*) => {$(
+                    let (mut codes, right) = ([unit; 8], 8 * (couple as u32 % 2 * 2 + $nibble));
+                    for (codes, &word) in codes.iter_mut().zip(words.as_flattened()) {
+                        *codes = dot.field(word, 4 * $nibble, NIBBLES);
+                    }
+                    let scales = simd.multiply(unit, dot.to_floats(dot.field(factors, right, 63)));
+                    let offsets = simd.multiply(offset_unit, dot.to_floats(dot.field(minimums, right, 63)));
+                    visit(SubBlocks { codes, scales, offsets });
+                )*};
+            }
+            nibbles!(0 1);
+        }
     }
 }
 

@@ -23,6 +23,11 @@ impl Strip<'_> {
         blocks
     }
 
+    #[inline(always)]
+    pub fn pitches(&self) -> [usize; 2] {
+        self.pitches
+    }
+
     /// The addresses of `blocks`, this many `rows` further down.
     #[inline(always)]
     pub fn below(&self, blocks: Blocks, rows: usize) -> Blocks {

@@ -11,7 +11,8 @@ use super::tokens::{HALF_SUMS, SCALE, WORDS, rounded_row};
 use super::weights::{ROWS, Row, split_rows};
 use super::{QUAD, add_group, weights_of};
 use crate::formats::{
-    Decoder, Integers, QuantizedMatrix, SCALE_GROUP, SPAN, Unpacked, block_length, int8_gemv, unpack_span,
+    Decoder, Integers, QuantizedMatrix, SCALE_GROUP, SPAN, Unpacked, block_length, int8_gemv,
+    tuned_int8_gemv, unpack_span,
 };
 use crate::gemm::{BUFFER_FLOATS, CHUNK, MAX_WEIGHT_ROWS, Product, Tile, epilogue};
 use crate::gemv::{PREFETCH_DISTANCE, prefetch_step};
@@ -51,24 +52,41 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
     let (results, staged) = buffer.split_at_mut(MAX_ROWS * MAX_WEIGHT_ROWS);
     let results = &mut results.as_chunks_mut::<MAX_WEIGHT_ROWS>().0[..count];
     let staged = &mut staged[..product.x.inputs().div_ceil(SPAN) * count * STAGED_SPAN];
-    stage::<D::Simd>(product, tile.rows.clone(), staged);
+    // A tuned kernel takes whole vectors of rows. The rule is one for the product, so that its tiles do not matter.
+    let tuned = |half| {
+        tuned_int8_gemv::<D>(weights_of(product, half).0)
+            .filter(|_| product.out.columns().is_multiple_of(lanes))
+    };
+    if (0..product.halves()).any(|half| tuned(half).is_none()) {
+        stage::<D::Simd>(product, tile.rows.clone(), staged);
+    }
+    let mut tokens = [&[][..]; MAX_ROWS];
+    tokens.iter_mut().zip(tile.rows.clone()).for_each(|(token, row)| *token = rounded_row(&product.x, row));
     // Each token's results have whole chunks for each half.
     let (outputs, width) = (&tile.outputs, tile.outputs.len().next_multiple_of(CHUNK));
     outlined!(simd, {
         let mut all = [[simd.splat(0.0); MAX_LANES]; MAX_ROWS];
         for half in 0..product.halves() {
             let (weights, top) = weights_of(product, half);
-            let kernel = int8_gemv::<D>(weights);
+            let (kernel, tuned) = (int8_gemv::<D>(weights), tuned(half));
             for (start, result) in outputs.clone().step_by(lanes).zip((half * width..).step_by(lanes)) {
                 let (rows, partial) = (top + start..top + outputs.end.min(start + lanes), &mut all[..count]);
-                partial.iter_mut().for_each(|square| square[..lanes].fill(simd.splat(0.0)));
-                kernel(dot, weights, rows.clone(), staged, partial);
-                if !weights.columns().is_multiple_of(SPAN) {
-                    multiply_rest(dot, weights, rows, unpacked, staged, partial);
+                let mut sums = [simd.splat(0.0); MAX_ROWS];
+                if let Some(tuned) = tuned {
+                    tuned(dot, weights, rows, &tokens[..count], &mut sums[..count]);
+                } else {
+                    partial.iter_mut().for_each(|square| square[..lanes].fill(simd.splat(0.0)));
+                    kernel(dot, weights, rows.clone(), staged, partial);
+                    if !weights.columns().is_multiple_of(SPAN) {
+                        multiply_rest(dot, weights, rows, unpacked, staged, partial);
+                    }
+                    for (sum, square) in sums.iter_mut().zip(partial) {
+                        *sum = simd.sum_each(square);
+                    }
                 }
-                for (results, square) in results.iter_mut().zip(partial) {
+                for (results, &sum) in results.iter_mut().zip(&sums) {
                     // SAFETY: the results were cut to a vector.
-                    unsafe { simd.store(results[result..][..lanes].as_mut_ptr(), simd.sum_each(square)) };
+                    unsafe { simd.store(results[result..][..lanes].as_mut_ptr(), sum) };
                 }
             }
         }

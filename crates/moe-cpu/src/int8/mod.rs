@@ -9,6 +9,7 @@
 //! In the [`gemv`] the lanes are the groups of one row, which is unpacked in registers. In the [`gemm`] they are
 //! tokens, and a few rows of [`weights`] at a time are unpacked into L1.
 
+pub(crate) mod across_rows;
 #[cfg(target_arch = "x86_64")]
 mod amx;
 mod gemm;
