@@ -71,16 +71,16 @@ impl Case for Int8Experts {
             ("training_few_rows", case(Mxfp4, with(training, gpt_oss(few())))),
             ("training_many_rows", case(Mxfp4, with(training, gpt_oss(many())))),
             ("extremes_in_few_rows", case(Q8_0, with(extremes, few()))),
-            ("extremes_in_many_rows", case(Q8_0, with(extremes, in_f32(12, 288, 96)))),
+            ("extremes_in_many_rows", case(Q8_0, with(extremes, in_f32(17, 288, 96)))),
             ("more_tokens_than_rows", case(Q8_0, in_bf16(over_capacity))),
             ("no_tokens", case(Q8_0, in_f32(0, 32, 32))),
             ("no_width", case(Q8_0, Experts { biased: true, ..in_f32(3, 32, 0) })),
-            ("no_hidden", case(Q8_0, Experts { biased: true, ..in_f32(12, 0, 32) })),
+            ("no_hidden", case(Q8_0, Experts { biased: true, ..in_f32(17, 0, 32) })),
             ("stored_in_gguf_few_rows", Self::new(gguf(Q4K, Q6K, Mxfp4), in_f32(7, 256, 96))),
             ("stored_in_gguf_many_rows", Self::new(gguf(Iq2S, Q4K, Mxfp4), in_f32(25, 256, 96))),
             ("stored_repacked", Self::new(repacked, few())),
             ("shaped_long_few_rows", case(Q4_1, in_f32(5, 2080, 32))),
-            ("shaped_long_many_rows", case(Q5_0, in_f32(9, 1056, 96))),
+            ("shaped_long_many_rows", case(Q5_0, in_f32(17, 1056, 96))),
             ("shaped_with_half_blocks_few_rows", case(Nvfp4, in_f32(2, 1040, 48))),
             ("shaped_with_half_blocks_many_rows", case(Nvfp4, in_f32(17, 272, 16))),
             (
@@ -101,7 +101,7 @@ impl Case for Int8Experts {
 
     fn grid() -> Vec<(String, Self)> {
         let cases = |packing| {
-            [("one_row", 1), ("many_rows", 10)].map(|(name, tokens)| {
+            [("one_row", 1), ("many_rows", 17)].map(|(name, tokens)| {
                 let case = Experts::dense(Plan::packed(tokens, 1, 1, Ids::InTurn), 160, 96, DType::F32);
                 (format!("format_{packing}_{name}"), Self::new(Quantization::plain(packing), case))
             })
