@@ -28,6 +28,7 @@ pub(crate) struct Lines {
     /// From one word to the next: 1, or else the lines lie along the lanes of a panel.
     pub step: usize,
     /// The words from one line to the next, if they are contiguous and evenly spaced.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AMX needs it"))]
     pub pitch: Option<usize>,
 }
 
