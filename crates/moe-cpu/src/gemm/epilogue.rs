@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::Product;
-use super::micro_kernel::Prefetcher;
 use crate::activation::{ActivationKernel, LINE, Line};
 use crate::int8;
 use crate::matrix::MatrixMut;
@@ -52,7 +51,7 @@ pub(crate) unsafe fn epilogue<S: Simd>(
         }
         let Some(fusion) = &product.fusion else { return };
         let (results, ups) = lines[..product.halves() * count].split_at_mut(count);
-        activate(simd.base(), &fusion.activation, results, ups, (&mut { Prefetcher::NONE }, 0));
+        activate(simd.base(), &fusion.activation, results, ups);
         let results = results.as_flattened_mut();
         if product.is_int8 {
             int8::round_blocks(simd.base(), results, outputs.len());
@@ -61,20 +60,12 @@ pub(crate) unsafe fn epilogue<S: Simd>(
     });
 }
 
-/// Replaces each line of `gates` by its activation. Without a gate, there are no `ups`. It prefetches `pace` cache
-/// lines with each.
+/// Replaces each line of `gates` by its activation. Without a gate, there are no `ups`.
 #[inline(never)]
-pub(super) fn activate<S: Simd>(
-    simd: S,
-    activation: &ActivationKernel,
-    gates: &mut [Line],
-    ups: &[Line],
-    (upcoming, pace): (&mut Prefetcher, usize),
-) {
+pub(super) fn activate<S: Simd>(simd: S, activation: &ActivationKernel, gates: &mut [Line], ups: &[Line]) {
     outlined!(
         simd,
         for (index, gates) in gates.iter_mut().enumerate() {
-            upcoming.advance(pace);
             *gates = activation.forward(simd, [gates, ups.get(index).unwrap_or(gates)]);
         }
     );

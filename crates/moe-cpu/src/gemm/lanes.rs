@@ -34,7 +34,6 @@ pub(crate) fn destinations(
 }
 
 /// [`epilogue`](super::epilogue()) for one vector's `accumulators`, `[halves][CHUNK][LANES]`. It spoils them.
-/// Meanwhile it prefetches about this many `lines` of what is `upcoming`.
 ///
 /// # Safety
 /// No other thread may use that part of the output.
@@ -45,11 +44,7 @@ pub(crate) unsafe fn store_lanes<S: Simd>(
     accumulators: &mut [f32],
     rows: Range<usize>,
     outputs: Range<usize>,
-    (upcoming, lines): (&mut Prefetcher, usize),
 ) {
-    // An activation takes about as long as the stores, and has half of the lines.
-    let lines = lines.div_ceil(1 + usize::from(product.fusion.is_some()));
-    let pace = lines.div_ceil(CHUNK / S::LANES);
     let pre_activation = product.fusion.as_ref().map_or(Some(&product.out), |fusion| fusion.saved.as_ref());
     for (half, accumulators) in accumulators.chunks_exact_mut(CHUNK * S::LANES).enumerate() {
         let first = half * product.out.columns() + outputs.start;
@@ -71,43 +66,26 @@ pub(crate) unsafe fn store_lanes<S: Simd>(
                     accumulators,
                     [rows.clone(), first..first + outputs.len()],
                     product.add,
-                    (upcoming, pace),
                 )
             };
         }
     }
     let Some(fusion) = &product.fusion else { return };
     let (results, ups) = accumulators.split_at_mut(CHUNK * S::LANES);
-    activate(
-        simd.base(),
-        &fusion.activation,
-        results.as_chunks_mut().0,
-        ups.as_chunks().0,
-        (upcoming, lines.div_ceil(S::LANES)),
-    );
+    activate(simd.base(), &fusion.activation, results.as_chunks_mut().0, ups.as_chunks().0);
     if !product.is_int8 {
         // SAFETY: the caller's promise.
-        return unsafe { write_lanes(simd, &product.out, results, [rows, outputs], false, (upcoming, pace)) };
+        return unsafe { write_lanes(simd, &product.out, results, [rows, outputs], false) };
     }
     results[outputs.len() * S::LANES..].fill(0.0);
     for (block, first) in results.chunks_exact_mut(INT8_BLOCK * S::LANES).zip(outputs.step_by(INT8_BLOCK)) {
         int8::round_lanes(simd.base(), block);
         // SAFETY: the caller's promise. Even a short block has these words, and they are all that it uses.
-        unsafe {
-            write_lanes(
-                simd,
-                &product.out,
-                block,
-                [rows.clone(), first..first + MAX_LANES],
-                false,
-                (upcoming, 2 * pace),
-            )
-        };
+        unsafe { write_lanes(simd, &product.out, block, [rows.clone(), first..first + MAX_LANES], false) };
     }
 }
 
 /// Stores `vectors`, one for each of the `columns` and whole squares of them, or with `add` adds them to the old values.
-/// It prefetches `pace` cache lines with each square.
 ///
 /// # Safety
 /// No other thread may use that part of `out`.
@@ -118,12 +96,11 @@ unsafe fn write_lanes<S: Simd>(
     vectors: &[f32],
     [rows, columns]: [Range<usize>; 2],
     add: bool,
-    (upcoming, pace): (&mut Prefetcher, usize),
 ) {
     let matrix = out.as_matrix();
     assert!(rows.len() <= S::LANES && rows.end <= matrix.rows());
     // Set if whole vectors can be stored.
-    let dtype = WideFloat::of(matrix.dtype()).filter(|_| matrix.has_contiguous_rows() && !add);
+    let dtype = WideFloat::of(matrix.dtype()).filter(|_| matrix.has_contiguous_rows());
     let (pitch, height) = (matrix.pitch(), rows.len());
     // SAFETY: each load is of a chunk that is a vector. `address` checks the columns, the rows were asserted, and the
     // caller excludes races.
@@ -135,20 +112,20 @@ unsafe fn write_lanes<S: Simd>(
             for (vector, from) in square.iter_mut().zip(vectors.chunks_exact(S::LANES)) {
                 *vector = simd.load(from.as_ptr());
             }
-            upcoming.advance(pace);
             simd.transpose(&mut square);
             let to = matrix.address(rows.start, column, count).cast_mut();
             macro_rules! each {
-                ($store:ident) => {
+                ($load:ident, $store:ident) => {
                     for (lane, &vector) in square[..height].iter().enumerate() {
-                        simd.$store(to.add(lane * pitch).cast(), vector);
+                        let to = to.add(lane * pitch).cast();
+                        simd.$store(to, if add { simd.add(vector, simd.$load(to)) } else { vector });
                     }
                 };
             }
             match dtype.filter(|_| count == S::LANES) {
-                Some(WideFloat::BF16) => each!(store_bf16),
-                Some(WideFloat::F16) => each!(store_f16),
-                Some(WideFloat::F32) => each!(store),
+                Some(WideFloat::BF16) => each!(load_bf16, store_bf16),
+                Some(WideFloat::F16) => each!(load_f16, store_f16),
+                Some(WideFloat::F32) => each!(load, store),
                 None => {
                     for (row, &vector) in rows.clone().zip(&square) {
                         let values = &mut simd.lanes(vector)[..count];

@@ -65,13 +65,7 @@ impl Prefetcher {
         Self { row: start.wrapping_sub(offset), pitch, rows, bytes: offset + bytes, offset: 0, passes: 1 }
     }
 
-    /// The cache lines that it has in all.
-    #[inline(always)]
-    pub fn lines(&self) -> usize {
-        self.rows * self.bytes.div_ceil(CACHE_LINE)
-    }
-
-    /// Prefetches the next `lines` cache lines.
+    /// Prefetches the next `lines` cache lines, or as many as are left.
     #[inline(always)]
     pub fn advance(&mut self, lines: usize) {
         for _ in 0..if self.rows > 0 { lines } else { 0 } {

@@ -21,7 +21,10 @@
 //! Unlike in BLIS, threads share no packed panel. [`schedule`] cuts all groups into tiles, and each thread [`pack`]s
 //! what its own tile needs. Quantised weights are dequantised at that point, so the micro-kernel knows no format.
 //! After the last block of the reduction, the [`epilogue`](mod@epilogue) adds the bias, applies the activation and
-//! stores the results. A product with few tokens goes to the [GEMV](crate::gemv) instead.
+//! stores the results; [`lanes`] does that for tokens along the lanes. A product with few tokens goes to the
+//! [GEMV](crate::gemv) instead.
+//!
+//! A tile that packs whole tokens keeps no accumulators in L2, and may be twice as wide.
 //!
 //! FP8 tokens are scaled as they are packed in f32. For the BF16 dot product, see [`scaled`].
 

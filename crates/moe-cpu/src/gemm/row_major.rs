@@ -29,7 +29,6 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
     // The extra word keeps the vectors' streams out of each other's cache sets.
     let (panel_stride, accumulator_stride) = ((block_words + 1) * S::LANES, halves * CHUNK * S::LANES);
     let (_amx, height) = (hold_amx(simd, BF16_DOT), lines_per_call::<S, BF16_DOT>(simd));
-    let is_on_amx = BF16_DOT && simd.has_amx();
     let lines_per_pass =
         (tile.rows.len() * height * product.out.dtype().size()).div_ceil(halves * CACHE_LINE);
     let (staging, buffer) = buffer.split_at_mut(STAGING);
@@ -46,6 +45,13 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
             Source::Dequantized => [0, if block == 0 { weights.matrix.columns() } else { 0 }],
             _ => [span.start, span.len()].map(|words| words << u8::from(BF16_DOT)),
         };
+        // Nothing has fetched the tile's first rows, and AMX would wait for them one square at a time.
+        for (weights, top) in
+            (0..halves).map(|half| product.half(half)).filter(|_| BF16_DOT && simd.has_amx())
+        {
+            Prefetcher::new(&weights.matrix, [top + tile.outputs.start, height], columns(weights))
+                .advance(usize::MAX);
+        }
 
         for (chunk, first) in tile.outputs.clone().step_by(CHUNK).enumerate() {
             let outputs = first..tile.outputs.end.min(first + CHUNK);
@@ -58,8 +64,6 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
             } else {
                 [Prefetcher::NONE; 3]
             };
-            // What the epilogue fetches in place of the micro-kernel. AMX is so fast that it waits for memory.
-            let mut deferred = Prefetcher::NONE;
             for (start, half) in
                 outputs.clone().step_by(height).flat_map(|start| (0..halves).map(move |half| (start, half)))
             {
@@ -70,9 +74,6 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                 let upcoming = height.min(tile.outputs.end - start - count);
                 let mut prefetcher =
                     Prefetcher::new(&weights.matrix, [row + count, upcoming], columns(weights));
-                if is_on_amx && block + 1 == blocks && start + count == outputs.end && half + 1 == halves {
-                    std::mem::swap(&mut prefetcher, &mut deferred);
-                }
                 let operands = Operands {
                     words: span.len(),
                     panel: panel.as_ptr(),
@@ -98,7 +99,6 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                 }
             }
             if block + 1 == blocks {
-                let lines = deferred.lines().div_ceil(vectors);
                 for (accumulators, row) in
                     accumulators.chunks_exact_mut(accumulator_stride).zip(tile.rows.clone().step_by(S::LANES))
                 {
@@ -110,7 +110,6 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                             accumulators,
                             row..tile.rows.end.min(row + S::LANES),
                             outputs.clone(),
-                            (&mut deferred, lines),
                         )
                     };
                 }

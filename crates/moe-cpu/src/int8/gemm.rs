@@ -93,16 +93,7 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
                 {
                     let rows = row..tile.rows.end.min(row + lanes);
                     // SAFETY: the caller's promise.
-                    unsafe {
-                        store_lanes(
-                            simd,
-                            product,
-                            accumulators,
-                            rows,
-                            outputs.clone(),
-                            (&mut { Prefetcher::NONE }, 0),
-                        )
-                    };
+                    unsafe { store_lanes(simd, product, accumulators, rows, outputs.clone()) };
                 }
             }
         }

@@ -7,7 +7,8 @@
 //!
 //! to an f32 accumulator. Both kernels give a lane a whole group, so that no sum across lanes comes before that step.
 //! In the [`gemv`] the lanes are the groups of one row, which is unpacked in registers. In the [`gemm`] they are
-//! tokens, and a few rows of [`weights`] at a time are unpacked into L1.
+//! tokens, and a few rows of [`weights`] at a time are unpacked into L1. A format may have a hand-tuned GEMV that
+//! works [`across_rows`], and on AMX the GEMM has a micro-kernel of its own.
 
 pub(crate) mod across_rows;
 #[cfg(target_arch = "x86_64")]

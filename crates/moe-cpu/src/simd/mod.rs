@@ -46,7 +46,7 @@ pub(crate) const DOUBLED_E2M1: [i8; 16] = {
 pub enum InstructionSet {
     /// Plain Rust, for any processor.
     Portable,
-    /// AVX2 with FMA and F16C.
+    /// AVX2 with FMA and F16C. Int8 activations take AVX-VNNI if the processor has it.
     Avx2,
     /// AVX-512 F, BW, DQ and VL. Int8 activations take VNNI if the processor has it, and AVX2 if not.
     Avx512,

@@ -26,7 +26,7 @@ const TALL: usize = TILE + 1;
 /// From one of AMX's lines to the next: a step in pairs, and a cache line that keeps them out of each other's sets.
 const LINE_PITCH: usize = TILE / 2 + 16;
 /// The own rows of a slice on AMX.
-const SLICE: usize = 2 * MAX_LANES;
+const SLICE: usize = 4 * MAX_LANES;
 const LENGTHS: [usize; 9] = [
     TILE * WIDE,
     TILE * WIDE,
