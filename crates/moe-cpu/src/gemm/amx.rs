@@ -121,7 +121,7 @@ impl Accumulators<'_> {
                     }
                 }
             }
-            upcoming.advance(pace);
+            upcoming.advance_across_pages(pace);
         }
     }
 

@@ -41,10 +41,21 @@ pub(crate) struct Prefetcher {
     offset: usize,
     /// How many times the caller goes over its lines while this is fetched. It slows the pace on AMX.
     pub passes: usize,
+    /// Whether AMX takes the lines of a long row from several pages in turn. Each page then has a stream of the
+    /// hardware's prefetcher too.
+    pub interleaves_pages: bool,
 }
 
 impl Prefetcher {
-    pub const NONE: Self = Self { row: std::ptr::null(), pitch: 0, rows: 0, bytes: 0, offset: 0, passes: 1 };
+    pub const NONE: Self = Self {
+        row: std::ptr::null(),
+        pitch: 0,
+        rows: 0,
+        bytes: 0,
+        offset: 0,
+        passes: 1,
+        interleaves_pages: false,
+    };
 
     /// As many of `rows` rows from `row` on as `matrix` has, and `columns` columns from `column` on.
     #[inline(always)]
@@ -62,7 +73,25 @@ impl Prefetcher {
         // Rows without gaps are taken as one.
         let (rows, bytes) = if pitch == bytes { (rows.min(1), rows * bytes) } else { (rows, bytes) };
         let offset = start.addr() % CACHE_LINE;
-        Self { row: start.wrapping_sub(offset), pitch, rows, bytes: offset + bytes, offset: 0, passes: 1 }
+        Self { row: start.wrapping_sub(offset), pitch, rows, bytes: offset + bytes, ..Self::NONE }
+    }
+
+    /// [`advance`](Self::advance), in the order that `interleaves_pages` asks for.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn advance_across_pages(&mut self, lines: usize) {
+        const PAGE: usize = 4096;
+        const PAGES: usize = 8;
+        const WINDOW: usize = PAGES * PAGE;
+        let is_in_whole_window = (self.offset + lines * CACHE_LINE) | (WINDOW - 1) < self.bytes;
+        if !self.interleaves_pages || self.rows != 1 || !is_in_whole_window {
+            return self.advance(lines);
+        }
+        for _ in 0..lines {
+            let (window, line) = (self.offset / WINDOW * WINDOW, self.offset % WINDOW / CACHE_LINE);
+            prefetch(self.row.wrapping_add(window + line % PAGES * PAGE + line / PAGES * CACHE_LINE));
+            self.offset += CACHE_LINE;
+        }
     }
 
     /// Prefetches the next `lines` cache lines, or as many as are left.

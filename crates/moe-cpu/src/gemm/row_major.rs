@@ -74,6 +74,7 @@ pub(super) unsafe fn compute<S: Simd, const BF16_DOT: bool>(
                 let upcoming = height.min(tile.outputs.end - start - count);
                 let mut prefetcher =
                     Prefetcher::new(&weights.matrix, [row + count, upcoming], columns(weights));
+                prefetcher.interleaves_pages = true;
                 let operands = Operands {
                     words: span.len(),
                     panel: panel.as_ptr(),
