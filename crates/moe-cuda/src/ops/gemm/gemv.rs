@@ -52,7 +52,7 @@ impl Product {
     pub(super) fn suits_gemv(&self, cuda: &Cuda, on_tensor_cores: bool, by_tma: bool) -> bool {
         let (problem, multiprocessors) = (self.problem, cuda.context.multiprocessors);
         let tiles = self.max_tiles(TILE, self.variant.outputs_of(TILE));
-        // Only Hopper's large tiles decode weights quickly. Elsewhere, quantised ones are worth reading more often.
+        // Only the GEMMs that are made for quantised weights decode quickly. Without one, reading them again pays.
         let passes = match self.variant.format {
             Some(_) if self.suits_quantized_gemm(cuda) => 1,
             Some(_) => 4,
