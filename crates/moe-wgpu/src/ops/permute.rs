@@ -113,6 +113,7 @@ impl<'a> Move<'a> {
             .number("tokens", tokens)
             .number("columns", columns)
             .number("chunks", chunks)
+            // No shader reads this. It makes the launch fail if the count of chunks would overflow a u32.
             .number("all_chunks", tokens * chunks)
             .bits("span_log2", span.ilog2());
         Ok((launch, (tokens * chunks).div_ceil(THREADS / span)))
