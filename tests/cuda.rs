@@ -95,6 +95,27 @@ fn a_larger_call_leaves_a_graph_intact() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn another_thread_may_close_a_device_during_a_capture() {
+    let device = Cuda::new(0).unwrap();
+    let x = Tensor::from_slice(&device, &[1.5f32, -2.0], &[2]).unwrap();
+    let mut y = Tensor::zeros(&device, BF16, &[2]).unwrap();
+    let open_and_close = || {
+        let other = Cuda::new(0).unwrap();
+        // SAFETY: the stream is that of `other`, which is dropped last.
+        let borrower = unsafe { other.on_stream(other.raw_stream()) }.unwrap();
+        moekit::convert(&borrower, &Tensor::zeros(&borrower, F32, &[2]).unwrap(), BF16).unwrap();
+    };
+    let work = || {
+        std::thread::spawn(open_and_close).join().unwrap();
+        convert_into(&device, &mut y, &x)
+    };
+    // SAFETY: there is no routing.
+    unsafe { device.capture(work) }.unwrap().replay().unwrap();
+    assert_eq!(y.to_vec::<bf16>().unwrap(), [1.5, -2.0].map(bf16::from_f32));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_whole_step_replays_with_other_routings() {
     let device = Cuda::new(0).unwrap();
     let layer = LayerShape::new([1000, 256, 128, 16, 4]).random_layer(&device, BF16, 0).unwrap();

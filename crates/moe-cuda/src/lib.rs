@@ -83,7 +83,8 @@ impl Cuda {
     }
 
     /// The same GPU and compiled kernels, queueing on the caller's `stream`: a `CUstream` or a `cudaStream_t`, or
-    /// null for the default one. It is cheap to make and to drop, and neither waits.
+    /// null for the default one. It is cheap to make and to drop, and neither waits. From then on, kernels stay loaded
+    /// until the process ends or releases the GPU, since the caller's work or graphs may still use them.
     ///
     /// The result is another `Cuda`. To give it a tensor of this one, use [`borrow_memory`](Self::borrow_memory).
     ///

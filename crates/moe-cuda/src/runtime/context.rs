@@ -163,10 +163,12 @@ impl Drop for Context {
         // Failures are ignored: there is no one to tell, and a lost device has freed everything anyway.
         unsafe {
             if let Ok(_current) = self.enter() {
+                let kernels = std::mem::take(self.kernels.get_mut().unwrap_or_else(PoisonError::into_inner));
                 if *self.has_lent_kernels.get_mut() {
-                    sys::cuCtxSynchronize();
+                    // They may be running, or be in a caller's graph, so they stay for as long as the primary context.
+                    // Waiting for the whole GPU instead would break any capture that another thread has under way.
+                    std::mem::forget(kernels);
                 }
-                self.kernels.get_mut().unwrap_or_else(PoisonError::into_inner).clear();
                 if !self.pool.is_null() {
                     sys::cuMemPoolDestroy(self.pool);
                 }

@@ -57,7 +57,7 @@ impl Loaded {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        // SAFETY: one is dropped only if it was never launched, or after the context's last wait.
+        // SAFETY: one is dropped only if it was never launched, or ran only on our own streams, which have ended.
         unsafe { sys::cuModuleUnload(self.module) };
     }
 }
