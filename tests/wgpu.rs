@@ -1,4 +1,7 @@
 //! What only the wgpu back end can get wrong.
+//!
+//! Many of these open a device as an application would. NVIDIA's driver can hang if several threads do that at once, so
+//! use `--test-threads 1` there.
 
 use moe_conformance::internal::{LayerShape, random_tensor};
 use moekit::DType::{BF16, F16, F32, I32, U8};
@@ -43,6 +46,21 @@ fn training_step(
 fn other_types_than_those_of_wgpu_are_refused() {
     let error = Wgpu::from_device(&1, &2, &3).unwrap_err();
     assert!(error.to_string().contains("`adapter` is not a `wgpu::Adapter`"), "{error}");
+}
+
+#[test]
+#[ignore = "needs an adapter"]
+fn threads_open_and_close_devices_at_once() {
+    let open_and_close = |value: u8| {
+        let device = Wgpu::new().unwrap();
+        let x = Tensor::from_slice(&device, &[f32::from(value)], &[1]).unwrap();
+        assert_eq!(convert(&device, &x, F16).unwrap().to_vec::<f16>().unwrap(), [f16::from(value)]);
+    };
+    std::thread::scope(|scope| {
+        for first in 0..8 {
+            scope.spawn(move || (first..first + 2).for_each(open_and_close));
+        }
+    });
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Choosing an adapter, and opening its device.
 
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
 use moe_core::{DType, Error, ErrorKind, Result, Tensor, f16};
 use wgpu::{Adapter, DeviceType, Features};
 
@@ -12,12 +14,44 @@ const OPTIONAL_FEATURES: Features = Features::SUBGROUP
     .union(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
     .union(Features::TIMESTAMP_QUERY);
 
+/// NVIDIA's Vulkan driver can hang if threads open and close devices at once. So the process has one instance, whose
+/// devices take turns.
+static INSTANCE: LazyLock<Mutex<wgpu::Instance>> = LazyLock::new(|| {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // By default a debug build loads validation layers, and compiles shaders without optimisation.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    // An application may have built wgpu with OpenGL too, which falls short of WebGPU.
+    descriptor.backends = wgpu::Backends::PRIMARY;
+    Mutex::new(create_instance(descriptor.with_env()))
+});
+
 pub(crate) fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, "wgpu", message)
 }
 
-pub(crate) fn open(options: WgpuOptions) -> Result<(Adapter, wgpu::Device, wgpu::Queue)> {
-    let adapter = choose()?;
+fn take_turn() -> MutexGuard<'static, wgpu::Instance> {
+    INSTANCE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A device that moekit opened. It is dropped after all other handles, and so closes the device.
+pub(crate) struct Opened(Option<(Adapter, wgpu::Device, wgpu::Queue)>);
+
+impl Opened {
+    pub fn handles(&self) -> (Adapter, wgpu::Device, wgpu::Queue) {
+        self.0.clone().expect("only `drop` takes them")
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        let _turn = take_turn();
+        self.0 = None;
+    }
+}
+
+pub(crate) fn open(options: WgpuOptions) -> Result<Opened> {
+    let instance = take_turn();
+    let adapter = choose(&instance)?;
     let info = adapter.get_info();
     if options.hardware_only && info.device_type == DeviceType::Cpu {
         return Err(unavailable(format!("the adapter, {}, runs in software", info.name)));
@@ -32,7 +66,7 @@ pub(crate) fn open(options: WgpuOptions) -> Result<(Adapter, wgpu::Device, wgpu:
     }
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
         .map_err(|error| unavailable(format!("cannot open {}: {error}", info.name)))?;
-    Ok((adapter, device, queue))
+    Ok(Opened(Some((adapter, device, queue))))
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -61,13 +95,7 @@ fn create_instance(descriptor: wgpu::InstanceDescriptor) -> wgpu::Instance {
     wgpu::Instance::from_core(builder.build())
 }
 
-fn choose() -> Result<Adapter> {
-    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    // By default a debug build loads validation layers, and compiles shaders without optimisation.
-    descriptor.flags = wgpu::InstanceFlags::empty();
-    // An application may have built wgpu with OpenGL too, which falls short of WebGPU.
-    descriptor.backends = wgpu::Backends::PRIMARY;
-    let instance = create_instance(descriptor.with_env());
+fn choose(instance: &wgpu::Instance) -> Result<Adapter> {
     let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
         let names: Vec<_> = adapters.iter().map(|adapter| adapter.get_info().name).collect();

@@ -65,8 +65,13 @@ impl Wgpu {
 
     /// [`new`](Self::new) with other settings than the defaults.
     pub fn with_options(options: WgpuOptions) -> Result<Self> {
-        let (adapter, device, queue) = adapter::open(options)?;
-        let wgpu = Self::from_device(&adapter, &device, &queue)?;
+        let opened = adapter::open(options)?;
+        let mut context = {
+            let (adapter, device, queue) = opened.handles();
+            Context::new(&adapter, &device, &queue)?
+        };
+        context.opened = Some(opened);
+        let wgpu = Self::probed(context)?;
         Ok(Self { has_exact_f16: wgpu.has_exact_f16 && !options.portable, ..wgpu })
     }
 
@@ -76,11 +81,14 @@ impl Wgpu {
     /// error handlers are left alone, and its features and limits decide which shaders run.
     pub fn from_device(adapter: &dyn Any, device: &dyn Any, queue: &dyn Any) -> Result<Self> {
         const OP: &str = "from_device";
-        let context = Context::new(
+        Self::probed(Context::new(
             downcast(OP, "adapter", adapter)?,
             downcast(OP, "device", device)?,
             downcast(OP, "queue", queue)?,
-        )?;
+        )?)
+    }
+
+    fn probed(context: Context) -> Result<Self> {
         let wgpu = Self { context: Arc::new(context), has_exact_f16: false };
         Ok(Self { has_exact_f16: adapter::probe(&wgpu)?, ..wgpu })
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use moe_core::{Error, ErrorKind, Result};
 use wgpu::{BufferUsages, CooperativeScalarType, ErrorFilter, Features};
 
-use crate::adapter::unavailable;
+use crate::adapter::{Opened, unavailable};
 use crate::launch::operand::BINDING_ALIGNMENT;
 use crate::launch::{MAX_OPERANDS, THREADS};
 use crate::runtime::codebooks;
@@ -29,6 +29,8 @@ pub(crate) struct Context {
     pub last_timed: Mutex<Option<Instant>>,
     /// What a timing clears to empty the caches. It is kept, because the GPU would idle while it is allocated again.
     pub flush_buffer: Mutex<Option<wgpu::Buffer>>,
+    /// None for an application's device. It is the last field, so that it is dropped last.
+    pub opened: Option<Opened>,
 }
 
 /// Cooperative matrices of f16 with f32 accumulators.
@@ -65,6 +67,7 @@ impl Context {
             codebooks: codebooks::upload(device, queue),
             last_timed: Mutex::default(),
             flush_buffer: Mutex::default(),
+            opened: None,
         })
     }
 

@@ -21,9 +21,10 @@ const STAGING_BYTES: usize = 64 << 20;
 pub struct WgpuMemory {
     pub(crate) buffer: wgpu::Buffer,
     bytes: usize,
-    owner: Arc<Context>,
     /// Set if it holds indices that shaders trust.
     pub(crate) protected: Option<Arc<Protected>>,
+    /// It is the last field, so that the buffers are dropped before their device closes.
+    owner: Arc<Context>,
 }
 
 /// Bytes on a GPU, which a tensor owns.
