@@ -88,7 +88,8 @@ impl Suite {
     /// Keeps the tests whose names contain `word`, and that of a device which could not be opened.
     #[must_use]
     pub fn only(mut self, word: &str) -> Self {
-        self.tests.retain(|test| test.name.contains(word) || test.name.ends_with("::device"));
+        let device = format!("{}::device", self.name);
+        self.tests.retain(|test| test.name.contains(word) || test.name == device);
         self
     }
 
