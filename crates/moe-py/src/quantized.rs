@@ -25,11 +25,16 @@ type RepackedLayout = (String, Packing, [usize; 2]);
 static REPACKED: LazyLock<Mutex<HashMap<RepackedLayout, usize>>> = LazyLock::new(Mutex::default);
 
 pub fn parse_format(name: &str) -> Result<Packing> {
-    let found = Format::ALL.iter().find(|format| format.name() == name);
-    found.map(|format| format.packing()).ok_or_else(|| {
-        let names = Vec::from_iter(Format::ALL.iter().map(|format| format.name()));
-        invalid(format!("`format` is {name:?}, expected one of {}", names.join(", ")))
-    })
+    parse_among(name, &Vec::from_iter(Format::ALL.iter().map(|format| format.packing())))
+}
+
+fn parse_among(name: &str, choices: &[Packing]) -> Result<Packing> {
+    let names = Vec::from_iter(choices.iter().map(|&packing| Format::of(packing).name()));
+    names
+        .iter()
+        .position(|&own| own == name)
+        .map(|index| choices[index])
+        .ok_or_else(|| invalid(format!("`format` is {name:?}, expected one of {}", names.join(", "))))
 }
 
 /// An [`Operand`] of the call.
@@ -160,7 +165,8 @@ pub fn quantize<'py>(py: Python<'py>, weights: Foreign, format: &str) -> PyResul
     let call = Call { device: Cpu::new(), place: Place::Cpu };
     let quantized = crate::pool::run(py, || {
         let weights = call.lend("weights", &weights)?;
-        moe_models::internal::quantize_weights(&call.device, weights.view(), parse_format(format)?)
+        let packing = parse_among(format, &Vec::from_iter(moe_models::internal::quantization_targets()))?;
+        moe_models::internal::quantize_weights(&call.device, weights.view(), packing)
     });
     planes_to_torch(py, (&quantized.map_err(to_python)?).into())
 }

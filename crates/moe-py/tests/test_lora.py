@@ -152,3 +152,10 @@ def test_an_adapter_that_would_be_left_out_is_refused(family, targets):
     moekit.hf.patch(model)
     with pytest.raises(ValueError, match="has an adapter of its own"):
         logits(peft.get_peft_model(model, peft.LoraConfig(**targets)), tiny_models.tokens())
+
+
+def test_adapters_over_rounded_activations_are_refused_at_once():
+    model = adapted(tiny_models.model("granitemoe"))
+    moekit.hf.quantize(model, "q8_0", activations="int8")
+    with pytest.raises(ValueError, match="has int8 activations, but adapters need float ones"):
+        moekit.hf.fuse_lora(model)

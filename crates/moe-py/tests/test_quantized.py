@@ -72,9 +72,9 @@ def test_copies_moves_and_casts_keep_every_bit(device):
     assert all(torch.equal(tensor.cpu(), state[key]) for key, tensor in weights.state_dict().items())
 
     loaded, assigned = quantized("fp8", (2, 64, 128)), quantized("fp8", (2, 64, 128)).to("meta")
-    address = loaded.operand().values.data_ptr()
+    address = loaded._operand().values.data_ptr()
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(weights.state_dict())))
-    assert loaded.operand().values.data_ptr() == address
+    assert loaded._operand().values.data_ptr() == address
     assigned.load_state_dict(saved_and_loaded(weights.state_dict(), map_location=device), assign=True)
     unpacked = copy.deepcopy(weights)
     unpacked.repack = False
@@ -98,7 +98,7 @@ def test_refusals():
         '`format` is "q9".*q4_k': lambda: QuantizedWeights("q9", codes, scales),
         "`scales` is torch.float32": lambda: QuantizedWeights("q8_0", codes, scales.float()),
         "`scales` has shape": lambda: QuantizedWeights("q8_0", codes, scales[:, 1:]),
-        "only to fp8": lambda: quantized("q4_k"),
+        '`format` is "q4_k", expected one of fp8': lambda: quantized("q4_k"),
         "rows of 40": lambda: quantized("mxfp4", (1, 8, 40)),
         "the weight NaN": lambda: QuantizedWeights.from_dense(torch.full((1, 2, 32), torch.nan), "int4"),
         "`gate_up` has shape": lambda: moekit.experts(x, *routing, weights, weights),
@@ -203,3 +203,16 @@ def test_fp8_training_never_sees_stale_weights(autocast, device):
         # This leaves no trace in a tensor's version, and neither does a fused optimiser.
         module.gate_up.data.neg_()
         module.down.data.mul_(3)
+
+
+def test_a_quantised_module_is_rounded_again_or_refuses():
+    module, x = moekit.MoE(128, 64, 3, 2, shared_width=64).quantize("q8_0"), torch.randn(5, 128)
+    expected = module(x)
+    for format in ("nonsense", "q4_k"):
+        with pytest.raises(ValueError, match=f'`format` is "{format}", expected one of fp8'):
+            module.quantize(format)
+    module.quantize("fp8")
+    assert {module.gate_up.format, module.down.format, module.shared_down.format} == {"fp8"}
+    assert 1e-3 < relative_error(module(x), expected) < 0.08
+    with pytest.raises(ValueError, match="int8 activations need another"):
+        moekit.MoE(128, 64, 3, 2, activations="int8").quantize("fp8")

@@ -123,6 +123,7 @@ def sparse_attention(
     v: Tensor,
     layout: Tensor | AttentionPattern,
     block: int | None = None,
+    *,
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
@@ -151,4 +152,4 @@ def _with_plain_layout(
     """A graph must not hold the number of a pattern that lasts for one call."""
     if block is None:
         raise ValueError("`block` is None, but only an `AttentionPattern` knows its own")
-    return sparse_attention(q, k, v, AttentionPattern(layout, block), block, causal, scale)
+    return sparse_attention(q, k, v, AttentionPattern(layout, block), block, causal=causal, scale=scale)

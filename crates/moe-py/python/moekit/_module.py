@@ -11,7 +11,7 @@ from . import _native, _routing
 from ._arguments import autocast
 from ._experts import Activation, Projection, fused_experts
 from ._matmul import linear
-from ._quantized import QuantizedWeights, Weights, as_operand, check_activations, suits
+from ._quantized import Weights, as_operand, check_activations, check_format, in_format, suits
 from ._routing import Routing
 from ._top_k import top_k
 
@@ -112,12 +112,17 @@ class MoE(nn.Module):
                 nn.init.zeros_(bias)
 
     def quantize(self: Block, format: str) -> Block:
-        """Replaces the dense experts, the shared one too, with `QuantizedWeights.from_dense` of them."""
-        quantized = {
-            name: QuantizedWeights.from_dense(weights, format, repack=self.activations != "fp8")
-            for name in _PROJECTIONS
-            if isinstance(weights := getattr(self, name), Tensor)
-        }
+        """Rounds the experts, the shared one too, as `QuantizedWeights.from_dense` does.
+
+        Those in another quantised format are rounded again, so both errors add up.
+        """
+        check_format(format, self.activations)
+        quantized = {}
+        for name in _PROJECTIONS:
+            if isinstance(weights := getattr(self, name), Weights):
+                quantized[name] = in_format(weights, format, torch.float32, self.activations != "fp8")
+            elif weights is not None:
+                raise ValueError(f"`{name}` has halves in two formats or a column order, so it cannot be rounded again")
         for name, weights in quantized.items():
             delattr(self, name)
             setattr(self, name, weights)

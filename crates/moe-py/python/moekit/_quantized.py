@@ -61,7 +61,7 @@ class QuantizedWeights(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.operand().values.device
+        return self._operand().values.device
 
     @property
     def repack(self) -> bool:
@@ -84,10 +84,10 @@ class QuantizedWeights(nn.Module):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the weights stand for."""
         out = torch.empty(self.shape, dtype=dtype, device=self.device)
-        _native.dequantize(out, self.operand())
+        _native.dequantize(out, self._operand())
         return out
 
-    def operand(self) -> Operand:
+    def _operand(self) -> Operand:
         """What an op takes. It is not for files."""
         if self.repacked is None:
             assert self.codes is not None
@@ -184,7 +184,7 @@ Weights = Tensor | QuantizedWeights
 
 def as_operand(name: str, weights: Weights) -> Operand:
     if isinstance(weights, QuantizedWeights):
-        return weights.operand()
+        return weights._operand()
     if not isinstance(weights, Tensor) or weights.dim() != 3:
         expect_axes(3, **{name: weights})
     return Operand(weights)
@@ -197,6 +197,21 @@ def check_activations(activations: str | None, **operands: Operand) -> None:
     for name, operand in operands.items():
         if activations == "fp8" and operand.format in FP8_FORMATS and operand.scales is None:
             raise ValueError(f"`{name}` is repacked for 16-bit activations; set its `repack` to False for FP8 ones")
+
+
+def check_format(format: str, activations: str | None) -> None:
+    """Refuses to quantise to a format that such activations cannot be multiplied by."""
+    if not suits(format, activations):
+        wanted = 'FP8 activations need "fp8" or "mxfp4"' if activations == "fp8" else "int8 activations need another"
+        raise ValueError(f"`format` is {format!r}, but {wanted}")
+
+
+def in_format(weights: Weights, format: str, dtype: torch.dtype, repack: bool) -> QuantizedWeights:
+    """`weights`, rounded to `format` unless they have it. Those in another one are first decoded to `dtype`."""
+    if isinstance(weights, QuantizedWeights) and weights.format == format:
+        return weights
+    dense = weights if isinstance(weights, Tensor) else weights.dequantize(dtype)
+    return QuantizedWeights.from_dense(dense, format, repack=repack)
 
 
 def suits(format: str | None, activations: str | None) -> bool:

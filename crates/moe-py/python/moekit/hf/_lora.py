@@ -90,8 +90,11 @@ def fuse(model: nn.Module) -> list[str]:
     }
     if not wrappers:
         raise ValueError("`model` has no LoRA adapter on its experts; name them in the config's `target_parameters`")
-    # A call without `activations` would take back the model's choice of them.
-    if any(held_by(wrapper.get_base_layer()) is None for wrapper in wrappers.values()):
+    holders = {name: held_by(wrapper.get_base_layer()) for name, wrapper in wrappers.items()}
+    for name, held in holders.items():
+        if held is not None and held.activations is not None:
+            raise ValueError(f"`{name}` has {held.activations} activations, but adapters need float ones")
+    if None in holders.values():
         patch(model)
     fused = []
     for name, wrapper in wrappers.items():

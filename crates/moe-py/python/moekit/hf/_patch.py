@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .._quantized import QuantizedWeights, Weights, check_activations, suits
+from .._quantized import QuantizedWeights, Weights, check_activations, check_format, in_format, suits
 from ._forward import why_unfused
 from ._gates import Experts
 from ._held import ROLES, Held, arranged, attach, held_by, set_forward, stored, take
@@ -35,9 +35,8 @@ def serve(model: nn.Module, format: str | None, activations: str | None) -> dict
 
     register()
     check_activations(activations)
-    if format is not None and not suits(format, activations):
-        wanted = 'FP8 activations need "fp8" or "mxfp4"' if activations == "fp8" else "int8 activations need another"
-        raise ValueError(f"`format` is {format!r}, but {wanted}")
+    if format is not None:
+        check_format(format, activations)
     dtype, report, kinds = getattr(model, "dtype", torch.get_default_dtype()), {}, set()
     for name, module in list(model.named_modules()):
         if type(module).__name__ in UNSERVED.values():
@@ -82,11 +81,9 @@ def _serve_module(
             if format is None and layout.is_fast_in_place():
                 continue
             weights = arranged(layout, tensors, repack)
-        if format is not None and not (isinstance(weights, QuantizedWeights) and weights.format == format):
-            dense = weights if isinstance(weights, Tensor) else weights.dequantize(dtype)
-            weights = QuantizedWeights.from_dense(dense, format, repack=repack)
+        ready[role] = weights if format is None else in_format(weights, format, dtype, repack)
+        if ready[role] is not weights:
             rounded.add(role)
-        ready[role] = weights
 
     if activations == "int8":
         for role in ROLES:

@@ -10,6 +10,8 @@ from torch import Tensor
 from ... import _torch_private
 from ..._library import Context, uncompiled
 
+__all__ = ["DType", "Float8Tensor"]
+
 _aten = torch.ops.aten
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
 

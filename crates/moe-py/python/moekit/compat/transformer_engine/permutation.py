@@ -14,6 +14,15 @@ from ..._library import uncompiled
 from . import _row_map, _rows
 from ._dtype_form import accepts_dtype, permute_arguments, unpermute_arguments
 
+__all__ = [
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
+]
+
 # An index map does not say how many experts there are, and finding out would take a read-back.
 _MAX_EXPERTS = 1024
 

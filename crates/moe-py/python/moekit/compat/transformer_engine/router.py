@@ -9,6 +9,13 @@ from torch.nn import functional
 from ..._arguments import expect_axes
 from ..._top_k import top_k
 
+__all__ = [
+    "RoutingMapFormat",
+    "fused_compute_score_for_moe_aux_loss",
+    "fused_moe_aux_loss",
+    "fused_topk_with_score_function",
+]
+
 # TransformerEngine adds this to a sum of scores before it divides.
 _EPSILON = 1e-20
 # The kernel's ways to score a group, by the number of its best experts that count.
