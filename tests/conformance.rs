@@ -11,7 +11,13 @@ fn main() {
         vec![("cpu-avx2", Avx2), ("cpu-avx512", Avx512), ("cpu-avx512-bf16", Avx512Bf16), ("cpu-amx", Amx)]
     };
     let sets = [("cpu-portable", Portable)].into_iter().chain(own);
-    let cpus = sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set)));
+    let cpus = sets.flat_map(|(name, set)| {
+        let interleaving = Cpu::with_instructions(set).map(Cpu::with_interleaving);
+        [
+            Suite::new(name, Cpu::with_instructions(set)),
+            Suite::new(&format!("{name}-interleaved"), interleaving).only("repacked"),
+        ]
+    });
     moe_conformance::run(cpus.into_iter().chain(cuda()).chain(wgpu()));
 }
 

@@ -20,7 +20,7 @@ pub fn bench(options: &BenchOptions, out: &mut impl Write) -> Result {
     // A mistake is reported before any device is opened.
     with_dtypes(&selected, options)?;
     let device = match (options.cuda_architecture, options.backend) {
-        (None, backend) => device::open(backend)?.0,
+        (None, backend) => device::open(backend, options.interleave)?.0,
         (Some(limit), BackendChoice::Auto | BackendChoice::Cuda) => {
             AnyDevice::Cuda(Cuda::with_options(0, CudaOptions::default().max_architecture(limit))?)
         }

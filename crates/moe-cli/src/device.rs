@@ -2,20 +2,28 @@
 
 use std::io::Write;
 
-use moekit::{AnyDevice, Cuda};
+use moekit::{AnyDevice, Cpu, Cuda};
 
 use crate::Result;
 use crate::options::BackendChoice;
 
 /// The device, and why the automatic choice passed over the faster ones.
-pub fn open(choice: BackendChoice) -> Result<(AnyDevice, Vec<moekit::Error>)> {
-    open_for(choice, 0)
+pub fn open(choice: BackendChoice, interleave: bool) -> Result<(AnyDevice, Vec<moekit::Error>)> {
+    open_for(choice, interleave, 0)
 }
 
 /// The same for one of several processes on a machine, which take its CUDA GPUs in turn.
-pub fn open_for(choice: BackendChoice, process: usize) -> Result<(AnyDevice, Vec<moekit::Error>)> {
+pub fn open_for(
+    choice: BackendChoice,
+    interleave: bool,
+    process: usize,
+) -> Result<(AnyDevice, Vec<moekit::Error>)> {
     let cuda = || Cuda::new(process % Cuda::count()?.max(1)).map(AnyDevice::Cuda);
     let device = match choice {
+        BackendChoice::Auto | BackendChoice::Cpu if interleave => {
+            AnyDevice::Cpu(Cpu::new().with_interleaving())
+        }
+        _ if interleave => return Err("--interleave needs --backend cpu".into()),
         BackendChoice::Cpu => AnyDevice::open("cpu")?,
         BackendChoice::Cuda => cuda()?,
         BackendChoice::Wgpu => AnyDevice::open("wgpu")?,
@@ -45,7 +53,7 @@ pub fn list(out: &mut impl Write) -> Result {
     for (name, choice) in
         [("cpu", BackendChoice::Cpu), ("cuda", BackendChoice::Cuda), ("wgpu", BackendChoice::Wgpu)]
     {
-        match open(choice) {
+        match open(choice, false) {
             Ok((device, _)) => writeln!(out, "{name:<5} {}", device.description())?,
             Err(reason) => writeln!(
                 out,

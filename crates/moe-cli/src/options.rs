@@ -36,7 +36,7 @@ pub struct RunOptions {
     /// A checkpoint's folder, a GGUF file, or an id on the Hugging Face hub: owner/name, owner/name:Q4_K_M or
     /// owner/name/file.gguf, each with an optional @revision [default: a built-in layer, which is checked]
     pub model: Option<PathBuf>,
-    /// The layer's number [default: the first MoE layer]
+    /// The layer's number [default: the first MoE layer that can run]
     #[arg(long, value_name = "N", requires = "model")]
     pub layer: Option<usize>,
     /// A safetensors file whose tensor `x` is [..., hidden], in any float dtype [default: random tokens]
@@ -49,7 +49,7 @@ pub struct RunOptions {
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
     /// The dtype of the tokens, and of weights that are not quantised [default: the checkpoint's]
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     pub dtype: Option<FloatType>,
     /// Quantise the experts while loading them, by rounding to nearest
     #[arg(long, value_name = "FORMAT", value_parser = packing_parser(), ignore_case = true)]
@@ -61,6 +61,9 @@ pub struct RunOptions {
     /// get a copy in fp8. With int8, which is for CPUs, they are in any quantised format but fp8
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t, ignore_case = true)]
     pub activations: Activations,
+    /// Use the CPU, and interleave the rows of 4-bit experts, which makes int8 activations faster
+    #[arg(long)]
+    pub interleave: bool,
     /// The number of random tokens [default: 512]
     #[arg(long, value_name = "N", conflicts_with = "input")]
     pub tokens: Option<usize>,
@@ -84,11 +87,14 @@ pub struct BenchOptions {
     #[arg(long, value_enum, default_value_t)]
     pub backend: BackendChoice,
     /// Skip the other float dtypes
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     pub dtype: Option<FloatType>,
     /// Time the CUDA kernels that an older card gets: 80 for sm_80, or 75
     #[arg(long, value_name = "SM")]
     pub cuda_architecture: Option<u32>,
+    /// Use the CPU, and interleave the rows of 4-bit experts, which makes int8 activations faster
+    #[arg(long, conflicts_with = "cuda_architecture")]
+    pub interleave: bool,
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,

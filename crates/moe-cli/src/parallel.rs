@@ -25,7 +25,8 @@ pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let mpi = Mpi::new()?;
     let output = options.output.as_deref().filter(|_| mpi.rank() == 0);
     let job = agree(&mpi, Job::check(options, output))?;
-    let (device, passed_over) = agree(&mpi, device::open_for(options.backend, mpi.local_rank()))?;
+    let (device, passed_over) =
+        agree(&mpi, device::open_for(options.backend, options.interleave, mpi.local_rank()))?;
     let heading = device::heading(&device, &passed_over);
     dist::agree_on(&mpi, "the back end", device.backend())?;
     match &device {

@@ -24,7 +24,7 @@ pub const LONG_RUN: Duration = Duration::from_millis(200);
 
 pub fn run(options: &RunOptions, out: &mut impl Write) -> Result {
     let job = Job::check(options, options.output.as_deref())?;
-    let (device, passed_over) = device::open(options.backend)?;
+    let (device, passed_over) = device::open(options.backend, options.interleave)?;
     let heading = device::heading(&device, &passed_over);
     with_device!(&device, |device| run_on(device, &job, &heading, out))
 }

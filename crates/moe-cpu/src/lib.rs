@@ -48,12 +48,13 @@ pub use simd::InstructionSet;
 pub struct Cpu {
     // Always one that this processor has: the SIMD code relies on that.
     instructions: InstructionSet,
+    interleaves: bool,
 }
 
 impl Cpu {
     /// Uses the fastest kernels that this processor can run.
     pub fn new() -> Self {
-        Self { instructions: InstructionSet::best() }
+        Self { instructions: InstructionSet::best(), interleaves: false }
     }
 
     /// Uses the kernels for `instructions`, or fails if this processor lacks them.
@@ -65,7 +66,16 @@ impl Cpu {
                 format!("this processor lacks {instructions}"),
             ));
         }
-        Ok(Self { instructions })
+        Ok(Self { instructions, interleaves: false })
+    }
+
+    /// The same processor, on which [`OwnedWeights::repacked`] interleaves the rows of 4-bit weights. Layers that are
+    /// loaded onto it get that layout.
+    ///
+    /// It makes [int8 activations](ActivationFormat::Int8) faster, and float ones slower. The weights take no more room,
+    /// but they are a copy, where a GGUF file would otherwise be read from its mapping.
+    pub fn with_interleaving(self) -> Self {
+        Self { interleaves: true, ..self }
     }
 }
 

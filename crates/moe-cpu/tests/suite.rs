@@ -11,5 +11,11 @@ fn main() {
         vec![("avx2", Avx2), ("avx512", Avx512), ("avx512-bf16", Avx512Bf16), ("amx", Amx)]
     };
     let sets = own.into_iter().chain([("portable", Portable)]);
-    moe_conformance::run(sets.map(|(name, set)| Suite::new(name, Cpu::with_instructions(set))));
+    moe_conformance::run(sets.flat_map(|(name, set)| {
+        let interleaving = Cpu::with_instructions(set).map(Cpu::with_interleaving);
+        [
+            Suite::new(name, Cpu::with_instructions(set)),
+            Suite::new(&format!("{name}-interleaved"), interleaving).only("repacked"),
+        ]
+    }));
 }

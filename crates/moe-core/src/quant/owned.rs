@@ -92,7 +92,7 @@ impl<B: Device> OwnedWeights<B> {
     /// A copy on `device`. GGUF's blocks become two planes, which every back end reads.
     ///
     /// [`Repacked`](Self::repacked) weights are refused, since only their own back end knows their layout. Load them
-    /// on the CPU instead, and copy them from there.
+    /// on a CPU without interleaving instead, and copy them from there.
     pub fn to_device<C: Device>(&self, device: &C) -> Result<OwnedWeights<C>> {
         let copy = |Stack { storage, order }: &Stack<B>| {
             let order =
@@ -125,8 +125,9 @@ impl<B: Device> OwnedWeights<B> {
 impl<B: MatmulOps> OwnedWeights<B> {
     /// The same weights in the layout that their device multiplies fastest. No value changes.
     ///
-    /// Only [`packed`](Self::packed) weights can have another layout, and only CUDA from sm_80 on has one. All others come
-    /// back as they are. The old memory is freed, but both layouts must fit during the call.
+    /// Only quantised weights can have another layout. CUDA has one from sm_80 on, and so has a CPU that was asked to
+    /// interleave them. All others come back as they are. The old memory is freed, but both layouts must fit during the
+    /// call.
     pub fn repacked(self) -> Result<Self> {
         self.map_storage(Storage::repacked)
     }
@@ -144,6 +145,16 @@ impl<B: MatmulOps> OwnedWeights<B> {
 
 impl<B: MatmulOps> Storage<B> {
     fn repacked(self) -> Result<Self> {
+        if let Self::Blocks(packing, _) = self {
+            // Planes of no matrices ask the device without copying anything.
+            let (device, [_, rows, inputs]) = (self.device(), self.weights().stored_shape());
+            let [codes, scales] = empty_planes(device, packing, [0, rows, inputs])?;
+            if device.reads_blocks()
+                && device.repacked_bytes(Packed::new(packing, &codes, &scales)?).is_some()
+            {
+                return self.to_device(device)?.repacked();
+            }
+        }
         let (device, Weights::Packed(weights)) = (self.device(), self.weights()) else { return Ok(self) };
         let Some(count) = device.repacked_bytes(weights) else { return Ok(self) };
         let mut bytes = Tensor::empty(device, DType::U8, &[weights.stored_shape()[0], count])?;
@@ -189,12 +200,8 @@ impl<B: Device> Storage<B> {
                 Ok(Storage::Packed(*packing, [codes.to_device(device)?, scales.to_device(device)?]))
             }
             Self::Blocks(packing, bytes) => {
-                let (format, [matrices, rows, inputs]) =
-                    (Format::of(*packing), self.weights().stored_shape());
-                let plane = |(dtype, count)| {
-                    Tensor::empty(device, dtype, &[matrices, rows, inputs / format.block() * count])
-                };
-                let mut planes = [plane(packing.parts()[0])?, plane(packing.parts()[1])?];
+                let (format, shape @ [matrices, ..]) = (Format::of(*packing), self.weights().stored_shape());
+                let mut planes = empty_planes(device, *packing, shape)?;
                 let mut blocks = vec![0; bytes.view().layout().byte_end() / matrices.max(1)];
                 for matrix in 0..matrices {
                     bytes.device().read(bytes.view().memory(), matrix * blocks.len(), &mut blocks)?;
@@ -208,7 +215,7 @@ impl<B: Device> Storage<B> {
                 ErrorKind::Unsupported,
                 "to_device",
                 format!(
-                    "the {packing} weights are repacked for their GPU; load them on the CPU, and copy them from there"
+                    "the {packing} weights are repacked for their device; load them on a CPU without interleaving, and copy them from there"
                 ),
             )),
         }
@@ -222,6 +229,15 @@ impl<B: Device> Storage<B> {
             Self::Blocks(_, bytes) => bytes.device(),
         }
     }
+}
+
+/// Room for the codes and the scales of GGUF's blocks.
+fn empty_planes<B: Device>(device: &B, packing: Packing, shape: [usize; 3]) -> Result<[Tensor<B>; 2]> {
+    let [matrices, rows, inputs] = shape;
+    let [codes, scales] = packing.parts().map(|(dtype, count)| {
+        Tensor::empty(device, dtype, &[matrices, rows, inputs / packing.block() * count])
+    });
+    Ok([codes?, scales?])
 }
 
 impl<B: Device> From<Tensor<B>> for OwnedWeights<B> {

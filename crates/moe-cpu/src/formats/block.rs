@@ -88,7 +88,7 @@ pub(crate) const fn block_length(format: Format) -> usize {
 }
 
 /// The bytes of the codes and of the scales of such a block.
-pub(super) const fn block_bytes(format: Format) -> [usize; 2] {
+pub(crate) const fn block_bytes(format: Format) -> [usize; 2] {
     let count = block_length(format) / format.block();
     [count * format.code_bytes(), count * format.scale_bytes()]
 }
@@ -113,6 +113,12 @@ impl Blocks {
             scales: self.scales.wrapping_add(count * self.strides[1]),
             ..self
         }
+    }
+
+    /// Their addresses this many `rows` further down, if the rows' codes and scales lie `pitches` apart.
+    #[inline(always)]
+    pub fn below(self, pitches: [usize; 2], rows: usize) -> Self {
+        Self { strides: self.strides, ..Self { strides: pitches, ..self }.skip(rows) }
     }
 
     /// # Safety

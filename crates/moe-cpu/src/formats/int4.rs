@@ -9,7 +9,9 @@ use moe_core::internal::Format;
 
 use super::codes::{Codes, Nibbles};
 use super::{Block, Decoder, Integers, SUB_BLOCK, SubBlock};
+use crate::int8::across_rows::{AcrossRows, AcrossRowsKernel, BlockLanes, SubBlocks};
 use crate::simd::Simd;
+use crate::simd::byte_dot::{ByteDot, Vector};
 
 #[derive(Clone, Copy)]
 pub(super) struct Int4;
@@ -18,9 +20,27 @@ impl Decoder for Int4 {
     const FORMAT: Format = Format::Int4;
     const INTEGERS: Integers = Integers::within(0, 15);
 
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        Some(AcrossRowsKernel::interleaved::<Self>())
+    }
+
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
         with_zero_point(simd, block, Nibbles(block.codes_at(index * SUB_BLOCK / 2)))
+    }
+}
+
+impl AcrossRows for Int4 {
+    const HAS_ADJACENT_NIBBLES: bool = true;
+
+    #[inline(always)]
+    unsafe fn for_each_sub_block<D: ByteDot>(dot: D, block: BlockLanes, mut visit: impl FnMut(SubBlocks<D>)) {
+        // SAFETY: the caller's promise.
+        let [scales, offsets] = factors_of_lanes(dot, unsafe { block.scale_words(dot) });
+        for index in 0..4 {
+            // SAFETY: as above.
+            visit(SubBlocks { codes: unsafe { block.nibbles(dot, index) }, scales, offsets });
+        }
     }
 }
 
@@ -46,6 +66,13 @@ pub(super) fn factors_of_words<S: Simd>(simd: S, words: [u32; 8], group: usize) 
         (simd.load(scales[group..][..S::LANES].as_ptr()), simd.load(negated[group..][..S::LANES].as_ptr()))
     };
     [scales, simd.multiply(scales, negated)]
+}
+
+/// The scales and the offsets of a word in each lane.
+#[inline(always)]
+pub(super) fn factors_of_lanes<D: ByteDot>(dot: D, [words]: [Vector<D>; 1]) -> [Vector<D>; 2] {
+    let (simd, scales) = (dot.simd(), dot.field(words, 0, !0xff));
+    [scales, simd.multiply(simd.multiply(scales, simd.splat(-1.0)), dot.to_floats(dot.field(words, 0, 0xff)))]
 }
 
 /// `-value` in every lane. A broadcast from a table is cheaper than a conversion.

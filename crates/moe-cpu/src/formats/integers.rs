@@ -39,7 +39,7 @@ impl Integers {
 
     /// The integer that unpacks to a code of zero.
     #[inline(always)]
-    const fn zero(self, takes_unsigned: bool) -> i32 {
+    pub const fn zero(self, takes_unsigned: bool) -> i32 {
         if self.bits() < 8 || takes_unsigned {
             self.lowest
         } else if self.highest > i8::MAX as i32 {

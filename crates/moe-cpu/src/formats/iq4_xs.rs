@@ -12,7 +12,9 @@ use moe_core::internal::Format;
 use super::codebook::codebook;
 use super::codes::{Codes, LookedUp, splat_i8};
 use super::{Block, Blocks, Decoder, Integers, SubBlock};
+use crate::int8::across_rows::{AcrossRows, AcrossRowsKernel, BlockLanes, SubBlocks, widen_halves};
 use crate::simd::Simd;
+use crate::simd::byte_dot::ByteDot;
 
 #[derive(Clone, Copy)]
 pub(super) struct Iq4Xs;
@@ -21,6 +23,10 @@ impl Decoder for Iq4Xs {
     const FORMAT: Format = Format::Iq4Xs;
     const INTEGERS: Integers = Integers::within(-127, 113);
     const HAS_SPAN_FACTORS: bool = true;
+
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        Some(AcrossRowsKernel::interleaved::<Self>())
+    }
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, index: usize) -> SubBlock<S, impl Codes> {
@@ -41,6 +47,24 @@ impl Decoder for Iq4Xs {
         let (unit, factors) =
             (block.splat_f16(simd, 0), unsafe { simd.load_signed(factors[group..][..S::LANES].as_ptr()) });
         [simd.multiply(unit, simd.add(factors, simd.splat(-32.0))), simd.splat(-0.0)]
+    }
+}
+
+impl AcrossRows for Iq4Xs {
+    #[inline(always)]
+    unsafe fn for_each_sub_block<D: ByteDot>(dot: D, block: BlockLanes, mut visit: impl FnMut(SubBlocks<D>)) {
+        // SAFETY: the caller's promise.
+        let (simd, [first, low]) = (dot.simd(), unsafe { block.scale_words(dot) });
+        let [unit, _] = widen_halves(simd, first);
+        for index in 0..8 {
+            // The two parts of a factor share no bit, so adding joins them.
+            let factors =
+                dot.add_partial(8, dot.field(low, 4 * index, 15), dot.field(first, 12 + 2 * index, 0x30));
+            let scales = simd.multiply(unit, simd.add(dot.to_floats(factors), simd.splat(-32.0)));
+            // SAFETY: as above.
+            let nibbles = unsafe { block.nibbles(dot, index as usize) };
+            visit(SubBlocks::looked_up::<Self>(dot, nibbles, codebook::<Self, 16, 1>()[0], scales));
+        }
     }
 }
 

@@ -3,18 +3,19 @@
 use std::ops::Range;
 
 use moe_core::internal::{Format, GgufOrder};
-use moe_core::{Packed, Result, View, Weights};
+use moe_core::{Packed, Repacked, Result, View, Weights};
 
+use super::interleaved::{GATHERED_WEIGHTS, Gathered, PANEL, Plane};
 use super::{
     Blocks, Decoder, Integers, MAX_BLOCK, MAX_CODE_BYTES, Strip, Unpacked, block_bytes, block_length,
     dequantizer, integers, unpacker,
 };
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, elements};
 use crate::memory::CACHE_LINE;
 use crate::simd::{Simd, prefetch};
 use crate::{Cpu, unsupported};
 
-/// One expert's matrix, as it is stored: in two planes, or in GGUF's blocks.
+/// One expert's matrix, as it is stored: in two planes, in GGUF's blocks, or [interleaved](super::interleaved).
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedMatrix<'a> {
     format: Format,
@@ -31,6 +32,9 @@ pub(crate) struct QuantizedMatrix<'a> {
     has_row_factor: bool,
     splits_nibbles: bool,
     is_transposed: bool,
+    /// The bytes of both planes, if they are interleaved. A row of `codes` or `scales` is then only that row's share of
+    /// its panel, which is good for prefetching.
+    interleaved: Option<&'a [u8]>,
 }
 
 impl<'a> QuantizedMatrix<'a> {
@@ -38,6 +42,7 @@ impl<'a> QuantizedMatrix<'a> {
         match weights {
             Weights::Packed(packed) => Self::in_planes(packed, expert),
             Weights::Blocks(blocks) => Self::in_gguf(blocks, expert),
+            Weights::Repacked(repacked) => Self::in_panels(repacked, expert),
             _ => Err(unsupported("grouped_matmul", "these weights")),
         }
     }
@@ -56,6 +61,7 @@ impl<'a> QuantizedMatrix<'a> {
             has_row_factor: format.row().row_factor.is_some(),
             splits_nibbles: false,
             is_transposed: packed.is_transposed(),
+            interleaved: None,
         })
     }
 
@@ -78,6 +84,30 @@ impl<'a> QuantizedMatrix<'a> {
             has_row_factor: false,
             splits_nibbles: order == GgufOrder::SplitNibbles,
             is_transposed: blocks.is_transposed(),
+            interleaved: None,
+        })
+    }
+
+    fn in_panels(repacked: Repacked<'a, Cpu>, expert: usize) -> Result<Self> {
+        let (format, [_, rows, columns]) = (Format::of(repacked.packing()), repacked.stored_shape());
+        let [codes, scales] = Plane::if_suited(format, [rows, columns])
+            .ok_or_else(|| unsupported("grouped_matmul", "these weights"))?
+            .map(|plane| plane.row_bytes);
+        let bytes = repacked.bytes().select(expert)?;
+        let plane = |start, length| bytes.narrow(0, start, rows * length)?.reshape(&[rows, length]);
+        Ok(Self {
+            format,
+            codes: Matrix::new(plane(0, codes)?),
+            scales: Matrix::new(plane(rows * codes, scales)?),
+            starts: [0; 2],
+            strides: block_bytes(format),
+            block_log2: block_length(format).ilog2(),
+            rows_per_scale_log2: 0,
+            columns,
+            has_row_factor: false,
+            splits_nibbles: false,
+            is_transposed: repacked.is_transposed(),
+            interleaved: Some(elements(bytes)),
         })
     }
 
@@ -111,9 +141,13 @@ impl<'a> QuantizedMatrix<'a> {
         self.splits_nibbles
     }
 
-    /// Whether `D` is its decoder.
+    pub fn is_interleaved(&self) -> bool {
+        self.interleaved.is_some()
+    }
+
+    /// Whether `D` decodes its blocks where they lie.
     pub fn is_for<D: Decoder>(&self) -> bool {
-        self.format == D::FORMAT && self.splits_nibbles == D::SPLITS_NIBBLES
+        self.format == D::FORMAT && self.splits_nibbles == D::SPLITS_NIBBLES && !self.is_interleaved()
     }
 
     pub fn format(&self) -> Format {
@@ -162,14 +196,56 @@ impl<'a> QuantizedMatrix<'a> {
     pub fn strip<D: Decoder>(&'a self, rows: Range<usize>, columns: Range<usize>) -> Strip<'a> {
         assert!(self.is_for::<D>() && rows.end <= self.rows() && columns.end <= self.columns);
         assert!(columns.start.is_multiple_of(1 << self.block_log2));
-        let shares_scales = self.rows_per_scale_log2 > 0;
-        assert!(!shares_scales || (rows.start ^ (rows.end - 1)) >> self.rows_per_scale_log2 == 0);
+        assert!(
+            self.rows_per_scale_log2 == 0 || (rows.start ^ (rows.end - 1)) >> self.rows_per_scale_log2 == 0
+        );
         Strip {
             matrix: self,
             top: rows.start,
             first: self.blocks(rows.start).skip(columns.start >> self.block_log2),
-            pitches: [self.codes.pitch(), if shares_scales { 0 } else { self.scales.pitch() }],
+            pitches: self.pitches(),
         }
+    }
+
+    /// The bytes from one row's codes and scales to the next row's.
+    #[inline(always)]
+    pub fn pitches(&self) -> [usize; 2] {
+        [self.codes.pitch(), if self.rows_per_scale_log2 > 0 { 0 } else { self.scales.pitch() }]
+    }
+
+    /// Where these `rows` of an interleaved matrix start. It checks that they lie in one panel, in the format of `D`.
+    #[inline]
+    pub fn interleaved_blocks<D: Decoder>(&self, rows: Range<usize>) -> Blocks {
+        assert!(
+            self.format == D::FORMAT && rows.end <= self.rows() && rows.start % PANEL + rows.len() <= PANEL
+        );
+        let [codes, scales] =
+            self.planes().map(|(plane, bytes)| bytes[plane.offset(rows.start, 0)..].as_ptr());
+        Blocks { codes, scales, strides: self.strides, row_factor: 1.0 }
+    }
+
+    /// The codes and the scales of an interleaved matrix.
+    #[inline(always)]
+    fn planes(&self) -> [(Plane, &'a [u8]); 2] {
+        let ([codes, scales], bytes) =
+            (Plane::both(self.format, self.columns), self.interleaved.expect("the matrix is interleaved"));
+        [(codes, bytes), (scales, &bytes[self.rows() * codes.row_bytes..])]
+    }
+
+    /// Lends `count` blocks of a stored row, from the `first` on. Of an interleaved matrix they are a copy, which holds
+    /// up to [`GATHERED_WEIGHTS`].
+    #[inline(always)]
+    fn with_blocks(&self, row: usize, [first, count]: [usize; 2], mut visit: impl FnMut(Blocks)) {
+        match self.is_interleaved() {
+            true => self.with_gathered(row, [first, count], &mut visit),
+            false => visit(self.blocks(row).skip(first)),
+        }
+    }
+
+    #[inline(never)]
+    fn with_gathered(&self, row: usize, blocks: [usize; 2], visit: &mut dyn FnMut(Blocks)) {
+        assert!(row < self.rows());
+        visit(Gathered::new(self.format, self.planes(), row, blocks).blocks());
     }
 
     /// The stored rows.
@@ -207,10 +283,12 @@ impl<'a> QuantizedMatrix<'a> {
         while column < columns.end {
             let (index, rest) = (column >> block_log2, &mut out[(column - columns.start) * size..]);
             let whole = if index << block_log2 == column { (columns.end - column) >> block_log2 } else { 0 };
+            let whole = if self.is_interleaved() { whole.min(GATHERED_WEIGHTS >> block_log2) } else { whole };
             column += if whole > 0 {
-                let blocks = self.blocks(row).skip(index);
                 // SAFETY: these blocks lie within `columns`, which both the row and `rest` were checked to hold.
-                unsafe { self.dequantize::<S, BF16>(simd, blocks, whole, rest.as_mut_ptr()) };
+                self.with_blocks(row, [index, whole], |blocks| unsafe {
+                    self.dequantize::<S, BF16>(simd, blocks, whole, rest.as_mut_ptr());
+                });
                 whole << block_log2
             } else {
                 self.read_within_block::<S, BF16>(simd, row, column, rest)
@@ -223,16 +301,18 @@ impl<'a> QuantizedMatrix<'a> {
     }
 
     /// Unpacks these `columns` of a stored row as integers. They start with a block, and end with one or with the row.
+    /// They are at most [`GATHERED_WEIGHTS`].
     ///
     /// # Safety
     /// `to` must have room for them, rounded up to whole blocks.
     #[inline(always)]
     pub unsafe fn unpack<S: Simd>(&self, simd: S, row: usize, columns: Range<usize>, to: &Unpacked) {
         assert!(columns.end <= self.columns && columns.start.is_multiple_of(1 << self.block_log2));
-        let (blocks, whole) =
-            (self.blocks(row).skip(columns.start >> self.block_log2), columns.len() >> self.block_log2);
+        let whole = columns.len() >> self.block_log2;
         // SAFETY: the row has these blocks, and the caller promises the room.
-        unsafe { unpacker(self)(simd, &blocks, whole, to) };
+        self.with_blocks(row, [columns.start >> self.block_log2, whole], |blocks| unsafe {
+            unpacker(self)(simd, &blocks, whole, to);
+        });
         let done = whole << self.block_log2;
         if done < columns.len() {
             let to = &to.skip(done, self.integers());
@@ -244,14 +324,16 @@ impl<'a> QuantizedMatrix<'a> {
     }
 
     /// Lends the block that holds this `column`. A row's last block may be short, so its codes are a padded copy.
-    fn with_padded_block(&self, row: usize, column: usize, visit: impl FnOnce(Blocks)) {
+    fn with_padded_block(&self, row: usize, column: usize, mut visit: impl FnMut(Blocks)) {
         assert!(column < self.columns);
         let (index, block) = (column >> self.block_log2, 1 << self.block_log2);
-        let (stored, mut codes) = (self.blocks(row).skip(index), [0; MAX_CODE_BYTES]);
         let present = block.min(self.columns - index * block) * block_bytes(self.format)[0] / block;
-        // SAFETY: the row has `present` bytes of this block's codes, and the buffer holds any block's.
-        unsafe { stored.codes.copy_to_nonoverlapping(codes.as_mut_ptr(), present) };
-        visit(Blocks { codes: codes.as_ptr(), ..stored });
+        self.with_blocks(row, [index, 1], |stored| {
+            let mut codes = [0; MAX_CODE_BYTES];
+            // SAFETY: the row has `present` bytes of this block's codes, and the buffer holds any block's.
+            unsafe { stored.codes.copy_to_nonoverlapping(codes.as_mut_ptr(), present) };
+            visit(Blocks { codes: codes.as_ptr(), ..stored });
+        });
     }
 
     /// See [`dequantize`](super::dequantize), also for safety. The blocks must be in this matrix's format.

@@ -2,12 +2,14 @@
 //!
 //! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only five small
 //! loops are compiled for each format. Two decode blocks into a buffer, as floats and as integers. The others are the
-//! GEMV and the transposed GEMV for a single token, and the int8 GEMV.
+//! GEMV and the transposed GEMV for a single token, and the int8 GEMV. A 4-bit format has a sixth, for its
+//! [`interleaved`] layout.
 
 mod block;
 mod codebook;
 mod codes;
 mod integers;
+pub(crate) mod interleaved;
 mod matrix;
 mod strip;
 
@@ -17,10 +19,9 @@ use crate::gemv::Task;
 use crate::int8::across_rows::AcrossRowsKernel;
 use crate::int8::{SpansKernel, multiply_spans};
 use crate::simd::byte_dot::ByteDot;
-use crate::simd::{Simd, outlined};
+use crate::simd::{Portable, Simd, outlined};
 use crate::{Cpu, gemv};
-use block::block_bytes;
-pub(crate) use block::{Block, Blocks, block_length, unrolls};
+pub(crate) use block::{Block, Blocks, block_bytes, block_length, unrolls};
 use codes::Codes;
 pub(crate) use codes::{SCALE_GROUP, SUB_BLOCK, SubBlock};
 pub(crate) use integers::{Integers, SPAN, Unpacked, unpack_span};
@@ -71,6 +72,11 @@ pub(crate) trait Decoder: Copy {
 
     /// A hand-tuned GEMV for int8 activations.
     fn tuned_int8_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        None
+    }
+
+    /// The same for [`interleaved`] weights. Only a format that has one is given that layout.
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
         None
     }
 
@@ -133,9 +139,16 @@ macro_rules! decoders {
             }
         }
 
-        /// See [`Decoder::tuned_int8_gemv`].
+        fn interleaved_gemv<B: ByteDot>(format: Format) -> Option<AcrossRowsKernel<B>> {
+            match format {
+                $(Format::$variant => <$name::$variant as Decoder>::interleaved_gemv(),)*
+            }
+        }
+
+        /// The hand-tuned int8 GEMV for the format and the layout of these weights.
         pub(crate) fn tuned_int8_gemv<B: ByteDot>(weights: &QuantizedMatrix<'_>) -> Option<AcrossRowsKernel<B>> {
             match weights.format() {
+                format if weights.is_interleaved() => interleaved_gemv(format),
                 $(Format::$variant => <$name::$variant as Decoder>::tuned_int8_gemv(),)*
             }
         }
@@ -171,6 +184,10 @@ macro_rules! decoders {
 }
 
 for_each_format!(decoders);
+
+fn can_interleave(format: Format) -> bool {
+    interleaved_gemv::<Portable>(format).is_some()
+}
 
 /// Stores the weights of `count` whole blocks as f32, or with `BF16` rounded to that.
 ///

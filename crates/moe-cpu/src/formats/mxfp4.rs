@@ -6,6 +6,8 @@ use moe_core::internal::Format;
 
 use super::codes::{Codes, E2m1Nibbles, LookedUp};
 use super::{Block, Blocks, Decoder, Integers, SubBlock};
+use crate::int8::across_rows::{AcrossRows, AcrossRowsKernel, BlockLanes, SubBlocks};
+use crate::simd::byte_dot::ByteDot;
 use crate::simd::{DOUBLED_E2M1, Simd};
 
 #[derive(Clone, Copy)]
@@ -21,6 +23,10 @@ impl Decoder for Mxfp4 {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
     const AVX2_NEON_GEMV: Option<super::TunedGemv> = Some(crate::gemv::avx2_neon::try_compute::<Self>);
 
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        Some(AcrossRowsKernel::interleaved::<Self>())
+    }
+
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
         SubBlock::scaled(simd, E2m1Nibbles(block.codes_at(0)), [simd.splat(scale(block.scales[0])); 2])
@@ -30,6 +36,19 @@ impl Decoder for Mxfp4 {
     unsafe fn span_factors<S: Simd>(simd: S, blocks: Blocks, group: usize) -> [S::Vector; 2] {
         // SAFETY: the caller's promise.
         halved_scales(simd, unsafe { blocks.span_scales(0) }, group)
+    }
+}
+
+impl AcrossRows for Mxfp4 {
+    const HAS_ADJACENT_NIBBLES: bool = true;
+
+    #[inline(always)]
+    unsafe fn for_each_sub_block<D: ByteDot>(dot: D, block: BlockLanes, mut visit: impl FnMut(SubBlocks<D>)) {
+        // SAFETY: the caller's promise.
+        let (nibbles, scales) =
+            unsafe { (block.nibbles(dot, 0), dot.simd().load_e8m0(block.short_scales())) };
+        let halved = dot.simd().multiply(scales, dot.simd().splat(0.5));
+        visit(SubBlocks::looked_up::<Self>(dot, nibbles, bytemuck::cast(DOUBLED_E2M1), halved));
     }
 }
 

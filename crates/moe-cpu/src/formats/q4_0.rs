@@ -10,7 +10,9 @@ use moe_core::internal::Format;
 use super::codes::{Codes, split_nibbles};
 use super::integers::f16_of_blocks;
 use super::{Block, Blocks, Decoder, Integers, SubBlock};
+use crate::int8::across_rows::{AcrossRows, AcrossRowsKernel, BlockLanes, SubBlocks};
 use crate::simd::Simd;
+use crate::simd::byte_dot::ByteDot;
 
 #[derive(Clone, Copy)]
 pub(super) struct Q4_0;
@@ -19,6 +21,10 @@ impl Decoder for Q4_0 {
     const FORMAT: Format = Format::Q4_0;
     const INTEGERS: Integers = Integers::within(0, 15);
     const HAS_SPAN_FACTORS: bool = true;
+
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        Some(AcrossRowsKernel::interleaved::<Self>())
+    }
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: Block<'_>, _: usize) -> SubBlock<S, impl Codes> {
@@ -31,5 +37,14 @@ impl Decoder for Q4_0 {
         // SAFETY: the caller's promise.
         let scales = unsafe { f16_of_blocks(simd, blocks, 0, group) };
         [scales, simd.multiply(scales, simd.splat(-8.0))]
+    }
+}
+
+impl AcrossRows for Q4_0 {
+    #[inline(always)]
+    unsafe fn for_each_sub_block<D: ByteDot>(dot: D, block: BlockLanes, mut visit: impl FnMut(SubBlocks<D>)) {
+        // SAFETY: the caller's promise.
+        let (codes, scales) = unsafe { (block.nibbles(dot, 0), dot.simd().load_f16(block.short_scales())) };
+        visit(SubBlocks { codes, scales, offsets: dot.simd().multiply(scales, dot.simd().splat(-8.0)) });
     }
 }

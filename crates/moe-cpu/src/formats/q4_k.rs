@@ -11,9 +11,7 @@ use moe_core::internal::Format;
 use super::codes::{Codes, MaskedBytes, splat_i8};
 use super::integers::times_bytes;
 use super::{Block, Blocks, Decoder, Integers, SUB_BLOCK, SubBlock};
-use crate::int8::across_rows::{
-    AcrossRows, AcrossRowsKernel, SubBlocks, load_words, multiply_across_rows, widen_halves,
-};
+use crate::int8::across_rows::{AcrossRows, AcrossRowsKernel, BlockLanes, NIBBLES, SubBlocks, widen_halves};
 use crate::simd::Simd;
 use crate::simd::byte_dot::ByteDot;
 
@@ -32,7 +30,11 @@ impl Decoder for Q4K {
 
     fn tuned_int8_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
         // It is tuned for the vectors of x86.
-        (cfg!(target_arch = "x86_64") && B::Simd::LANES > 4).then_some(multiply_across_rows::<B, Self>)
+        (cfg!(target_arch = "x86_64") && B::Simd::LANES > 4).then(AcrossRowsKernel::in_place::<Self>)
+    }
+
+    fn interleaved_gemv<B: ByteDot>() -> Option<AcrossRowsKernel<B>> {
+        Some(AcrossRowsKernel::interleaved::<Self>())
     }
 
     #[inline(always)]
@@ -56,16 +58,9 @@ impl Decoder for Q4K {
 
 impl AcrossRows for Q4K {
     #[inline(always)]
-    unsafe fn for_each_sub_block<D: ByteDot>(
-        dot: D,
-        blocks: Blocks,
-        pitches: [usize; 2],
-        mut visit: impl FnMut(SubBlocks<D>),
-    ) {
-        const NIBBLES: u32 = 0x0f0f_0f0f;
+    unsafe fn for_each_sub_block<D: ByteDot>(dot: D, block: BlockLanes, mut visit: impl FnMut(SubBlocks<D>)) {
         // SAFETY: the caller's promise.
-        let (simd, [units, factors, minimums, nibbles]) =
-            (dot.simd(), unsafe { load_words(dot, blocks.scales, pitches[1]) });
+        let (simd, [units, factors, minimums, nibbles]) = (dot.simd(), unsafe { block.scale_words(dot) });
         let [unit, offset_unit] = widen_halves(simd, units);
         let offset_unit = simd.multiply(offset_unit, simd.splat(-1.0));
         // As in `factors_and_minimums`. The two parts of a field share no bit, so adding joins them.
@@ -75,10 +70,8 @@ impl AcrossRows for Q4K {
             fields[1][kind] = dot.add_partial(8, low, high);
         }
         for couple in 0..4 {
-            let from = blocks.codes.wrapping_add(couple * SUB_BLOCK);
             // SAFETY: the caller's promise.
-            let words =
-                unsafe { [load_words(dot, from, pitches[0]), load_words(dot, from.add(16), pitches[0])] };
+            let words = unsafe { [block.code_words(dot, 2 * couple), block.code_words(dot, 2 * couple + 1)] };
             let [factors, minimums] = fields[couple / 2];
             // Written out, so that the shifts of the codes are constants.
             macro_rules! nibbles {

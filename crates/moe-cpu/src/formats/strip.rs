@@ -8,7 +8,6 @@ pub(crate) struct Strip<'a> {
     pub(super) matrix: &'a QuantizedMatrix<'a>,
     pub(super) top: usize,
     pub(super) first: Blocks,
-    /// The bytes from one row's codes and scales to the next row's.
     pub(super) pitches: [usize; 2],
 }
 
@@ -23,18 +22,9 @@ impl Strip<'_> {
         blocks
     }
 
-    #[inline(always)]
-    pub fn pitches(&self) -> [usize; 2] {
-        self.pitches
-    }
-
     /// The addresses of `blocks`, this many `rows` further down.
     #[inline(always)]
     pub fn below(&self, blocks: Blocks, rows: usize) -> Blocks {
-        Blocks {
-            codes: blocks.codes.wrapping_add(rows * self.pitches[0]),
-            scales: blocks.scales.wrapping_add(rows * self.pitches[1]),
-            ..blocks
-        }
+        blocks.below(self.pitches, rows)
     }
 }

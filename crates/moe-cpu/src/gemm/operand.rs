@@ -59,7 +59,9 @@ impl<'a> Operand<'a> {
         let encoding = |operand: &Self| {
             (
                 operand.matrix.dtype(),
-                operand.quantized.map(|quantized| (quantized.format(), quantized.splits_nibbles())),
+                operand.quantized.map(|quantized| {
+                    (quantized.format(), quantized.splits_nibbles(), quantized.is_interleaved())
+                }),
             )
         };
         encoding(self) == encoding(other)

@@ -52,6 +52,10 @@ pub(crate) unsafe fn compute(cpu: &Cpu, product: &Product<'_>, tile: &Tile, buff
         let task = &Task { product, tile, halves: first..first + per_task };
         match &product.half(first).0.quantized {
             // SAFETY: the caller's promise.
+            Some(weights) if weights.is_interleaved() => unsafe {
+                quantized::compute_buffered(cpu, task, buffer)
+            },
+            // SAFETY: as above.
             Some(weights) => unsafe { formats::compute_gemv(weights, cpu, task, buffer) },
             // SAFETY: as above.
             None => with_simd!(cpu, |simd| unsafe {

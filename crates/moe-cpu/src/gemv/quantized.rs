@@ -34,18 +34,29 @@ pub(crate) unsafe fn compute<D: Decoder>(cpu: &Cpu, task: &Task<'_>, buffer: &mu
         // SAFETY: as above.
         return unsafe { super::transposed::compute::<D>(cpu, task, buffer) };
     }
-    let operands =
-        Operands { product: task.product, weights: weights_of::<D>(task.product, task.halves.start) };
     if D::FUSES_SEVERAL_TOKENS || task.tile.rows.len() == 1 {
+        let operands =
+            Operands { product: task.product, weights: weights_of::<D>(task.product, task.halves.start) };
         let kernel = Fused::<D> { operands, decoder: PhantomData };
         // SAFETY: as above.
         with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, task, buffer) });
     } else {
-        let dequantized = RefCell::new([CacheLine([0.0; 16]); BUFFERED_WEIGHTS / 16]);
-        let kernel = Buffered { operands, dequantized: &dequantized };
         // SAFETY: as above.
-        with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, task, buffer) });
+        unsafe { compute_buffered(cpu, task, buffer) };
     }
+}
+
+/// [`compute`] through a buffer, for weights in any format and layout. Safety as there.
+pub(super) unsafe fn compute_buffered(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) {
+    if task.is_transposed() {
+        // SAFETY: the caller's promise.
+        return unsafe { super::transposed::compute_buffered(cpu, task, buffer) };
+    }
+    let dequantized = RefCell::new([CacheLine([0.0; 16]); BUFFERED_WEIGHTS / 16]);
+    let kernel =
+        Buffered { operands: Operands::of(task.product, task.halves.start), dequantized: &dequantized };
+    // SAFETY: as above.
+    with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), &kernel, task, buffer) });
 }
 
 /// The weights of one half of `product`. Kernels rely on the checks: they read rows in the format of `D`, and as long
@@ -63,7 +74,15 @@ struct Operands<'a> {
     weights: &'a QuantizedMatrix<'a>,
 }
 
-impl Operands<'_> {
+impl<'a> Operands<'a> {
+    /// With the weights of one `half`. A kernel reads as many staged inputs as their rows have weights.
+    #[inline(always)]
+    fn of(product: &'a Product<'a>, half: usize) -> Self {
+        let weights = product.half(half).0.quantized.as_ref().expect("the halves are quantised");
+        assert!(weights.columns() == product.x.inputs());
+        Self { product, weights }
+    }
+
     #[inline(always)]
     fn stage_as_f32(self, simd: impl Simd, row: usize, staging: &mut [f32]) {
         let x = &self.product.x;
@@ -162,11 +181,7 @@ struct Buffered<'a> {
 impl<S: Simd> Kernel<S> for Buffered<'_> {
     #[inline(always)]
     fn for_half(self, _: S, half: usize) -> Self {
-        let weights =
-            self.operands.product.half(half).0.quantized.as_ref().expect("the halves are stored alike");
-        // `dot` reads as many staged inputs as a row has weights.
-        assert!(weights.columns() == self.operands.product.x.inputs());
-        Self { operands: Operands { weights, ..self.operands }, ..self }
+        Self { operands: Operands::of(self.operands.product, half), ..self }
     }
 
     #[inline(always)]

@@ -9,7 +9,7 @@ use moe_core::contract::INT8_BLOCK;
 
 use super::tokens::{HALF_SUMS, SCALE, WORDS, rounded_row};
 use super::weights::{ROWS, Row, split_rows};
-use super::{QUAD, add_group, weights_of};
+use super::{QUAD, across_rows, add_group, weights_of};
 use crate::formats::{
     Decoder, Integers, QuantizedMatrix, SCALE_GROUP, SPAN, Unpacked, block_length, int8_gemv,
     tuned_int8_gemv, unpack_span,
@@ -21,7 +21,9 @@ use crate::simd::{MAX_LANES, Simd, outlined};
 
 /// With more rows than this, the GEMM is faster.
 const MAX_ROWS: usize = 12;
-const MAX_INPUTS: usize = 32 << 10;
+/// The same for interleaved weights, which the GEMM must first gather. They meet [`MAX_ROWS`] at a time.
+const MAX_INTERLEAVED_ROWS: usize = 48;
+pub(crate) const MAX_INPUTS: usize = 32 << 10;
 const SPAN_GROUPS: usize = SPAN / SCALE_GROUP;
 /// A step of a token: four vectors of codes, one of scales, and one of sums.
 const STEP_VECTORS: usize = QUAD + 2;
@@ -34,8 +36,13 @@ const _: () = assert!(
         <= BUFFER_FLOATS
 );
 
+const _: () = assert!(SPAN / INT8_BLOCK * across_rows::STAGED_WORDS <= STAGED_SPAN);
+
 pub(super) fn suits(product: &Product<'_>) -> bool {
-    product.rows.len() <= MAX_ROWS && product.x.inputs() <= MAX_INPUTS
+    let is_interleaved =
+        product.all_weights(|weights| weights.quantized.is_some_and(|own| own.is_interleaved()));
+    let most = if is_interleaved { MAX_INTERLEAVED_ROWS } else { MAX_ROWS };
+    product.rows.len() <= most && product.x.inputs() <= MAX_INPUTS
 }
 
 /// For one token and each of `LANES` rows, lanes that add up to their product.
@@ -47,6 +54,16 @@ pub(crate) type SpansKernel<D> = fn(D, &QuantizedMatrix<'_>, Range<usize>, &[f32
 /// # Safety
 /// No other thread may use the tile's part of the output.
 pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
+    let step = tile.rows.len().div_ceil(tile.rows.len().div_ceil(MAX_ROWS).max(1)).max(1);
+    for first in tile.rows.clone().step_by(step) {
+        let part = Tile { rows: first..tile.rows.end.min(first + step), outputs: tile.outputs.clone() };
+        // SAFETY: the caller's promise.
+        unsafe { compute_few(dot, product, &part, buffer) };
+    }
+}
+
+/// [`compute`] for up to [`MAX_ROWS`]. Safety as there.
+unsafe fn compute_few<D: ByteDot>(dot: D, product: &Product<'_>, tile: &Tile, buffer: &mut [f32]) {
     let (simd, lanes, count) = (dot.simd(), D::Simd::LANES, tile.rows.len());
     let (unpacked, buffer) = split_rows(buffer);
     let (results, staged) = buffer.split_at_mut(MAX_ROWS * MAX_WEIGHT_ROWS);
@@ -57,23 +74,24 @@ pub(super) unsafe fn compute<D: ByteDot>(dot: D, product: &Product<'_>, tile: &T
         tuned_int8_gemv::<D>(weights_of(product, half).0)
             .filter(|_| product.out.columns().is_multiple_of(lanes))
     };
-    if (0..product.halves()).any(|half| tuned(half).is_none()) {
-        stage::<D::Simd>(product, tile.rows.clone(), staged);
-    }
-    let mut tokens = [&[][..]; MAX_ROWS];
-    tokens.iter_mut().zip(tile.rows.clone()).for_each(|(token, row)| *token = rounded_row(&product.x, row));
+    let order = |half| tuned(half).map(|tuned| tuned.takes_even_first);
     // Each token's results have whole chunks for each half.
     let (outputs, width) = (&tile.outputs, tile.outputs.len().next_multiple_of(CHUNK));
     outlined!(simd, {
         let mut all = [[simd.splat(0.0); MAX_LANES]; MAX_ROWS];
         for half in 0..product.halves() {
+            match order(half) {
+                _ if half > 0 && order(half) == order(0) => {}
+                Some(even_first) => across_rows::stage(simd, product, tile.rows.clone(), even_first, staged),
+                None => stage::<D::Simd>(product, tile.rows.clone(), staged),
+            }
             let (weights, top) = weights_of(product, half);
             let (kernel, tuned) = (int8_gemv::<D>(weights), tuned(half));
             for (start, result) in outputs.clone().step_by(lanes).zip((half * width..).step_by(lanes)) {
                 let (rows, partial) = (top + start..top + outputs.end.min(start + lanes), &mut all[..count]);
                 let mut sums = [simd.splat(0.0); MAX_ROWS];
                 if let Some(tuned) = tuned {
-                    tuned(dot, weights, rows, &tokens[..count], &mut sums[..count]);
+                    (tuned.multiply)(dot, weights, rows, staged, &mut sums[..count]);
                 } else {
                     partial.iter_mut().for_each(|square| square[..lanes].fill(simd.splat(0.0)));
                     kernel(dot, weights, rows.clone(), staged, partial);

@@ -8,7 +8,7 @@
 //! to an f32 accumulator. Both kernels give a lane a whole group, so that no sum across lanes comes before that step.
 //! In the [`gemv`] the lanes are the groups of one row, which is unpacked in registers. In the [`gemm`] they are
 //! tokens, and a few rows of [`weights`] at a time are unpacked into L1. A format may have a hand-tuned GEMV that
-//! works [`across_rows`], and on AMX the GEMM has a micro-kernel of its own.
+//! works [`across_rows`], as every interleaved one does, and on AMX the GEMM has a micro-kernel of its own.
 
 pub(crate) mod across_rows;
 #[cfg(target_arch = "x86_64")]
@@ -23,7 +23,7 @@ use crate::formats::QuantizedMatrix;
 use crate::gemm::{Product, Tile};
 use crate::simd::Simd;
 use crate::simd::byte_dot::{ByteDot, Vector, with_byte_dot};
-pub(crate) use gemv::{SpansKernel, multiply_spans};
+pub(crate) use gemv::{MAX_INPUTS as MAX_GEMV_INPUTS, SpansKernel, multiply_spans};
 pub(crate) use tokens::{round_blocks, round_lanes, round_rows};
 
 /// The bytes in a lane.

@@ -105,6 +105,15 @@ impl<'a> Matrix<'a> {
         self.data.wrapping_add((row * self.row_stride + column * self.column_stride) * self.dtype.size())
     }
 
+    /// The bytes of a `row`, which must be contiguous.
+    pub fn row_bytes(&self, row: usize) -> &'a [u8] {
+        assert!(self.has_contiguous_rows());
+        // SAFETY: `address` checked that they are the view's own elements, which are borrowed.
+        unsafe {
+            std::slice::from_raw_parts(self.address(row, 0, self.columns), self.columns * self.dtype.size())
+        }
+    }
+
     /// The bytes from one row to the next.
     #[inline(always)]
     pub fn pitch(&self) -> usize {

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use moe_core::contract::{
     BiasGradientRequest, DequantizeRequest, Int8MatmulRequest, MatmulOps, MatmulRequest,
-    QuantizeWeightsRequest, ReorderRequest, ScaledMatmulRequest, WeightGradientRequest,
+    QuantizeWeightsRequest, ReorderRequest, RepackRequest, ScaledMatmulRequest, UnpackRequest,
+    WeightGradientRequest,
 };
-use moe_core::{OutputMode, Result, View};
+use moe_core::{OutputMode, Packed, Result, View};
 
-use super::{bias_gradient, dequantize, quantize, reorder};
+use super::{bias_gradient, dequantize, quantize, reorder, repack};
 use crate::gemm::operand::Operand;
 use crate::gemm::{Product, Rows, Tokens, compute};
 use crate::matrix::{Matrix, MatrixMut};
@@ -112,6 +113,18 @@ impl MatmulOps for Cpu {
 
     fn reads_blocks(&self) -> bool {
         true
+    }
+
+    fn repacked_bytes(&self, weights: Packed<'_, Self>) -> Option<usize> {
+        repack::repacked_bytes(self, weights)
+    }
+
+    fn repack(&self, request: RepackRequest<'_, Self>) -> Result<()> {
+        repack::repack(self, request)
+    }
+
+    fn unpack(&self, request: UnpackRequest<'_, Self>) -> Result<()> {
+        repack::unpack(request)
     }
 
     fn dequantize(&self, request: DequantizeRequest<'_, Self>) -> Result<()> {

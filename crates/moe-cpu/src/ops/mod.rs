@@ -11,5 +11,6 @@ mod norm;
 mod permute;
 mod quantize;
 mod reorder;
+mod repack;
 mod routing;
 mod scales;

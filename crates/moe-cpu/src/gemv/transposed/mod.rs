@@ -46,6 +46,12 @@ pub(super) unsafe fn compute<D: Decoder>(cpu: &Cpu, task: &Task<'_>, buffer: &mu
     with_simd!(cpu, |simd| unsafe { compute_generic::<_, D>(simd.base(), task, buffer) });
 }
 
+/// [`compute`] through a buffer, for weights in any format and layout. Safety as there.
+pub(super) unsafe fn compute_buffered(cpu: &Cpu, task: &Task<'_>, buffer: &mut [f32]) {
+    // SAFETY: the caller's promise.
+    with_simd!(cpu, |simd| unsafe { compute_with(simd.base(), None, task, buffer) });
+}
+
 /// As [`compute`].
 unsafe fn compute_generic<S: Simd, D: Decoder>(simd: S, task: &Task<'_>, buffer: &mut [f32]) {
     // Accumulators stay in registers only if a block's loop is written out.

@@ -81,6 +81,17 @@ pub(crate) trait ByteDot: Copy {
         unsafe { self.simd().load(fields.as_ptr().cast()) }
     }
 
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    #[inline(always)]
+    fn look_up(self, bytes: Vector<Self>, table: [u8; 16]) -> Vector<Self> {
+        let mut lanes = self.simd().lanes(bytes);
+        for byte in bytemuck::cast_slice_mut::<_, u8>(&mut lanes[..Self::Simd::LANES]) {
+            *byte = table[usize::from(*byte & 15)];
+        }
+        // SAFETY: `lanes` holds a vector.
+        unsafe { self.simd().load(lanes.as_ptr()) }
+    }
+
     /// Transposes the square of four lanes by four vectors, in each 16 bytes.
     fn transpose_fours(self, vectors: [Vector<Self>; 4]) -> [Vector<Self>; 4];
 

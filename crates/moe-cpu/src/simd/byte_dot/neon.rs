@@ -70,6 +70,16 @@ impl ByteDot for NeonDot {
     }
 
     #[inline(always)]
+    fn field(self, words: Vector, right: u32, mask: u32) -> Vector {
+        self.0.field(words, -(right as i32), mask)
+    }
+
+    #[inline(always)]
+    fn look_up(self, bytes: Vector, table: [u8; 16]) -> Vector {
+        self.0.look_up(bytes, bytemuck::cast(table))
+    }
+
+    #[inline(always)]
     fn transpose_fours(self, vectors: [Vector; 4]) -> [Vector; 4] {
         // SAFETY: `self` proves the features.
         let [low, high] = [0, 1]

@@ -93,6 +93,11 @@ impl ByteDot for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up(self, bytes: __m256, table: [u8; 16]) -> __m256 {
+        crate::simd::Bits::look_up(self, bytes, bytemuck::cast(table))
+    }
+
+    #[inline(always)]
     fn transpose_fours(self, [a, b, c, d]: [__m256; 4]) -> [__m256; 4] {
         // SAFETY: `self` proves the features.
         unsafe {
@@ -187,6 +192,11 @@ impl ByteDot for AvxVnni {
     #[inline(always)]
     fn field(self, words: __m256, right: u32, mask: u32) -> __m256 {
         ByteDot::field(self.0, words, right, mask)
+    }
+
+    #[inline(always)]
+    fn look_up(self, bytes: __m256, table: [u8; 16]) -> __m256 {
+        ByteDot::look_up(self.0, bytes, table)
     }
 
     #[inline(always)]
@@ -312,6 +322,12 @@ impl ByteDot for Vnni {
                 _mm512_set1_epi32(mask as i32),
             )
         })
+    }
+
+    #[inline(always)]
+    fn look_up(self, bytes: __m512, table: [u8; 16]) -> __m512 {
+        // SAFETY: `self` proves the features.
+        bytemuck::cast(unsafe { _mm512_shuffle_epi8(bytemuck::cast([table; 4]), bytemuck::cast(bytes)) })
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::Experts;
+use super::int8::Int8Mode;
 use crate::packed::packings;
 use crate::suite::cases::plan::{Ids, Plan};
 use crate::suite::data::{CLAMPED, POST_CLAMPED, PRE_CLAMPED, SOFT_CAPPED};
@@ -51,6 +52,10 @@ fn experts([tokens, top_k, count]: [usize; 3], ids: Ids, [hidden, width]: [usize
     Experts::dense(Plan::packed(tokens, top_k, count, ids), hidden, width, DType::BF16)
 }
 
+fn with_int8(case: Experts) -> Experts {
+    Experts { int8: Some(Int8Mode::default()), ..case }
+}
+
 impl Case for Repacked {
     const OP: &'static str = "repacked";
 
@@ -78,7 +83,18 @@ impl Case for Repacked {
         };
         let mixed = Quantization { down: Q6K, ..Quantization::plain(Q4K) };
         let halves = Quantization { up: Some(Int4G32), is_ordered: true, ..Quantization::plain(Int4) };
+        let gguf = |first, up| Quantization {
+            up: Some(up),
+            down: Mxfp4,
+            in_place: true,
+            ..Quantization::plain(first)
+        };
+        let in_int8 = |formats, tokens| Self::new(formats, with_int8(gpt_oss([tokens, 2, 3])));
         vec![
+            ("int8_from_gguf", in_int8(gguf(Q4K, Q4K), 40)),
+            ("int8_halves_in_two_orders", in_int8(gguf(Mxfp4, Q4_0), 9)),
+            ("int8_one_half_kept_few_rows", in_int8(gguf(Q6K, Iq4Xs), 9)),
+            ("int8_one_half_kept_many_rows", in_int8(gguf(Q4_1, Q5_0), 40)),
             ("clamped_one_token", case(Mxfp4, gpt_oss([1, 4, 8]))),
             ("clamped_few_tokens", case(Mxfp4, gpt_oss([4, 2, 32]))),
             ("clamped_short_groups", case(Mxfp4, gpt_oss([30, 2, 8]))),
@@ -115,13 +131,28 @@ impl Case for Repacked {
     }
 
     fn grid() -> Vec<(String, Self)> {
+        use Packing::*;
         let cases = |packing| {
             [("one_token", 1), ("short_groups", 24)].map(|(name, tokens)| {
                 let case = experts([tokens, 2, 3], Ids::Uniform, [320, 128]);
                 (format!("{packing}_{name}"), Self::new(Quantization::plain(packing), case))
             })
         };
-        packings().flat_map(cases).collect()
+        // The longest groups take several passes over the weights, and have more rows than AMX's GEMM needs.
+        let in_int8 = |packing| {
+            [("one_row", 1, 1056), ("few_rows", 5, 320), ("many_rows", 50, 1056)].map(
+                |(name, tokens, hidden)| {
+                    let case =
+                        Experts::dense(Plan::packed(tokens, 1, 1, Ids::InTurn), hidden, 64, DType::F32);
+                    (
+                        format!("int8_{packing}_{name}"),
+                        Self::new(Quantization::plain(packing), with_int8(case)),
+                    )
+                },
+            )
+        };
+        let four_bits = [Q4_0, Q4_1, Q4K, Iq4Nl, Iq4Xs, Mxfp4, Int4, Int4G32];
+        packings().flat_map(cases).chain(four_bits.into_iter().flat_map(in_int8)).collect()
     }
 
     fn strategy() -> impl Strategy<Value = Self> {
