@@ -60,6 +60,20 @@ pub fn every_gguf_type_matches_gguf<B: Backend>(device: &B) {
 }
 
 #[test]
+fn a_cpu_that_interleaves_repacks_only_the_4_bit_experts_of_a_gguf_file() {
+    let checkpoint = Checkpoint::open(fixture("gguf-deepseek_v3").join("model.gguf")).unwrap();
+    let [plain, interleaved] =
+        [Cpu::new(), Cpu::new().with_interleaving()].map(|cpu| checkpoint.load(&cpu, 1, None).unwrap());
+    assert!(matches!(plain.experts().down(), Weights::Blocks(_)));
+    assert!(matches!(interleaved.experts().down(), Weights::Repacked(_)));
+    assert!(halves(interleaved.experts().gate_up()).iter().all(|half| matches!(half, Weights::Blocks(_))));
+    let values = |layer: &moekit::Layer<Cpu>| {
+        dequantize(layer.device(), layer.experts().down(), DType::F32).unwrap().to_vec::<f32>().unwrap()
+    };
+    assert_eq!(values(&interleaved), values(&plain));
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn on_the_cpu_gguf_experts_lie_in_a_read_only_mapping_of_the_file() {
     for (name, held) in [("gguf-deepseek_v3", 0..8), ("gguf-deepseek_v3", 3..5), ("gguf-glm4_moe", 7..8)] {

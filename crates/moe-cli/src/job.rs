@@ -128,7 +128,7 @@ impl Job {
                 }
             }
         };
-        Ok(layer.with_activation_format(self.activations)?)
+        Ok(layer.with_activation_format(self.activations)?.repacked()?)
     }
 }
 

@@ -109,11 +109,12 @@ pub fn report_speed<B: Backend>(
         ActivationFormat::Float => String::new(),
         format => format!(", {format} activations"),
     };
+    let layout = if matches!(experts.down(), Weights::Repacked(_)) { ", repacked" } else { "" };
     let latent = latent_size(layer).map(|latent| format!(", latent {latent}")).unwrap_or_default();
     let flops = 2.0 * tokens as f64 * weights_per_token(layer) as f64;
     writeln!(
         out,
-        "shape    {tokens} tokens, hidden {hidden}{latent}, width {}, {} experts, top {}, {dtype}{packing}{activations}",
+        "shape    {tokens} tokens, hidden {hidden}{latent}, width {}, {} experts, top {}, {dtype}{packing}{activations}{layout}",
         shape.width, shape.experts, shape.top_k
     )?;
     writeln!(out, "time     {}", report::time(time))?;

@@ -69,8 +69,8 @@ impl Cpu {
         Ok(Self { instructions, interleaves: false })
     }
 
-    /// The same processor, on which [`OwnedWeights::repacked`] interleaves the rows of 4-bit weights. Layers that are
-    /// loaded onto it get that layout.
+    /// The same processor, on which [`OwnedWeights::repacked`] interleaves the rows of 4-bit weights, except for
+    /// NVFP4. Layers that are loaded onto it get that layout.
     ///
     /// It makes [int8 activations](ActivationFormat::Int8) faster, and float ones slower. The weights take no more room,
     /// but they are a copy, where a GGUF file would otherwise be read from its mapping.

@@ -53,7 +53,7 @@ pub fn planes_to_torch<'py>(py: Python<'py>, weights: Weights<'_, Cpu>) -> PyRes
             };
             (blocks.packing(), plane(&codes, format.code_bytes())?, plane(&scales, format.scale_bytes())?)
         }
-        _ => unreachable!("the CPU repacks nothing, and a stack is not composite"),
+        _ => unreachable!("this CPU does not interleave, and a stack is not composite"),
     };
     (packing.to_string(), codes, scales).into_bound_py_any(py)
 }

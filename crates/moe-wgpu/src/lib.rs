@@ -6,7 +6,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `WGPU_ADAPTER_NAME` | part of the name of the adapter to open, instead of the best |
-//! | `WGPU_BACKEND` | the APIs to try, such as `vulkan,dx12` |
+//! | `WGPU_BACKEND` | the APIs to try, such as `vulkan,dx12`; it is read once |
 //! | `MOEKIT_WGSL_DIR` | a folder that gets a copy of each shader as it is compiled |
 
 mod adapter;

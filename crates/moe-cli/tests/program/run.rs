@@ -95,13 +95,17 @@ fn activations_are_fp8_on_request() {
 fn activations_are_int8_on_request() {
     let folder = tempfile::tempdir().unwrap();
     let (model, out) = (fixture("quantized/gptq"), folder.path().join("out"));
-    for device in ["--backend cpu", "--interleave"] {
+    for (device, end) in
+        [("--backend cpu", "int8 activations\n"), ("--interleave", "int8 activations, repacked\n")]
+    {
         let mut command = moekit(&format!("run {device} --dtype f32 --activations int8"));
         command.arg(&model).arg("--input").arg(model.join("io.safetensors")).arg("--output").arg(&out);
-        assert!(succeeds(&mut command).contains("weights, int8 activations"));
+        assert!(succeeds(&mut command).contains(end));
         let error = worst_row_error("y", &out, &model.join("io.safetensors"));
         assert!((0.004..0.03).contains(&error), "{device}: {error}");
     }
+    let built_in = succeeds(&mut moekit("run --interleave --quantize mxfp4 --activations int8 --tokens 2"));
+    assert!(built_in.contains(", repacked\n") && built_in.contains("check    passed"), "{built_in}");
     fails(&mut moekit("run --backend wgpu --interleave"), 1, "--interleave needs --backend cpu");
     let mut dense = moekit("run --backend cpu --activations int8");
     fails(dense.arg(fixture("quantized/fp8")), 1, "is fp8, but int8 activations need weights in an integer");

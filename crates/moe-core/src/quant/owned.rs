@@ -152,7 +152,9 @@ impl<B: MatmulOps> Storage<B> {
             if device.reads_blocks()
                 && device.repacked_bytes(Packed::new(packing, &codes, &scales)?).is_some()
             {
-                return self.to_device(device)?.repacked();
+                let planes = self.to_device(device)?;
+                drop(self);
+                return planes.repacked();
             }
         }
         let (device, Weights::Packed(weights)) = (self.device(), self.weights()) else { return Ok(self) };

@@ -11,7 +11,7 @@ use crate::simd::MAX_LANES;
 /// The rows that are interleaved. It is the same for every instruction set, so any of them reads the layout.
 pub(crate) const PANEL: usize = MAX_LANES;
 /// The most weights of a row that [`Gathered`] holds.
-pub(super) const GATHERED_WEIGHTS: usize = 1024;
+pub(crate) const GATHERED_WEIGHTS: usize = 1024;
 const WORD: usize = 4;
 
 /// One plane of an interleaved matrix.

@@ -2,7 +2,7 @@
 //!
 //! The core's table lists the formats, so this crate keeps no list of its own. To keep builds short, only five small
 //! loops are compiled for each format. Two decode blocks into a buffer, as floats and as integers. The others are the
-//! GEMV and the transposed GEMV for a single token, and the int8 GEMV. A 4-bit format has a sixth, for its
+//! GEMV and the transposed GEMV for a single token, and the int8 GEMV. Most 4-bit formats have a sixth, for their
 //! [`interleaved`] layout.
 
 mod block;

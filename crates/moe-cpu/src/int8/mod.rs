@@ -1,6 +1,6 @@
 //! Products of quantised weights with tokens that are rounded to int8, which take the processor's dot product of bytes.
 //!
-//! Weights are read where they lie, and unpacked into bytes with a scale and an offset for each *group* of 16 or 32.
+//! Weights are read as they are stored, and unpacked into bytes with a scale and an offset for each *group* of 16 or 32.
 //! The [`tokens`] were rounded before. Each group then adds
 //!
 //! `weights' scale * token's scale * dot(codes, codes) + weights' offset * sum of the token's rounded values`

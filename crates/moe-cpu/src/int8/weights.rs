@@ -10,6 +10,7 @@ use crate::simd::byte_dot::ByteDot;
 pub(super) const ROWS: usize = 16;
 /// The most columns at a time. They are whole blocks of any format.
 pub(super) const COLUMNS: usize = 4 * MAX_BLOCK;
+const _: () = assert!(COLUMNS <= crate::formats::interleaved::GATHERED_WEIGHTS);
 const GROUPS: usize = COLUMNS / SCALE_GROUP;
 
 /// Its size is no power of two, which keeps rows out of each other's cache sets.

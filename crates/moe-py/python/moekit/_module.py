@@ -117,13 +117,14 @@ class MoE(nn.Module):
         Those in another quantised format are rounded again, so both errors add up.
         """
         check_format(format, self.activations)
-        quantized = {}
+        quantized, repack = {}, self.activations != "fp8"
         for name in _PROJECTIONS:
             if isinstance(weights := getattr(self, name), Weights):
-                quantized[name] = in_format(weights, format, torch.float32, self.activations != "fp8")
+                quantized[name] = in_format(weights, format, torch.float32, repack)
             elif weights is not None:
                 raise ValueError(f"`{name}` has halves in two formats or a column order, so it cannot be rounded again")
         for name, weights in quantized.items():
+            weights.repack = repack
             delattr(self, name)
             setattr(self, name, weights)
         return self
