@@ -7,22 +7,23 @@ use crate::jit::nvrtc::{Nvrtc, Target};
 use crate::jit::{Kernel, Program, cuda_struct};
 use crate::{ops, sparse};
 
-const OTHER_CARDS: [u32; 5] = [75, 80, 89, 100, 120];
+const OTHER_CARDS: [u32; 4] = [75, 89, 100, 120];
 
 #[test]
 #[ignore = "needs NVRTC 12.9 or later"]
 fn every_kernel_compiles() {
     // Errors in the source show without the optimiser's slow passes, in a third of the time.
     let quickly = ["--Ofast-compile=mid"];
-    compile_for(&[90], 1, &quickly);
-    // The other cards have no kernel that Hopper lacks, so a sample shows that NVRTC builds those for them.
+    // Cards without wgmma have kernels of their own, and running those on a newer card hides what sm_80 lacks.
+    compile_for(&[80, 90], 1, &quickly);
+    // The other cards have few kernels that those two lack, so they get a sample.
     compile_for(&OTHER_CARDS, 7, &quickly);
 }
 
 #[test]
 #[ignore = "needs NVRTC 12.8 or later, and minutes"]
 fn every_kernel_optimises() {
-    compile_for(&[90], 1, &[]);
+    compile_for(&[80, 90], 1, &[]);
     compile_for(&OTHER_CARDS, 1, &[]);
     let nvrtc = Nvrtc::find(None).unwrap();
     let hopper = nvrtc.target(90, 90).unwrap();

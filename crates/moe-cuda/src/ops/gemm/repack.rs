@@ -111,9 +111,9 @@ impl Kernel for Repack {
     }
 }
 
-/// The layout needs arithmetic on pairs of bf16, and FP8 its conversion instruction.
+/// The layout needs arithmetic on pairs of bf16, and a conversion instruction for E4M3 codes or scales.
 pub(super) fn can_decode(target: Target, format: Format) -> bool {
-    target.features >= if format == Format::Fp8 { 89 } else { 80 }
+    target.features >= if matches!(format, Format::Fp8 | Format::Nvfp4) { 89 } else { 80 }
 }
 
 /// Of one matrix. Weights are repacked only if the kernels that are made for the layout can run on them.
